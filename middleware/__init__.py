@@ -1,0 +1,23 @@
+"""Distributed arrays, halo exchange and one request engine on top of mpi4py.
+
+The public API is the names in `__all__`, plus the modules that the manual names. The rest is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__: list[str] = [
+]
+
+if TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+    # Importing mpi4py.MPI starts MPI, which the pytest plugin and the geometry must not do.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module("._api", __name__), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

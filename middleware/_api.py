@@ -1,0 +1,1 @@
+"""Where each public name lives. Loading this starts MPI."""

@@ -1,0 +1,1 @@
+"""XcalableMP's model: nodes, templates, distributed arrays and what acts on them."""

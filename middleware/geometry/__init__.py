@@ -1,0 +1,1 @@
+"""Who holds which index, and what must move where. No MPI."""

@@ -1,0 +1,93 @@
+"""Plans: which sections of which local arrays go to which rank."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple, Self
+
+
+class Loop(NamedTuple):
+    """`length` indices along `axis`, `step` apart. A step of 0 repeats one index."""
+
+    axis: int
+    step: int
+    length: int
+
+
+class Section(NamedTuple):
+    """The cells that nested loops, slowest first, reach from `origin` in local array number `slot`.
+
+    Two loops on one axis give runs with a period. A loop with step 0 may name any axis.
+    """
+
+    slot: int
+    origin: tuple[int, ...]
+    loops: tuple[Loop, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(loop.length for loop in self.loops)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+class Move(NamedTuple):
+    """Cells of `source` go to cells of `target`, which has the same shape.
+
+    One end is on rank `peer`, in that rank's local indices, and the other on the plan's own rank.
+    """
+
+    peer: int
+    source: Section
+    target: Section
+
+    def transposed(self) -> "Move":
+        return Move(self.peer, self.target, self.source)
+
+    def shifted(self, sources: int, targets: int) -> "Move":
+        source = self.source._replace(slot=self.source.slot + sources)
+        return Move(self.peer, source, self.target._replace(slot=self.target.slot + targets))
+
+
+class Fill(NamedTuple):
+    """Every cell of `target` is set to `value`."""
+
+    target: Section
+    value: object
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One rank's part of an exchange. No move is empty.
+
+    Two ranks list the moves between them in the same order: that, and the order of each move's
+    loops, is the order of the cells in their one message. `copies` stay on this rank.
+    """
+
+    sends: tuple[Move, ...] = ()
+    receives: tuple[Move, ...] = ()
+    copies: tuple[Move, ...] = ()
+    fills: tuple[Fill, ...] = ()
+
+    def transposed(self) -> Self:
+        """The same moves, backwards. Run with addition, it is the adjoint; constants have none."""
+        return type(self)(
+            sends=tuple(move.transposed() for move in self.receives),
+            receives=tuple(move.transposed() for move in self.sends),
+            copies=tuple(move.transposed() for move in self.copies),
+        )
+
+    @classmethod
+    def join(cls, plans: Iterable["Plan"]) -> Self:
+        """One plan for several that each use slot 0 alone. The k-th gets slot k."""
+        numbered = list(enumerate(plans))
+        return cls(
+            sends=tuple(move.shifted(k, k) for k, plan in numbered for move in plan.sends),
+            receives=tuple(move.shifted(k, k) for k, plan in numbered for move in plan.receives),
+            copies=tuple(move.shifted(k, k) for k, plan in numbered for move in plan.copies),
+            fills=tuple(
+                Fill(fill.target._replace(slot=k), fill.value) for k, plan in numbered for fill in plan.fills
+            ),
+        )

@@ -1,0 +1,1 @@
+"""The public communicator: persistent modes and partitioned communication."""

@@ -1,0 +1,1 @@
+"""Contexts, requests and their completion."""

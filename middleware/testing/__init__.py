@@ -1,0 +1,1 @@
+"""A pytest plugin and assertions for MPI programs."""

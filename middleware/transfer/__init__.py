@@ -1,0 +1,1 @@
+"""Binds a plan to buffers, which makes it a persistent request."""

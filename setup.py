@@ -1,0 +1,16 @@
+"""Builds the compiled core: one stable-ABI binary, with no MPI headers or libraries."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+core = Extension(
+    "middleware.kernels._core",
+    sources=sorted(glob("middleware/kernels/csrc/*.c")),
+    depends=sorted(glob("middleware/kernels/csrc/*.h")),
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
+    py_limited_api=True,
+)
+
+setup(ext_modules=[core], options={"bdist_wheel": {"py_limited_api": "cp311"}})
