@@ -1,0 +1,23 @@
+import pytest
+
+from middleware.testing.launcher import run_python
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Keep serial tests out of MPI jobs: they would run once per rank, and some start jobs of their own."""
+    if config.getoption("with_mpi"):
+        config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("mpi")])
+        items[:] = [item for item in items if item.get_closest_marker("mpi")]
+
+
+@pytest.fixture(scope="session")
+def mpiexec():
+    """`mpiexec(2, script, *args)` runs `python script *args` as a job of its own."""
+
+    def run(ranks, *arguments, env=None, timeout=60, cwd=None):
+        return run_python(ranks, [str(argument) for argument in arguments], env, timeout, cwd)
+
+    return run
