@@ -1,0 +1,78 @@
+"""Turning what users pass for counts, shapes and per-axis options into plain tuples."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+MAX_DIMENSIONS = 7
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    if isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def is_sequence(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def extents(name: str, value: Any, minimum: int = 0) -> tuple[int, ...]:
+    """A shape, given as one integer or a sequence of them."""
+    entries = tuple(value) if is_sequence(value) else (value,)
+    if not 1 <= len(entries) <= MAX_DIMENSIONS:
+        raise ValueError(f"{name}={value!r} has {len(entries)} axes; give 1 to {MAX_DIMENSIONS}")
+    return tuple(integer(f"each extent of {name}={value!r}", entry, minimum) for entry in entries)
+
+
+def per_axis(name: str, value: Any, ndim: int) -> tuple[Any, ...]:
+    """One entry for each axis, from a sequence of them or one value for all."""
+    if not is_sequence(value):
+        return (value,) * ndim
+    if len(value) != ndim:
+        raise ValueError(
+            f"{name}={value!r} has {len(value)} entries; give one per axis ({ndim}) or one for all"
+        )
+    return tuple(value)
+
+
+def per_side(name: str, value: Any) -> tuple[Any, Any]:
+    """The low and the high side's entry, from a pair or one value for both."""
+    if not is_sequence(value):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{name} has the entry {value!r}; give a (lo, hi) pair or one value for both sides")
+    return value[0], value[1]
+
+
+def position(name: str, value: Any, size: int) -> int:
+    """An index into `size` items, negative ones counting from the end."""
+    index = integer(name, value)
+    if not -size <= index < size:
+        raise IndexError(f"{name} {index} is out of range for an extent of {size}")
+    return index % size
+
+
+def subscripts(key: Any, shape: tuple[int, ...]) -> tuple[int | range, ...]:
+    """The index or range that a NumPy key of integers, slices and `...` selects along each axis."""
+    entries = list(key) if isinstance(key, tuple) else [key]
+    dots = [k for k, entry in enumerate(entries) if entry is Ellipsis]
+    missing = len(shape) - len(entries) + len(dots)
+    if missing < 0 or len(dots) > 1:
+        raise IndexError(f"too many indices in {key!r} for the shape {shape}")
+    at = dots[0] if dots else len(entries)
+    entries[at : at + 1] = [slice(None)] * missing
+    return tuple(
+        range(size)[entry] if isinstance(entry, slice) else position("index", entry, size)
+        for entry, size in zip(entries, shape, strict=True)
+    )
