@@ -6,7 +6,11 @@ The public API is the names in `__all__`, plus the modules that the manual names
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__: list[str] = [
+__all__ = [
+    "Prequest",
+    "Request",
+    "test_async",
+    "wait_async",
 ]
 
 if TYPE_CHECKING:

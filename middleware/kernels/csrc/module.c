@@ -1,3 +1,20 @@
-#include <Python.h>
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_core", .m_size = -1};
-PyMODINIT_FUNC PyInit__core(void) { return PyModule_Create(&definition); }
+#include "core.h"
+
+PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "middleware.kernels._core", .m_size = -1};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    int (*const parts[])(PyObject *) = {
+        init_request,
+        init_progress,
+        init_native,
+    };
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)
+        if (parts[k](module) < 0) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,89 @@
+/* What the parts of the compiled core share. The core knows no MPI: it calls mpi4py's bound methods.
+ * All of its state is guarded by the GIL. */
+#pragma once
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct Request Request;
+
+/* Each returns -1 with an exception set on failure. */
+typedef struct {
+    int (*begin)(Request *);
+    int (*poll)(Request *);   /* 1 once the operation is over; any test or wait may call it */
+    int (*finish)(Request *); /* once per round, when the request itself is tested or waited for */
+} RequestOps;
+
+typedef enum { NULL_REQUEST, INACTIVE, ACTIVE, ARRIVED, COMPLETE } RequestState;
+
+typedef struct {
+    Request *head, *tail;
+    Py_ssize_t length;
+} RequestList;
+
+struct Request {
+    PyObject_HEAD
+    const RequestOps *ops;
+    RequestState state;
+    bool persistent;
+    bool driven; /* moves only when we poll it, unlike a request that MPI advances */
+    bool freed;  /* by the user; an active round still runs to its end */
+    bool busy;   /* a call into its ops is under way, perhaps without the GIL */
+    PyObject *error, *listeners;
+    RequestList *list;
+    Request *previous, *next;
+};
+
+typedef struct {
+    PyObject *poke;    /* advances MPI */
+    PyObject *stalled; /* (subject, seconds): may end a long wait by raising */
+    PyObject *status_type;
+    bool closed;
+    bool called_mpi; /* since the last idle step, which then need not poke */
+} Engine;
+
+extern Engine engine;
+extern PyTypeObject *RequestType;
+
+/* request.c */
+PyObject *request_new(PyTypeObject *type, const RequestOps *ops);
+int request_traverse(Request *, visitproc, void *);
+int request_clear(Request *);
+void collectable_dealloc(PyObject *);
+int request_start(Request *);
+int request_advance(Request *);
+int request_settle(Request *);
+int request_consume(Request *, PyObject *status);
+int request_wait(Request *, PyObject *status);
+int keep_first_error(PyObject **kept);
+int call_hook(Request *, const char *name, PyObject *argument);
+int call_for_truth(PyObject *callable, PyObject *argument);
+
+/* progress.c */
+void enlist(Request *, bool driven);
+void delist(Request *);
+int reap_dropped(void);
+int progress(void);
+int give_way(void);
+int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject);
+
+/* Each adds its part to the module. */
+PyTypeObject *add_type(PyObject *module, PyType_Spec *, PyTypeObject *base);
+int init_request(PyObject *module), init_progress(PyObject *module), init_native(PyObject *module);
+
+#define METHOD(function) (PyCFunction)(void (*)(void))(function)
+#define COLLECTABLE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC)
+
+static inline PyObject *none_or_error(int result) { return result < 0 ? NULL : Py_NewRef(Py_None); }
+static inline PyObject *bool_or_error(int result) { return result < 0 ? NULL : PyBool_FromLong(result); }
+
+static inline int discard(PyObject *result) {
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static inline void replace(PyObject **field, PyObject *value) {
+    PyObject *old = *field;
+    *field = Py_XNewRef(value);
+    Py_XDECREF(old);
+}

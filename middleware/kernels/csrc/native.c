@@ -1,0 +1,64 @@
+/* A request of ours around one of MPI's, started and tested with no Python in between. */
+#include "core.h"
+
+typedef struct {
+    Request base;
+    PyObject *start; /* None for a request that is already under way */
+    PyObject *test, *status;
+} Native;
+
+static int native_begin(Request *request) {
+    Native *self = (Native *)request;
+    if (self->test) return self->start == Py_None ? 0 : discard(PyObject_CallNoArgs(self->start));
+    PyErr_SetString(PyExc_RuntimeError, "no native request is attached");
+    return -1;
+}
+
+static int native_poll(Request *request) {
+    Native *self = (Native *)request;
+    engine.called_mpi = true;
+    PyObject *test = Py_NewRef(self->test), *status = Py_NewRef(self->status);
+    const int over = call_for_truth(test, status);
+    Py_DECREF(test);
+    Py_DECREF(status);
+    return over;
+}
+
+static int native_finish(Request *request) { return 0; }
+
+static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    static const RequestOps ops = {native_begin, native_poll, native_finish};
+    return request_new(type, &ops);
+}
+
+static PyObject *attach(Native *self, PyObject *args) {
+    PyObject *start, *test, *status;
+    if (!PyArg_UnpackTuple(args, "_attach", 3, 3, &start, &test, &status)) return NULL;
+    replace(&self->start, start);
+    replace(&self->status, status);
+    replace(&self->test, test);
+    Py_RETURN_NONE;
+}
+
+static int native_traverse(Native *self, visitproc visit, void *arg) {
+    Py_VISIT(self->start);
+    Py_VISIT(self->test);
+    Py_VISIT(self->status);
+    return request_traverse(&self->base, visit, arg);
+}
+
+static int native_clear(Native *self) {
+    Py_CLEAR(self->test);
+    Py_CLEAR(self->start);
+    Py_CLEAR(self->status);
+    return request_clear(&self->base);
+}
+
+int init_native(PyObject *module) {
+    static PyMethodDef methods[] = {{"_attach", METHOD(attach), METH_VARARGS, NULL}, {NULL}};
+    PyType_Slot slots[] = {{Py_tp_new, native_new},     {Py_tp_traverse, native_traverse},
+                           {Py_tp_clear, native_clear}, {Py_tp_dealloc, collectable_dealloc},
+                           {Py_tp_methods, methods},    {0}};
+    PyType_Spec spec = {"middleware.kernels._core.Native", sizeof(Native), 0, COLLECTABLE, slots};
+    return add_type(module, &spec, RequestType) ? 0 : -1;
+}

@@ -1,0 +1,191 @@
+/* The requests in flight, and the one loop that waits for them. */
+#include "core.h"
+
+#include <sched.h>
+#include <time.h>
+
+enum { SPINS_BEFORE_YIELD = 128, QUICK_PASSES_PER_NAP = 12, FEWEST_STARTS_PER_REAP = 64 };
+static const double SECONDS_BEFORE_NAPS = 0.01, SECONDS_BETWEEN_CHECKS = 0.05, LONGEST_IDLE_POLL = 3e-6;
+static const struct timespec NAP = {.tv_nsec = 50000};
+
+Engine engine;
+
+/* Both lists own their requests, so a request dropped in flight keeps its buffers. */
+static RequestList driven, held;
+
+static void detach(Request *request) {
+    RequestList *list = request->list;
+    *(request->previous ? &request->previous->next : &list->head) = request->next;
+    *(request->next ? &request->next->previous : &list->tail) = request->previous;
+    list->length--;
+    request->list = NULL;
+}
+
+void enlist(Request *request, bool is_driven) {
+    RequestList *list = is_driven || request->freed ? &driven : &held;
+    if (request->list)
+        detach(request);
+    else
+        Py_INCREF((PyObject *)request);
+    request->list = list;
+    request->previous = list->tail;
+    request->next = NULL;
+    *(list->tail ? &list->tail->next : &list->head) = request;
+    list->tail = request;
+    list->length++;
+}
+
+void delist(Request *request) {
+    if (!request->list) return;
+    detach(request);
+    Py_DECREF((PyObject *)request);
+}
+
+/* Rotates the list rather than walking it: a poll runs Python and other threads, which change it. */
+static int advance_each(RequestList *list, bool only_dropped, PyObject *except) {
+    for (Py_ssize_t left = list->length; left > 0 && list->head; left--) {
+        Request *request = list->head;
+        if (list->length > 1) enlist(request, list == &driven);
+        if ((PyObject *)request == except || (only_dropped && Py_REFCNT((PyObject *)request) > 1)) continue;
+        Py_INCREF((PyObject *)request);
+        const int result = request_advance(request);
+        Py_DECREF((PyObject *)request);
+        if (result < 0) return -1;
+    }
+    return 0;
+}
+
+int progress(void) { return advance_each(&driven, false, NULL); }
+
+/* MPI advances held requests by itself; now and then we let go of those nobody can wait for. */
+int reap_dropped(void) {
+    static Py_ssize_t starts_left;
+    if (--starts_left > 0) return 0;
+    starts_left = held.length + FEWEST_STARTS_PER_REAP;
+    return advance_each(&held, true, NULL);
+}
+
+static int poke_mpi(void) {
+    const bool needless = engine.called_mpi || !engine.poke || engine.closed;
+    engine.called_mpi = false;
+    return needless ? 0 : discard(PyObject_CallNoArgs(engine.poke));
+}
+
+static int rest(bool nap) {
+    Py_BEGIN_ALLOW_THREADS
+    if (nap)
+        nanosleep(&NAP, NULL);
+    else
+        sched_yield();
+    Py_END_ALLOW_THREADS
+    return PyErr_CheckSignals();
+}
+
+/* After a test that found nothing: the caller is probably polling. */
+int give_way(void) { return poke_mpi() < 0 ? -1 : rest(false); }
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+typedef struct {
+    double began, next_check, pass_began, shortest_pass;
+    int spins, quick_passes;
+} Patience;
+
+/* MPI does not say whether a poll moved data, but such a poll is slow, and a nap would throttle it. */
+static bool may_nap(Patience *patience, double time) {
+    const double pass = time - patience->pass_began;
+    if (patience->pass_began && (!patience->shortest_pass || pass < patience->shortest_pass))
+        patience->shortest_pass = pass;
+    const bool quick = pass < 2 * patience->shortest_pass + LONGEST_IDLE_POLL;
+    patience->quick_passes = quick ? patience->quick_passes + 1 : 0;
+    if (time - patience->began < SECONDS_BEFORE_NAPS || patience->quick_passes < QUICK_PASSES_PER_NAP)
+        return false;
+    patience->quick_passes = 0;
+    return true;
+}
+
+static int idle(Patience *patience, PyObject *subject) {
+    if (patience->spins < SPINS_BEFORE_YIELD) {
+        patience->spins += 1 + (int)(driven.length / 2);
+#if defined(__x86_64__)
+        if (!engine.called_mpi) __builtin_ia32_pause();
+#endif
+        return 0;
+    }
+    if (poke_mpi() < 0) return -1;
+    const double time = now();
+    if (!patience->began) patience->began = patience->next_check = time;
+    if (time > patience->next_check + SECONDS_BETWEEN_CHECKS && engine.stalled) {
+        patience->next_check = time;
+        if (discard(PyObject_CallFunction(engine.stalled, "Od", subject, time - patience->began)) < 0) return -1;
+    }
+    if (rest(may_nap(patience, time)) < 0) return -1;
+    patience->pass_began = now();
+    return 0;
+}
+
+/* `is_over` polls its `argument` itself. `subject` is what a timeout names. */
+int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject) {
+    Patience patience = {0};
+    for (;;) {
+        if (advance_each(&driven, false, argument) < 0) return -1;
+        const int over = is_over(argument);
+        if (over) return over;
+        if (idle(&patience, subject) < 0) return -1;
+    }
+}
+
+static int call_condition(PyObject *condition) { return call_for_truth(condition, NULL); }
+
+static PyObject *wait_until_function(PyObject *module, PyObject *args) {
+    PyObject *condition, *subject;
+    if (!PyArg_UnpackTuple(args, "wait_until", 2, 2, &condition, &subject)) return NULL;
+    return none_or_error(wait_until(call_condition, condition, subject));
+}
+
+static PyObject *progress_function(PyObject *module, PyObject *unused) { return none_or_error(progress()); }
+static PyObject *give_way_function(PyObject *module, PyObject *unused) { return none_or_error(give_way()); }
+
+static PyObject *in_flight(PyObject *module, PyObject *unused) {
+    PyObject *requests = PyList_New(0);
+    for (int k = 0; k < 2; k++)
+        for (Request *request = (k ? held : driven).head; requests && request; request = request->next)
+            if (PyList_Append(requests, (PyObject *)request) < 0) Py_CLEAR(requests);
+    return requests;
+}
+
+static PyObject *configure(PyObject *module, PyObject *args) {
+    PyObject *poke, *stalled, *status_type;
+    if (!PyArg_ParseTuple(args, "OOO!", &poke, &stalled, &PyType_Type, &status_type)) return NULL;
+    replace(&engine.poke, poke);
+    replace(&engine.stalled, stalled);
+    replace(&engine.status_type, status_type);
+    Py_RETURN_NONE;
+}
+
+static PyObject *close_function(PyObject *module, PyObject *unused) {
+    engine.closed = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *is_closed(PyObject *module, PyObject *unused) { return PyBool_FromLong(engine.closed); }
+
+static PyMethodDef functions[] = {
+    {"wait_until", wait_until_function, METH_VARARGS, NULL},
+    {"progress", progress_function, METH_NOARGS, NULL},
+    {"give_way", give_way_function, METH_NOARGS, NULL},
+    {"in_flight", in_flight, METH_NOARGS, NULL},
+    {"configure", configure, METH_VARARGS, NULL},
+    {"close", close_function, METH_NOARGS, NULL},
+    {"is_closed", is_closed, METH_NOARGS, NULL},
+    {NULL},
+};
+
+int init_progress(PyObject *module) {
+    engine.status_type = Py_NewRef((PyObject *)Py_TYPE(Py_None));
+    return PyModule_AddFunctions(module, functions);
+}

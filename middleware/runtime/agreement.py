@@ -1,0 +1,82 @@
+"""Makes the ranks of a collective call fail together, instead of one raising and the rest hanging."""
+
+import pickle
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from .diagnosis import name_ranks
+from .waiting import wait_native
+
+
+def digest(value: object) -> int:
+    """63 bits that are the same in every process for values with the same `repr`."""
+    return int.from_bytes(blake2b(repr(value).encode(), digest_size=8).digest()) >> 1
+
+
+def gather_objects(comm: MPI.Intracomm, value: object, description: str) -> list[Any]:
+    """`comm.allgather`, in our wait loop. Collective over `comm`."""
+    mine = np.frombuffer(pickle.dumps(value), np.uint8)
+    sizes = np.empty(comm.size, np.int64)
+    wait_native(comm.Iallgather(np.array([mine.size], np.int64), sizes), description)
+    joined = np.empty(sizes.sum(), np.uint8)
+    wait_native(comm.Iallgatherv(mine, (joined, sizes.tolist())), description)
+    return [pickle.loads(part.tobytes()) for part in np.split(joined, np.cumsum(sizes)[:-1])]
+
+
+def agree(
+    comm: MPI.Intracomm,
+    operation: str,
+    arguments: Mapping[str, object],
+    error: Exception | None = None,
+    vote: int = 0,
+) -> int:
+    """Raise on every rank if one has an `error` or their `arguments` differ by `repr`.
+
+    Returns the largest `vote`. Collective over `comm`; one small reduction when all is well.
+    """
+    shown = {"operation": operation} | {name: repr(value) for name, value in arguments.items()}
+    mine = digest(shown)
+    largest = np.array([mine, -mine, error is not None, vote], np.int64)
+    description = f"{operation} waiting for all of its {comm.size} ranks to call it"
+    if comm.size > 1:
+        wait_native(comm.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX), description)
+    if largest[2]:
+        errors = gather_objects(comm, (MPI.COMM_WORLD.rank, _portable(error)), description)
+        if error is not None:
+            raise error
+        rank, first = next((rank, other) for rank, other in errors if other is not None)
+        raise _blaming(first, f"{operation} failed on rank {rank}")
+    if largest[0] != -largest[1]:
+        raise _difference(operation, gather_objects(comm, (MPI.COMM_WORLD.rank, shown), description))
+    return int(largest[3])
+
+
+def _portable(error: Exception | None) -> Exception | None:
+    """The error if other ranks can rebuild it, else a plain one with its text."""
+    if error is None or type(error).__module__.split(".")[0] in ("builtins", "middleware", "mpi4py"):
+        return error
+    return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _blaming(error: Exception, blame: str) -> Exception:
+    if type(error) in (TypeError, ValueError, IndexError, RuntimeError):
+        return type(error)(f"{blame}: {error}")
+    error.add_note(blame)
+    return error
+
+
+def _difference(operation: str, calls: list[tuple[int, dict[str, str]]]) -> ValueError:
+    for name in dict.fromkeys(name for _, shown in calls for name in shown):
+        holders: dict[str, list[int]] = {}
+        for rank, shown in calls:
+            holders.setdefault(shown.get(name, "nothing"), []).append(rank)
+        if len(holders) > 1:
+            sides = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
+            return ValueError(
+                f"{operation}: ranks differ in {name}: {sides}. Make the same call on every rank"
+            )
+    return ValueError(f"{operation}: ranks differ in their arguments. Make the same call on every rank")

@@ -1,0 +1,114 @@
+"""What we keep for each communicator of the user's."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from mpi4py import MPI
+
+from .errors import Error
+from .lifetime import on_drop, require_mpi
+from .waiting import wait_native
+
+# MPICH has about 2,000 communicators in all, and the program needs some too.
+MOST_SUBCOMMS = 1000
+
+T = TypeVar("T")
+
+# Freeing a communicator is collective, so a finalizer only queues it.
+_unused_comms: list[MPI.Comm] = []
+
+
+class Context:
+    """A private duplicate of a communicator, and what hangs on it.
+
+    It lives as long as the user's communicator, or anything of ours made from it.
+    """
+
+    def __init__(self, user_comm: MPI.Intracomm) -> None:
+        self.comm = duplicate(user_comm)
+        self.rank, self.size = self.comm.rank, self.comm.size
+        self.tag_ub: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
+        self._serials: Counter[Hashable] = Counter()
+        self._subcomms: dict[tuple[int, ...], MPI.Intracomm] = {}
+        self._services: dict[Callable[[Context], Any], Any] = {}
+        self._owned = [self.comm]
+        on_drop(self, partial(_unused_comms.extend, self._owned))
+
+    def next_serial(self, key: Hashable) -> int:
+        """0, 1, 2, ... for each `key`. Local."""
+        self._serials[key] += 1
+        return self._serials[key] - 1
+
+    def own(self, comm: MPI.Intracomm) -> MPI.Intracomm:
+        """Have `comm` freed with this context. Local."""
+        self._owned.append(comm)
+        return comm
+
+    def service(self, create: Callable[["Context"], T]) -> T:
+        """`create(self)`, made once: a higher layer's state. It is collective if `create` is."""
+        if create not in self._services:
+            self._services[create] = create(self)
+        made: T = self._services[create]
+        return made
+
+    def existing_service(self, create: Callable[["Context"], T]) -> T | None:
+        """What `service(create)` made, if it has been called. Local."""
+        return self._services.get(create)
+
+    def subcomm(self, ranks: Sequence[int]) -> MPI.Intracomm:
+        """A private communicator of `ranks`, in their order. Collective over them the first time."""
+        if len(ranks) == self.size and (ranks == range(self.size) or list(ranks) == list(range(self.size))):
+            return self.comm
+        members = tuple(ranks)
+        if members not in self._subcomms:
+            if len(self._subcomms) >= MOST_SUBCOMMS:
+                message = f"more than {MOST_SUBCOMMS} different node subsets hold this rank: use fewer"
+                raise Error(MPI.ERR_COMM, message)
+            with_all = self.comm.Get_group()
+            group = with_all.Incl(members)
+            self._subcomms[members] = self.own(self.comm.Create_group(group))
+            group.Free()
+            with_all.Free()
+        return self._subcomms[members]
+
+
+def duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
+    """`comm.Dup()` in our wait loop, with errors raised as exceptions. Collective over `comm`."""
+    plain = MPI.Intracomm(comm)
+    copy, request = plain.Idup()
+    wait_native(request, f"first use of a communicator waiting for all of its {comm.size} ranks")
+    copy.Set_errhandler(MPI.ERRORS_RETURN)
+    return copy
+
+
+def _free_unused_comms() -> None:
+    while _unused_comms:
+        _unused_comms.pop().free()
+
+
+@cache
+def _keyval() -> int:
+    keyval = MPI.Comm.Create_keyval()
+    on_drop(Context, _free_unused_comms)
+    return keyval
+
+
+def context_of(comm: MPI.Comm) -> Context:
+    """Collective over `comm` the first time, and local afterwards."""
+    require_mpi("use of a communicator")
+    if not isinstance(comm, MPI.Comm):
+        raise TypeError(f"comm={comm!r}: pass an mpi4py communicator, such as MPI.COMM_WORLD")
+    if not comm:
+        raise ValueError(
+            "comm=MPI.COMM_NULL: it is freed, or this rank is not in it; pass a live communicator"
+        )
+    if comm.Is_inter():
+        raise ValueError(f"comm={comm!r} is an intercommunicator: pass comm.Merge() instead")
+    context = comm.Get_attr(_keyval())
+    if not isinstance(context, Context):
+        _free_unused_comms()
+        context = Context(MPI.Intracomm(comm))
+        comm.Set_attr(_keyval(), context)
+    return context
