@@ -1,0 +1,179 @@
+"""The plan for `target[...] = source[...]` between sections of any two layouts."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+from .axis import Axis
+from .distributions import Blocks, Cycles
+from .layout import Layout
+from .plan import Loop, Move, Plan, Section
+from .progressions import Comb, Nest, find_parts, intersect
+from .selection import Selection, pair_axes
+
+
+class Side(NamedTuple):
+    """A section of an array. A plain local array has `Layout.whole` on the ranks that hold it."""
+
+    layout: Layout
+    selection: Selection
+
+
+def plan_assignment(target: Side, source: Side, rank: int, order: str = "C") -> Plan:
+    """The part of any one `rank`. Both sides use slot 0, and are indexed as padded arrays.
+
+    Every replica of the target is written, from the replica of the source that is in line with it.
+    Cells travel in the memory `order` given, which must be the same on all ranks.
+    """
+    planner = _Planner(target, source, order)
+    if 0 in target.selection.shape:
+        return Plan()
+    sends = [
+        move for peer in planner.readers(rank) if peer != rank for move in planner.moves(peer, rank, peer)
+    ]
+    arriving = [move for peer in planner.suppliers(rank) for move in planner.moves(rank, peer, peer)]
+    return Plan(
+        sends=tuple(sends),
+        receives=tuple(move for move in arriving if move.peer != rank),
+        copies=tuple(move for move in arriving if move.peer == rank),
+    )
+
+
+def comb_of(axis: Axis, indices: range, coords: range) -> Comb:
+    """The places in `indices` of those that a stretch of coords owns."""
+    split, start = axis.split, axis.offset + indices.start
+    if isinstance(split, Cycles):
+        return Comb(
+            start - coords.start * split.length, indices.step, len(coords) * split.length, split.period
+        )
+    if not isinstance(split, Blocks):
+        raise TypeError(f"cannot plan for the distribution {split.distribution!r}")
+    low = split.start(coords.start)
+    return Comb(start - low, indices.step, split.start(coords.stop) - low)
+
+
+class _Trace(NamedTuple):
+    """One end of a move, along one `axis`, which is -1 where this end has none."""
+
+    axis: int
+    origin: int
+    loops: tuple[Loop, ...]
+
+
+class _End(NamedTuple):
+    """What one side steps through along a pair of axes. Without an `axis`, it stands still."""
+
+    number: int
+    axis: Axis | None
+    indices: range
+
+    @classmethod
+    def of(cls, side: Side, number: int | None) -> "_End":
+        if number is None:
+            return cls(0, None, range(1))
+        return cls(number, side.layout.axes[number], side.selection.indices[number])
+
+    def coord(self, coords: tuple[int, ...]) -> int:
+        return self.axis.coord(coords) if self.axis else 0
+
+    def combs(self, coords: range) -> list[Comb]:
+        return [comb_of(self.axis, self.indices, coords)] if self.axis else []
+
+    def place(self, position: int) -> int:
+        return self.axis.position(self.indices[position]) if self.axis else 0
+
+    def trace(self, nest: Nest) -> _Trace:
+        origin = self.place(nest.first)
+        loops = (
+            Loop(self.number, self.place(nest.first + stride) - origin, count)
+            for stride, count in nest.loops
+            if count > 1
+        )
+        return _Trace(self.number if self.axis else -1, origin, tuple(loops))
+
+
+class _Pair:
+    """An axis of the target and the axis of the source that moves with it."""
+
+    def __init__(self, target: _End, source: _End) -> None:
+        self.target, self.source = target, source
+        self._length = len(target.indices)
+        self._traces: dict[tuple[int, int], list[tuple[_Trace, _Trace]]] = {}
+
+    def partners(self, own: _End, coords: tuple[int, ...], other: _End) -> list[int]:
+        """The coords along `other` that share cells with the node at `coords` on the side of `own`."""
+        mine = own.combs(range(own.coord(coords), own.coord(coords) + 1))
+        parts = range(other.axis.parts if other.axis else 1)
+        return list(find_parts(parts, lambda some: any(intersect(mine + other.combs(some), self._length))))
+
+    def traces(self, to: tuple[int, ...], of: tuple[int, ...]) -> list[tuple[_Trace, _Trace]]:
+        """The (source, target) ends of what the source's node `of` gives the target's node `to`."""
+        key = taker, giver = self.target.coord(to), self.source.coord(of)
+        if key not in self._traces:
+            combs = self.target.combs(range(taker, taker + 1)) + self.source.combs(range(giver, giver + 1))
+            nests = intersect(combs, self._length)
+            self._traces[key] = [(self.source.trace(nest), self.target.trace(nest)) for nest in nests]
+        return self._traces[key]
+
+
+class _Planner:
+    def __init__(self, target: Side, source: Side, order: str) -> None:
+        self._target, self._source = target.layout, source.layout
+        self._pairs = [
+            _Pair(_End.of(target, taker), _End.of(source, giver))
+            for taker, giver in pair_axes(target.selection, source.selection)
+        ][:: -1 if order == "F" else 1]
+
+    def suppliers(self, rank: int) -> list[int]:
+        """The ranks that `rank` reads from."""
+        coords = self._target.grid.coords_of(rank)
+        if coords is None:
+            return []
+        choices: list[Sequence[int]] = [[coord] for coord in self._replica_for(rank)]
+        ends = [(pair.source, pair.partners(pair.target, coords, pair.source)) for pair in self._pairs]
+        return _ranks(self._source, choices, ends)
+
+    def readers(self, rank: int) -> list[int]:
+        """The ranks that read from `rank`."""
+        target, source = self._target, self._source
+        coords = source.grid.coords_of(rank)
+        everywhere = all(axis.parts == 1 for axis in source.axes) and source.grid.covers(target.grid)
+        if coords is None or everywhere:
+            return []
+        choices: list[Sequence[int]] = [range(extent) for extent in target.grid.shape]
+        if target.grid == source.grid:
+            choices = [[coords[k]] if k in source.replicated else choice for k, choice in enumerate(choices)]
+        ends = [(pair.target, pair.partners(pair.source, coords, pair.target)) for pair in self._pairs]
+        replicated = source.replicated
+        return [
+            reader
+            for reader in _ranks(target, choices, ends)
+            if all(self._replica_for(reader)[k] == coords[k] for k in replicated)
+        ]
+
+    def moves(self, reader: int, supplier: int, peer: int) -> Iterator[Move]:
+        to = self._target.grid.coords_of(reader) or ()
+        of = self._source.grid.coords_of(supplier) or ()
+        for chosen in product(*(pair.traces(to, of) for pair in self._pairs)):
+            sources, targets = zip(*chosen, strict=True)
+            yield Move(peer, _section(sources), _section(targets))
+
+    def _replica_for(self, reader: int) -> tuple[int, ...]:
+        """Coords on the source's replicated axes: the reader's own, or for outsiders each in turn."""
+        grid = self._source.grid
+        return grid.coords_of(reader) or grid.coords_of(grid.ranks[reader % grid.size]) or ()
+
+
+def _ranks(layout: Layout, choices: list[Sequence[int]], ends: list[tuple[_End, list[int]]]) -> list[int]:
+    """The nodes at the coords found along each array axis, and at `choices` along the other grid axes."""
+    for end, coords in ends:
+        if not coords:
+            return []
+        if end.axis and end.axis.grid_axis is not None:
+            choices[end.axis.grid_axis] = coords
+    return [layout.grid.rank_at(coords) for coords in product(*choices)]
+
+
+def _section(traces: Sequence[_Trace]) -> Section:
+    origin = tuple(trace.origin for trace in sorted(traces) if trace.axis >= 0)
+    return Section(0, origin, tuple(loop for trace in traces for loop in trace.loops))
