@@ -1,4 +1,4 @@
-"""One node's part of a global loop nest, as boxes of ranges."""
+"""One node's part of a global loop nest, as products of ranges."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -7,13 +7,25 @@ from .assignment import comb_of
 from .axis import Axis
 from .progressions import intersect
 
-Box = tuple[range, ...]
+Ranges = tuple[range, ...]
 
 
 def owned_runs(axis: Axis, coord: int, indices: range) -> list[range]:
     """The `indices` that a coord owns, as few ranges that also have one step in its storage."""
     nests = intersect([comb_of(axis, indices, range(coord, coord + 1))], len(indices))
     return [indices[run.start : run.stop : run.step] for nest in nests for run in nest.runs()]
+
+
+def positions(axis: Axis, coord: int, run: range, shift: int) -> range:
+    """Where a run of owned or nearby indices, moved by `shift`, lies in the coord's padded array."""
+    if axis.full or axis.contiguous or axis.parts == 1:
+        shift += 0 if axis.full else axis.lo - axis.global_index(coord, 0)
+        return range(run.start + shift, run.stop + shift, run.step)
+    if shift:
+        raise ValueError(f"a shift of {shift} along a cyclic axis needs a 'full' shadow there")
+    first = axis.position(run[0])
+    step = axis.position(run[1]) - first if len(run) > 1 else 1
+    return range(first, first + step * len(run), step)
 
 
 def expanded(owned: range, indices: range, width: tuple[int, int], unbound: bool) -> range:
@@ -32,12 +44,12 @@ def expanded(owned: range, indices: range, width: tuple[int, int], unbound: bool
     return rising if indices.step > 0 else rising[::-1]
 
 
-def margin_boxes(plain: Sequence[list[range]], wide: Sequence[list[range]]) -> list[Box]:
+def difference(plain: Sequence[list[range]], wide: Sequence[list[range]]) -> list[Ranges]:
     """The iterations in just one of two nests, which differ only along axes that have a single run."""
     return [*_outside(plain, wide), *_outside(wide, plain)]
 
 
-def _outside(whole: Sequence[list[range]], hole: Sequence[list[range]]) -> Iterator[Box]:
+def _outside(whole: Sequence[list[range]], hole: Sequence[list[range]]) -> Iterator[Ranges]:
     """Slabs of `whole`, axis by axis, until only its overlap with `hole` is left."""
     remaining = list(whole)
     for axis, (runs, holes) in enumerate(zip(whole, hole, strict=True)):
