@@ -1,6 +1,6 @@
 """Layouts: who holds each global index of an array, and where."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -148,11 +148,12 @@ class Layout:
     def owner(self, index: Sequence[int], near: tuple[int, ...] | None = None) -> int:
         return self.rank_at([axis.owner(i) for axis, i in zip(self.axes, index, strict=True)], near)
 
-    def owners(self, section: Sequence[int | range]) -> Grid:
-        """The nodes that hold any cell of a section, replicas included."""
+    def owners(self, section: Sequence[int | range], only: Mapping[int, int] | None = None) -> Grid:
+        """The nodes that hold any cell of a section, replicas included. `only` fixes some axes' coords."""
         picks: list[Sequence[int]] = [range(extent) for extent in self.grid.shape]
-        for axis, entry in zip(self.axes, section, strict=True):
-            found = axis.owners(range(entry, entry + 1) if isinstance(entry, int) else entry)
+        for k, (axis, entry) in enumerate(zip(self.axes, section, strict=True)):
+            indices = range(entry, entry + 1) if isinstance(entry, int) else entry
+            found = [only[k]] if only and k in only else axis.owners(indices)
             if not found:
                 return Grid((0,), range(0))
             if axis.grid_axis is not None:

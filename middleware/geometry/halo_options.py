@@ -1,0 +1,114 @@
+"""The options of a halo exchange, checked and put in one form, so that equal requests compare equal."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arguments import per_axis, per_side
+from .layout import Layout, Width, widths
+
+WALL_MODES = ("edge", "symmetric", "reflect")
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A wall's value in the array's dtype. Its text is compared, so NaN equals NaN and 0.0 is not -0.0."""
+
+    text: str
+    value: object = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+# What lies beyond one end of an axis: "wrap", one of WALL_MODES, a constant, or nothing.
+Beyond = str | Constant | None
+
+
+class HaloOptions(NamedTuple):
+    width: tuple[Width, ...]
+    periodic: tuple[bool, ...]
+    orthogonal: bool
+    wall: tuple[tuple[Beyond, Beyond], ...]
+
+    def beyond(self, axis: int) -> tuple[Beyond, Beyond]:
+        return ("wrap", "wrap") if self.periodic[axis] else self.wall[axis]
+
+
+def halo_options(
+    layout: Layout,
+    dtype: np.dtype[Any],
+    width: object = None,
+    periodic: object = False,
+    orthogonal: object = False,
+    wall: object = None,
+) -> HaloOptions:
+    wraps = tuple(_flag("periodic", entry) for entry in per_axis("periodic", periodic, layout.ndim))
+    walls = []
+    for entry, wrap in zip(per_axis("wall", wall, layout.ndim), wraps, strict=True):
+        lo, hi = (_wall(side, dtype) for side in per_side("wall", entry))
+        walls.append((None, None) if wrap else (lo, hi))
+    return HaloOptions(selected_widths(layout, width), wraps, _flag("orthogonal", orthogonal), tuple(walls))
+
+
+def selected_widths(layout: Layout, width: object) -> tuple[Width, ...]:
+    if width is None:
+        return layout.shadow
+    selected = widths("width", width, layout.ndim)
+    for k, (axis, entry) in enumerate(zip(layout.axes, selected, strict=True)):
+        if not axis.full and (entry == "full" or entry[0] > axis.lo or entry[1] > axis.hi):
+            raise ValueError(
+                f"width={width!r} exceeds the shadow {layout.shadow[k]} of axis {k}; "
+                "give a width per axis that fits, or make the array with a wider shadow"
+            )
+        if not axis.contiguous and entry not in ("full", (0, 0)):
+            raise ValueError(f"width={width!r}: axis {k} is cyclic, so its width can only be 0 or 'full'")
+    return selected
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} takes True or False, not {value!r}")
+    return bool(value)
+
+
+def _wall(value: object, dtype: np.dtype[Any]) -> Beyond:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        if value in WALL_MODES:
+            return str(value)
+        if dtype.kind not in "SU":
+            raise ValueError(
+                f"wall={value!r} is unknown; give a number, 'edge', 'symmetric', 'reflect' or None, "
+                "or use periodic=True to wrap"
+            )
+    cell = _cell(value, dtype)
+    return Constant(repr(cell), cell)
+
+
+def _cell(value: object, dtype: np.dtype[Any]) -> object:
+    """`value` as a scalar of `dtype`. Floating-point types may round it; nothing else may change it."""
+    given = np.asarray(value)
+    if given.ndim or (given.dtype.hasobject and not isinstance(value, int)):
+        raise TypeError(f"wall={value!r} is no value for an array of {dtype}; give a number or a mode")
+    cell = np.zeros((), dtype)
+    if not _store(cell, given):
+        raise ValueError(f"wall={value!r} does not fit the array's dtype {dtype}; give a value that does")
+    return cell[()]
+
+
+def _store(cell: NDArray[Any], given: NDArray[Any]) -> bool:
+    kind = cell.dtype.kind
+    if given.dtype.kind == "c" and kind != "c":
+        return not given.imag and _store(cell, given.real)
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            cell[...] = given
+    except (ArithmeticError, TypeError, ValueError):
+        return False
+    if kind in "SU":
+        return bool(cell == given.astype(kind))
+    return kind not in "biu" or bool(cell.item() == given.item())
