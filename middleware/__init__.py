@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "Comm",
     "Prequest",
     "Request",
     "test_async",
