@@ -3,6 +3,8 @@
 The public API is the names in `__all__`, plus the modules that the manual names. The rest is private.
 """
 
+# ruff: noqa: F403, F405
+
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -15,7 +17,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ._api import *  # noqa: F403
+    from ._api import *
 else:
     # Importing mpi4py.MPI starts MPI, which the pytest plugin and the geometry must not do.
     def __getattr__(name: str) -> object:

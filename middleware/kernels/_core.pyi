@@ -51,3 +51,40 @@ def close() -> None:
     """Refuse every later use of a request: MPI is about to end."""
 
 def is_closed() -> bool: ...
+
+class Program:
+    """Moves of `(target, section, source, section, kind)`. An array of None is the buffer of the call."""
+
+    def __new__(cls, moves: tuple[tuple[Any, ...], ...], /) -> Self: ...
+    def __call__(self, buffer: Any, /) -> None: ...
+
+class Mailbox:
+    """This rank's view of a file of `size` regions, of which it may fill `room` bytes."""
+
+    def __new__(cls, file: int, rank: int, size: int, region: int, room: int, /) -> Self: ...
+    @property
+    def room(self) -> int: ...
+
+class Exchange(Request):
+    @property
+    def _fault(self) -> BaseException | None: ...
+    def _bind(
+        self,
+        legs: tuple[tuple[Any, ...], ...],
+        sends: int,
+        mailbox: Mailbox | None,
+        stream: int,
+        signature: int,
+        in_order: bool,
+        at_start: Callable[[Any], None] | None,
+        at_end: tuple[Callable[[Any], None], ...],
+        staging: Any,
+    ) -> None: ...
+    def _unbind(self) -> None: ...
+    def _awaited(self) -> list[int]: ...
+
+class Replayer: ...
+
+def replayed(body: Callable[..., object], name: str, doc: str, /) -> Any: ...
+def set_replay_scope(token: int, /) -> None:
+    """An action is repeated only under the token that it was remembered under."""

@@ -1,5 +1,7 @@
 #include "core.h"
 
+int init_program(PyObject *), init_mailbox(PyObject *), init_exchange(PyObject *), init_replay(PyObject *);
+
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
     return type && PyModule_AddType(module, type) == 0 ? type : NULL;
@@ -12,6 +14,10 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_request,
         init_progress,
         init_native,
+        init_program,
+        init_mailbox,
+        init_exchange,
+        init_replay,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)

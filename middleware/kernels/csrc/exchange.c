@@ -1,0 +1,325 @@
+/* The one plan executor: a persistent request that sends one message to each peer and receives one.
+ *
+ * A leg goes through the mailbox or by a persistent MPI request. Either way its message carries a
+ * signature, so ranks that disagree about the exchange get an error and not each other's bytes.
+ * After a fault the other legs run on, which keeps the stream in step for the next round. */
+#include "mailbox.h"
+#include "program.h"
+
+typedef enum { DONE, AWAITED, LANDED } LegState;
+
+typedef struct {
+    int peer, neighbour; /* `neighbour` is the peer's place in the mailbox, or -1 */
+    Py_ssize_t bytes;
+    PyObject *program;      /* packs or unpacks; None where an MPI datatype does that */
+    PyObject *start, *test; /* of the MPI request */
+    Py_buffer buffer;       /* of the MPI request; it ends with the signature */
+    LegState state;
+    Expectation expectation;
+    Receipt older, newer;
+} Leg;
+
+typedef struct {
+    Request base;
+    PyObject *mailbox, *fault;
+    PyObject *at_start, *at_end; /* the programs that stay on this rank */
+    Py_buffer staging;           /* their buffer */
+    uint64_t stream, signature;
+    bool in_order; /* unpack at the wait, in the order of the peers, so that sums repeat bit for bit */
+    Py_ssize_t sends, count;
+    Leg *legs; /* the sends, then the receives */
+} Exchange;
+
+#define MAILBOX(self) ((Mailbox *)(self)->mailbox)
+#define EACH_SEND(leg, self) for (Leg *leg = (self)->legs; leg < (self)->legs + (self)->sends; leg++)
+#define EACH_RECEIVE(leg, self) for (Leg *leg = (self)->legs + (self)->sends; leg < (self)->legs + (self)->count; leg++)
+
+/* Odd, so that it differs from a trailer that was never written. */
+static uint64_t signature_of(const Exchange *self, const Leg *leg) {
+    return (self->signature + (uint64_t)leg->bytes) * 2 + 1;
+}
+
+static char *trailer_of(const Leg *leg) { return (char *)leg->buffer.buf + leg->buffer.len - sizeof(uint64_t); }
+
+/* Ends a leg with the current exception, or with none if its message had the wrong signature. */
+static void fail(Exchange *self, Leg *leg) {
+    PyObject *type, *cause, *traceback;
+    PyErr_Fetch(&type, &cause, &traceback);
+    PyErr_NormalizeException(&type, &cause, &traceback);
+    if (traceback) PyException_SetTraceback(cause, traceback);
+    if (!self->fault)
+        self->fault = PyObject_CallMethod((PyObject *)self, "_explain", "iO", leg ? leg->peer : -1, cause ? cause : Py_None);
+    if (!self->fault) {
+        PyErr_Clear();
+        self->fault = Py_NewRef(cause ? cause : PyExc_RuntimeError);
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(cause);
+    Py_XDECREF(traceback);
+    if (leg) leg->state = DONE;
+}
+
+static int raise_fault(Exchange *self) {
+    PyObject *fault = self->fault;
+    if (!fault) return 0;
+    self->fault = NULL;
+    PyErr_SetObject(PyExceptionInstance_Check(fault) ? (PyObject *)Py_TYPE(fault) : fault, fault);
+    Py_DECREF(fault);
+    return -1;
+}
+
+static void post_to_mailbox(Exchange *self, Leg *leg) {
+    Note note = {.stream = self->stream, .signature = signature_of(self, leg), .bytes = (uint64_t)leg->bytes};
+    Parcel *parcel = mailbox_take(MAILBOX(self), (size_t)leg->bytes, &note.slot);
+    if (!parcel) return fail(self, leg);
+    if (note.slot >= 0)
+        run_program(leg->program, mailbox_address(MAILBOX(self), note.slot), leg->bytes);
+    else {
+        PyObject *tag = PyObject_CallMethod((PyObject *)self, "_spill", "inO", leg->neighbour, leg->bytes, leg->program);
+        if (tag) note.slot = -1 - PyLong_AsLongLong(tag);
+        Py_XDECREF(tag);
+    }
+    if (PyErr_Occurred()) {
+        fail(self, leg);
+        note.signature = 0; /* the peer fails too, rather than waiting */
+        note.slot = 0;
+    }
+    const Receipt receipt = mailbox_post(MAILBOX(self), leg->neighbour, parcel, &note);
+    if (is_acknowledged(leg->older)) leg->older = leg->newer;
+    leg->newer = receipt;
+}
+
+static void send_leg(Exchange *self, Leg *leg) {
+    leg->state = AWAITED;
+    if (leg->neighbour >= 0) return post_to_mailbox(self, leg);
+    const uint64_t signature = signature_of(self, leg);
+    memcpy(trailer_of(leg), &signature, sizeof signature);
+    if (run_program(leg->program, leg->buffer.buf, leg->buffer.len) < 0 || discard(PyObject_CallNoArgs(leg->start)) < 0)
+        fail(self, leg);
+}
+
+static void expect_leg(Exchange *self, Leg *leg) {
+    leg->state = AWAITED;
+    if (leg->neighbour >= 0) return mailbox_expect(MAILBOX(self), leg->neighbour, &leg->expectation);
+    memset(trailer_of(leg), 0, sizeof(uint64_t));
+    if (discard(PyObject_CallNoArgs(leg->start)) < 0) fail(self, leg);
+}
+
+static int exchange_begin(Request *request) {
+    Exchange *self = (Exchange *)request;
+    EACH_RECEIVE(leg, self) expect_leg(self, leg);
+    /* Other hosts first: their messages take longest. */
+    EACH_SEND(leg, self) if (leg->neighbour < 0) send_leg(self, leg);
+    EACH_SEND(leg, self) if (leg->neighbour >= 0) send_leg(self, leg);
+    if (run_program(self->at_start, self->staging.buf, self->staging.len) < 0) fail(self, NULL);
+    if (self->mailbox) mailbox_reclaim(MAILBOX(self));
+    return 0;
+}
+
+static int test_message(Leg *leg) {
+    engine.called_mpi = true;
+    return call_for_truth(leg->test, NULL);
+}
+
+/* The sender had no room in shared memory: receive its MPI message instead. */
+static int fetch_spilled(Exchange *self, Leg *leg, const Note *note) {
+    PyObject *buffer, *test;
+    PyObject *fetch = PyObject_CallMethod((PyObject *)self, "_fetch", "iKL", leg->neighbour,
+                                          (unsigned long long)note->bytes, (long long)(-1 - note->slot));
+    if (!fetch) return -1;
+    const bool ready = PyArg_Parse(fetch, "(OO)", &buffer, &test) && PyObject_GetBuffer(buffer, &leg->buffer, PyBUF_WRITABLE) == 0;
+    if (ready) leg->test = Py_NewRef(test);
+    Py_DECREF(fetch);
+    return ready ? 0 : -1;
+}
+
+static int has_landed(Exchange *self, Leg *leg) {
+    if (leg->neighbour < 0) return test_message(leg);
+    if (!leg->expectation.note) mailbox_collect(MAILBOX(self), leg->neighbour);
+    const Note *note = leg->expectation.note;
+    if (!note || note->slot >= 0) return note != NULL;
+    return !leg->test && fetch_spilled(self, leg, note) < 0 ? -1 : test_message(leg);
+}
+
+static void close_receive(Leg *leg) {
+    leg->state = DONE;
+    if (leg->neighbour < 0) return;
+    acknowledge(leg->expectation.note);
+    Py_CLEAR(leg->test);
+    PyBuffer_Release(&leg->buffer);
+}
+
+static bool is_signed(const Exchange *self, const Leg *leg) {
+    const uint64_t signature = signature_of(self, leg);
+    if (leg->neighbour < 0) return memcmp(trailer_of(leg), &signature, sizeof signature) == 0;
+    return leg->expectation.note->signature == signature && leg->expectation.note->bytes == (uint64_t)leg->bytes;
+}
+
+static void unpack(Exchange *self, Leg *leg) {
+    char *data = leg->test ? leg->buffer.buf : mailbox_address(MAILBOX(self), leg->expectation.note->slot);
+    if (!self->fault && run_program(leg->program, data, leg->test ? leg->buffer.len : leg->bytes) < 0) fail(self, leg);
+    close_receive(leg);
+}
+
+static void advance_receive(Exchange *self, Leg *leg) {
+    const int landed = has_landed(self, leg);
+    if (landed == 0) return;
+    if (landed < 0 || !is_signed(self, leg)) {
+        fail(self, leg);
+        close_receive(leg);
+    } else if (self->in_order)
+        leg->state = LANDED;
+    else
+        unpack(self, leg);
+}
+
+/* A mailbox send is over when one of its last two slots is free, so the next Start finds room. */
+static void advance_send(Exchange *self, Leg *leg) {
+    const int over = leg->neighbour < 0 ? test_message(leg) : is_acknowledged(leg->older) || is_acknowledged(leg->newer);
+    if (over < 0) fail(self, leg);
+    if (over) leg->state = DONE;
+}
+
+static int exchange_poll(Request *request) {
+    Exchange *self = (Exchange *)request;
+    bool over = true;
+    EACH_SEND(leg, self) {
+        if (leg->state == AWAITED) advance_send(self, leg);
+        over &= leg->state != AWAITED;
+    }
+    EACH_RECEIVE(leg, self) {
+        if (leg->state == AWAITED) advance_receive(self, leg);
+        over &= leg->state != AWAITED;
+    }
+    return over;
+}
+
+static int exchange_finish(Request *request) {
+    Exchange *self = (Exchange *)request;
+    EACH_RECEIVE(leg, self) if (leg->state == LANDED) unpack(self, leg);
+    if (self->fault) return raise_fault(self);
+    const Py_ssize_t count = self->at_end ? PyTuple_Size(self->at_end) : 0;
+    for (Py_ssize_t k = 0; k < count; k++)
+        if (run_program(PyTuple_GetItem(self->at_end, k), self->staging.buf, self->staging.len) < 0) return -1;
+    return 0;
+}
+
+static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    static const RequestOps ops = {exchange_begin, exchange_poll, exchange_finish};
+    return request_new(type, &ops);
+}
+
+static int bind_leg(Exchange *self, Leg *leg, PyObject *description) {
+    PyObject *program, *start, *test, *buffer;
+    int neighbour;
+    *leg = (Leg){.neighbour = -1, .expectation.stream = self->stream};
+    if (!PyArg_Parse(description, "(inOiOOO)", &leg->peer, &leg->bytes, &program, &neighbour, &start, &test, &buffer))
+        return -1;
+    leg->program = Py_NewRef(program);
+    if (neighbour < 0) {
+        leg->start = Py_NewRef(start);
+        leg->test = Py_NewRef(test);
+        if (PyObject_GetBuffer(buffer, &leg->buffer, PyBUF_WRITABLE) < 0) return -1;
+        if (leg->buffer.len >= (Py_ssize_t)sizeof(uint64_t)) return 0;
+    } else if (self->mailbox && neighbour < mailbox_size(MAILBOX(self)) && leg->bytes >= 0) {
+        leg->neighbour = neighbour;
+        if (leg < self->legs + self->sends) mailbox_count_user(MAILBOX(self), (size_t)leg->bytes, 1);
+        return 0;
+    }
+    PyErr_Format(PyExc_ValueError, "%R has no way to travel", description);
+    return -1;
+}
+
+static PyObject *bind(Exchange *self, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"legs", "sends", "mailbox", "stream", "signature", "in_order", "at_start", "at_end", "staging", NULL};
+    PyObject *legs, *mailbox, *at_start, *at_end, *staging;
+    Py_ssize_t sends;
+    unsigned long long stream, signature;
+    int in_order;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!nOKKpOO!O", names, &PyTuple_Type, &legs, &sends, &mailbox, &stream,
+                                     &signature, &in_order, &at_start, &PyTuple_Type, &at_end, &staging))
+        return NULL;
+    const Py_ssize_t count = PyTuple_Size(legs);
+    if (self->legs || sends < 0 || sends > count || (mailbox != Py_None && Py_TYPE(mailbox) != MailboxType))
+        return PyErr_Format(PyExc_ValueError, "an exchange is bound once, to its legs and a mailbox or None");
+    if (PyObject_GetBuffer(staging, &self->staging, PyBUF_WRITABLE) < 0) return NULL;
+    if (!(self->legs = PyMem_Calloc((size_t)count, sizeof(Leg)))) return PyErr_NoMemory();
+    self->mailbox = mailbox == Py_None ? NULL : Py_NewRef(mailbox);
+    self->at_start = Py_NewRef(at_start);
+    self->at_end = Py_NewRef(at_end);
+    self->stream = stream;
+    self->signature = signature;
+    self->in_order = in_order;
+    self->sends = sends;
+    while (self->count < count) {
+        const Py_ssize_t k = self->count++;
+        if (bind_leg(self, &self->legs[k], PyTuple_GetItem(legs, k)) < 0) return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static void unbind(Exchange *self) {
+    Leg *legs = self->legs;
+    const Py_ssize_t sends = self->sends, count = self->count;
+    self->legs = NULL;
+    self->sends = self->count = 0;
+    for (Leg *leg = legs; leg < legs + count; leg++) {
+        if (leg < legs + sends && leg->neighbour >= 0) mailbox_count_user(MAILBOX(self), (size_t)leg->bytes, -1);
+        Py_XDECREF(leg->program);
+        Py_XDECREF(leg->start);
+        Py_XDECREF(leg->test);
+        PyBuffer_Release(&leg->buffer);
+    }
+    PyMem_Free(legs);
+    PyBuffer_Release(&self->staging);
+    Py_CLEAR(self->mailbox);
+    Py_CLEAR(self->fault);
+    Py_CLEAR(self->at_start);
+    Py_CLEAR(self->at_end);
+}
+
+static PyObject *unbind_method(Exchange *self, PyObject *unused) {
+    if (self->base.state != NULL_REQUEST) return PyErr_Format(PyExc_ValueError, "only a null request can be unbound");
+    unbind(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *awaited(Exchange *self, PyObject *unused) {
+    PyObject *peers = PyList_New(0);
+    for (Leg *leg = self->legs; peers && leg < self->legs + self->count; leg++) {
+        if (leg->state != AWAITED) continue;
+        PyObject *peer = PyLong_FromLong(leg->peer);
+        if (!peer || PyList_Append(peers, peer) < 0) Py_CLEAR(peers);
+        Py_XDECREF(peer);
+    }
+    return peers;
+}
+
+static PyObject *get_fault(Exchange *self, void *unused) { return Py_NewRef(self->fault ? self->fault : Py_None); }
+
+static int exchange_traverse(Exchange *self, visitproc visit, void *arg) {
+    for (Leg *leg = self->legs; leg < self->legs + self->count; leg++) Py_VISIT(leg->program);
+    Py_VISIT(self->fault);
+    Py_VISIT(self->at_start);
+    Py_VISIT(self->at_end);
+    return request_traverse(&self->base, visit, arg);
+}
+
+static int exchange_clear(Exchange *self) {
+    unbind(self);
+    return request_clear(&self->base);
+}
+
+int init_exchange(PyObject *module) {
+    static PyMethodDef methods[] = {{"_bind", METHOD(bind), METH_VARARGS | METH_KEYWORDS, NULL},
+                                    {"_unbind", METHOD(unbind_method), METH_NOARGS, NULL},
+                                    {"_awaited", METHOD(awaited), METH_NOARGS, NULL},
+                                    {NULL}};
+    static PyGetSetDef properties[] = {{"_fault", (getter)get_fault}, {NULL}};
+    PyType_Slot slots[] = {{Py_tp_new, exchange_new},     {Py_tp_traverse, exchange_traverse},
+                           {Py_tp_clear, exchange_clear}, {Py_tp_dealloc, collectable_dealloc},
+                           {Py_tp_methods, methods},      {Py_tp_getset, properties},
+                           {0}};
+    PyType_Spec spec = {"middleware.kernels._core.Exchange", sizeof(Exchange), 0, COLLECTABLE, slots};
+    return add_type(module, &spec, RequestType) ? 0 : -1;
+}

@@ -1,0 +1,63 @@
+"""MPI datatypes that describe a message where it lies, so that MPI moves it without our packing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from ..kernels.programs import Cells
+
+LARGEST_COUNT = 1 << 30
+
+
+@contextmanager
+def bytes_type(nbytes: int) -> Iterator[tuple[int, MPI.Datatype]]:
+    """A count and a type for `nbytes` contiguous bytes, also where counts stop at 2**31."""
+    if nbytes <= LARGEST_COUNT:
+        yield nbytes, MPI.BYTE
+        return
+    starts = range(0, nbytes, LARGEST_COUNT)
+    datatype = MPI.BYTE.Create_hindexed(
+        [min(LARGEST_COUNT, nbytes - start) for start in starts], starts
+    ).Commit()
+    try:
+        yield 1, datatype
+    finally:
+        datatype.Free()
+
+
+def byte_loops(cells: Cells) -> tuple[int, int, list[tuple[int, int]]]:
+    """The first cell's address, the bytes in a run, and (length, stride) of each loop around the runs."""
+    array, section = cells
+    address = array.ctypes.data + sum(
+        i * stride for i, stride in zip(section.origin, array.strides, strict=True)
+    )
+    loops = [
+        (length, step and step * array.strides[axis]) for axis, step, length in section.loops if length > 1
+    ]
+    run = array.itemsize
+    while loops and loops[-1][1] == run:
+        run *= loops.pop()[0]
+    return address, run, loops
+
+
+def cells_type(pieces: Sequence[Cells], trailer: NDArray[Any]) -> MPI.Datatype:
+    """The bytes of `pieces`, then of `trailer`, by their absolute addresses."""
+    addresses, types = [], []
+    for cells in pieces:
+        address, run, loops = byte_loops(cells)
+        datatype = MPI.BYTE.Create_contiguous(run)
+        for length, stride in reversed(loops):
+            inner, datatype = datatype, datatype.Create_hvector(length, 1, stride)
+            inner.Free()
+        addresses.append(address)
+        types.append(datatype)
+    lengths = [1] * len(types) + [trailer.nbytes]
+    whole = MPI.Datatype.Create_struct(
+        lengths, [*addresses, trailer.ctypes.data], [*types, MPI.BYTE]
+    ).Commit()
+    for datatype in types:
+        datatype.Free()
+    return whole

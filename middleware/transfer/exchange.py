@@ -1,0 +1,181 @@
+"""Binds a plan to arrays, which gives a persistent request. The compiled executor runs it."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from ..geometry.plan import Fill, Loop, Move, Plan, Section
+from ..kernels import _core
+from ..kernels.programs import Cells, Program, Step, build_program
+from ..runtime.agreement import digest
+from ..runtime.context import Context
+from ..runtime.diagnosis import name_ranks
+from ..runtime.errors import Error
+from ..runtime.lifetime import on_drop, require_mpi
+from ..runtime.request import Prequest
+from .hosts import Host
+from .messages import Messages
+
+Arrays = Sequence[NDArray[Any]]
+
+_SECONDS_TO_RUN_ON_AFTER_A_FAULT = 1.0
+
+
+class Label(NamedTuple):
+    """What an exchange is. `stream` and `arguments` must have the same `repr` on all its ranks."""
+
+    operation: str
+    subject: str
+    """Names the arrays in messages."""
+    stream: Hashable
+    """Exchanges of one stream match in the order of their starts; different streams never mix."""
+    arguments: object
+    """Matched exchanges that differ in this, or in `operation`, raise."""
+
+
+class Leg(NamedTuple):
+    """One message, as the executor takes it: through the mailbox, or else by an MPI request."""
+
+    peer: int
+    nbytes: int
+    program: Program | None
+    neighbour: int = -1
+    start: Callable[[], None] | None = None
+    test: Callable[[], bool] | None = None
+    buffer: NDArray[Any] | None = None
+
+
+class LocalWork(NamedTuple):
+    at_start: Program | None
+    at_end: tuple[Program, ...]
+    staging: NDArray[Any]
+
+
+def bind(
+    plan: Plan,
+    context: Context,
+    sources: Arrays,
+    targets: Arrays,
+    label: Label,
+    add: bool = False,
+    disjoint: bool = False,
+) -> Prequest:
+    """An inactive request that copies, or adds, as `plan` says. Local.
+
+    Sources are read before any target is written; `disjoint` promises that no cell is both, which
+    saves a copy. Sums are made at the wait, in a fixed order. Fills come last.
+    """
+    require_mpi(label.operation)
+    disjoint = disjoint or not any(np.may_share_memory(a, b) for a in sources for b in targets)
+    host = context.existing_service(Host)
+    messages = Messages(context.comm, digest(label.stream) % (context.tag_ub + 1))
+    exchange = Exchange(context, label, messages, [*sources, *targets])
+
+    def leg(peer: int, pieces: list[Cells], receive: bool) -> Leg:
+        nbytes = sum(cells.nbytes for cells in pieces)
+        steps = [Step(cells, None) if receive else Step(None, cells) for cells in pieces]
+        program = build_program(steps, add and receive)
+        neighbour = host.neighbour(peer, nbytes) if host else None
+        if neighbour is not None:
+            return Leg(peer, nbytes, program, neighbour)
+        request, buffer, datatype, _ = messages.add(peer, pieces, receive, disjoint and not (add and receive))
+        return Leg(peer, nbytes, None if datatype else program, -1, request.Start, request.Test, buffer)
+
+    sent = _by_peer((move.peer, _cells(sources, move.source)) for move in plan.sends)
+    received = _by_peer((move.peer, _cells(targets, move.target)) for move in plan.receives)
+    legs = [leg(*each, receive=False) for each in sent] + [leg(*each, receive=True) for each in received]
+    exchange._bind(
+        tuple(legs),
+        len(sent),
+        host.mailbox if host else None,
+        digest(label.stream),
+        digest((label.stream, label.operation, label.arguments)),
+        add,
+        *_local_work(plan.copies, plan.fills, sources, targets, add, disjoint),
+    )
+    exchange._open(persistent=True, driven=True)
+    return exchange
+
+
+def _cells(arrays: Arrays, section: Section) -> Cells:
+    return Cells(arrays[section.slot], section)
+
+
+def _by_peer(pieces: Iterable[tuple[int, Cells]]) -> list[tuple[int, list[Cells]]]:
+    grouped: dict[int, list[Cells]] = {}
+    for peer, cells in pieces:
+        grouped.setdefault(peer, []).append(cells)
+    return [(peer, grouped[peer]) for peer in sorted(grouped)]
+
+
+def _local_work(
+    copies: Sequence[Move], fills: Sequence[Fill], sources: Arrays, targets: Arrays, add: bool, disjoint: bool
+) -> LocalWork:
+    steps = [Step(_cells(targets, move.target), _cells(sources, move.source)) for move in copies]
+    filling = (build_program([_fill_step(fill, targets) for fill in fills]),) if fills else ()
+    nothing = np.empty(0, np.uint8)
+    if not steps:
+        return LocalWork(None, filling, nothing)
+    if disjoint and add:
+        return LocalWork(None, (build_program(steps, add), *filling), nothing)
+    if disjoint:
+        return LocalWork(build_program(steps), filling, nothing)
+    pack = build_program([Step(None, source) for _, source in steps])
+    unpack = build_program([Step(target, None) for target, _ in steps], add)
+    staging = np.empty(sum(source.nbytes for _, source in steps if source), np.uint8)
+    return LocalWork(pack, (unpack, *filling), staging)
+
+
+def _fill_step(fill: Fill, targets: Arrays) -> Step:
+    target = _cells(targets, fill.target)
+    constant = np.empty(1, target.array.dtype)
+    constant[0] = fill.value
+    everywhere = Section(0, (0,), tuple(Loop(0, 0, length) for length in fill.target.shape))
+    return Step(target, Cells(constant, everywhere))
+
+
+class Exchange(_core.Exchange, Prequest):
+    """The executor's questions to Python, none of which it asks in an ordinary round."""
+
+    def __init__(self, context: Context, label: Label, messages: Messages, arrays: Arrays) -> None:
+        self._context, self._label = context, label
+        self._arrays = arrays  # a datatype holds only their addresses
+        self._free_messages = on_drop(self, messages.free)
+
+    def _release(self) -> None:
+        self._unbind()
+        self._free_messages()
+        self._arrays = ()
+
+    def _describe(self) -> str:
+        name = f"{self._label.operation} of {self._label.subject}"
+        awaited = self._awaited()
+        return f"{name} waiting for {name_ranks(awaited)}" if awaited else name
+
+    def _check_stall(self, seconds: float) -> None:
+        if self._fault and seconds > _SECONDS_TO_RUN_ON_AFTER_A_FAULT:
+            raise self._fault
+
+    def _explain(self, peer: int, cause: BaseException | None) -> BaseException:
+        operation, subject, _, arguments = self._label
+        error_class = cause.Get_error_class() if isinstance(cause, MPI.Exception) else None
+        if cause is None or error_class == MPI.ERR_TRUNCATE:
+            return ValueError(
+                f"{operation} of {subject}: rank {peer} made another call than this one, {arguments}. "
+                "Every rank must make the same calls on an array, in the same order; "
+                "MIDDLEWARE_CHECK=1 names the argument that differs"
+            )
+        return (
+            cause
+            if error_class is None
+            else Error(error_class, f"{operation} of {subject} with rank {peer}: {cause}")
+        )
+
+    def _spill(self, neighbour: int, nbytes: int, pack: Program) -> int:
+        return self._context.service(Host).spill(neighbour, nbytes, pack)
+
+    def _fetch(self, neighbour: int, nbytes: int, tag: int) -> tuple[NDArray[Any], Callable[[], bool]]:
+        return self._context.service(Host).fetch(neighbour, nbytes, tag)
