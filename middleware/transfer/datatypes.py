@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 from mpi4py import MPI
@@ -13,15 +14,16 @@ LARGEST_COUNT = 1 << 30
 
 
 @contextmanager
-def bytes_type(nbytes: int) -> Iterator[tuple[int, MPI.Datatype]]:
-    """A count and a type for `nbytes` contiguous bytes, also where counts stop at 2**31."""
-    if nbytes <= LARGEST_COUNT:
+def bytes_type(nbytes: int, gap: tuple[int, int] = (0, 0)) -> Iterator[tuple[int, MPI.Datatype]]:
+    """A count and a type for `nbytes` bytes, also where counts stop at 2**31. `gap` is (after, length)."""
+    gap_after, gap_length = gap
+    if nbytes <= LARGEST_COUNT and not gap_length:
         yield nbytes, MPI.BYTE
         return
-    starts = range(0, nbytes, LARGEST_COUNT)
-    datatype = MPI.BYTE.Create_hindexed(
-        [min(LARGEST_COUNT, nbytes - start) for start in starts], starts
-    ).Commit()
+    starts = sorted({*range(0, nbytes, LARGEST_COUNT), gap_after})
+    lengths = [stop - start for start, stop in pairwise([*starts, nbytes])]
+    places = [start + gap_length * (start >= gap_after) for start in starts]
+    datatype = MPI.BYTE.Create_hindexed(lengths, places).Commit()
     try:
         yield 1, datatype
     finally:

@@ -12,6 +12,7 @@ from ..kernels.programs import Cells
 from .datatypes import LARGEST_COUNT, bytes_type, cells_type
 
 SIGNATURE_BYTES = 8
+IS_OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"
 
 
 class Message(NamedTuple):
@@ -41,8 +42,10 @@ class Messages:
             datatype = cells_type(pieces, buffer)
             message = Message(init((MPI.BOTTOM, 1, datatype), peer, self._tag), buffer, datatype, receive)
         else:
-            buffer = np.empty(nbytes + SIGNATURE_BYTES, np.uint8)
-            with bytes_type(buffer.nbytes) as (count, whole):
+            # Given too long a message, Open MPI writes past a contiguous buffer, but not past one with a gap.
+            gap = SIGNATURE_BYTES if receive and IS_OPEN_MPI else 0
+            buffer = np.empty(nbytes + gap + SIGNATURE_BYTES, np.uint8)
+            with bytes_type(nbytes + SIGNATURE_BYTES, (nbytes, gap)) as (count, whole):
                 message = Message(init((buffer, count, whole), peer, self._tag), buffer, None, receive)
         self._made.append(message)
         return message
