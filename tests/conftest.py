@@ -5,9 +5,11 @@ from middleware.testing.launcher import run_python
 pytest.register_assert_rewrite("support")
 
 
-@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Keep serial tests out of MPI jobs: they would run once per rank, and some start jobs of their own."""
+    for item in items:  # a test with only pytest-mpi's marker must not go unrun
+        if item.get_closest_marker("mpi") and not item.get_closest_marker("mpi_ranks"):
+            item.add_marker(pytest.mark.mpi_ranks(1, 2, 3, 4))
+    # Serial tests stay out of MPI jobs: they would run once per rank, and some start jobs of their own.
     if config.getoption("with_mpi"):
         config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("mpi")])
         items[:] = [item for item in items if item.get_closest_marker("mpi")]

@@ -1,4 +1,4 @@
-"""Starts MPI jobs from a process that is not part of one."""
+"""Starts and stops MPI jobs from a process that is not part of one."""
 
 import os
 import shlex
@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 # Open MPI refuses more ranks than cores, and then spins, unless told otherwise. Other MPIs ignore these.
 _OVERSUBSCRIBE = {
@@ -15,6 +16,11 @@ _OVERSUBSCRIBE = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
 }
 _SECONDS_TO_STOP = 5
+
+
+def was_launched() -> bool:
+    """Whether an MPI launcher started this process."""
+    return any(name in os.environ for name in ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"))
 
 
 def find_launcher() -> list[str]:
@@ -27,6 +33,27 @@ def find_launcher() -> list[str]:
     return [found]
 
 
+def start_python(
+    ranks: int,
+    arguments: Sequence[str],
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    output: IO[bytes] | int = subprocess.PIPE,
+) -> subprocess.Popen[str]:
+    """Start this Python as a job of `ranks` ranks."""
+    return subprocess.Popen(
+        [*find_launcher(), "-n", str(ranks), sys.executable, *arguments],
+        # os.environ lacks the variables that MPI_Init may have added here, which would confuse the job.
+        env={**_OVERSUBSCRIBE, **os.environ, **(env or {})},
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        text=True,
+        errors="replace",
+    )
+
+
 def run_python(
     ranks: int,
     arguments: Sequence[str],
@@ -35,31 +62,21 @@ def run_python(
     cwd: Path | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run this Python as a job of `ranks` ranks. Past `timeout`, end it and raise TimeoutExpired."""
-    command = [*find_launcher(), "-n", str(ranks), sys.executable, *arguments]
-    # os.environ lacks the variables that MPI_Init may have added to this process; they would confuse the job.
-    with subprocess.Popen(
-        command,
-        env={**_OVERSUBSCRIBE, **os.environ, **(env or {})},
-        cwd=cwd,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-    ) as job:
+    with start_python(ranks, arguments, env, cwd) as job:
         try:
             stdout, stderr = job.communicate(timeout=timeout)
         except BaseException as error:
-            error.add_note(_stop(job))
+            error.add_note(stop(job))
             raise
-    return subprocess.CompletedProcess(command, job.returncode, stdout, stderr)
+    return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
 
 
-def _stop(job: subprocess.Popen[str]) -> str:
-    """End a job and return its output. SIGTERM comes first, since only that lets mpiexec end the ranks."""
+def stop(job: subprocess.Popen[str]) -> str:
+    """End a job and return its piped output. SIGTERM comes first, as only that lets mpiexec end the ranks."""
     job.terminate()
     try:
-        return "".join(job.communicate(timeout=_SECONDS_TO_STOP))
+        return "".join(filter(None, job.communicate(timeout=_SECONDS_TO_STOP)))
     except subprocess.TimeoutExpired:
         job.kill()
+        job.wait()
         return "The launcher ignored SIGTERM and was killed."
