@@ -8,16 +8,12 @@ from .outcome import Outcome, merge, name_ranks
 _MOST_TESTS_NAMED = 10
 
 
-@dataclass(repr=False)
+@dataclass
 class Collected:
     """The ids of the tests to run, and the files or classes that failed or were skipped."""
 
     tests: list[str] = field(default_factory=list)
     problems: dict[str, Outcome] = field(default_factory=dict)
-
-    @property
-    def traceback(self) -> str:
-        return "\n".join(problem.traceback for problem in self.problems.values())
 
     def problem_of(self, test: str) -> Outcome | None:
         """The error or skip that kept a test from being collected."""

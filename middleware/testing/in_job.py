@@ -95,8 +95,8 @@ class InJob:
 
     def _share_collection(self, tests: list[str]) -> Collected:
         mine = Collected(tests, (self._collected or Collected()).problems)
-        failed = any(problem.status == "failed" for problem in mine.problems.values())
-        note = Note("collection", mine, "failed to collect" if failed else "")
+        errors = "\n".join(one.traceback for one in mine.problems.values() if one.status == "failed")
+        note = Note("collection", mine, "failed to collect" if errors else "", errors)
         agreed: Collected = self._meetings.meet(note, lambda by_rank: agree(by_rank, self._size))
         self._collected = None
         self._meetings.start_clock(math.inf)
@@ -142,7 +142,8 @@ class InJob:
         if self._failed_subtests and not report.failed:
             mine = self._failed_subtests[0]
         self._failed_subtests = []
-        note = Note(f"{report.nodeid} {report.when}", mine, "" if mine.status == "passed" else mine.status)
+        trouble = "" if mine.status == "passed" else mine.status
+        note = Note(f"{report.nodeid} {report.when}", mine, trouble, mine.traceback)
         merged = self._meetings.meet(note, lambda by_rank: merge(by_rank, self._size))
         if self._size > 1:
             merged.apply_to(report)

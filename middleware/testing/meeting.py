@@ -33,6 +33,7 @@ class Note:
     step: str
     content: Any
     trouble: str = ""  # why the others may be waiting in vain for this rank
+    traceback: str = ""  # to print if rank 0 cannot
 
 
 @dataclass
@@ -92,6 +93,8 @@ class Meetings:
         with self._lock:
             self._take_note(self.rank, note)
             sending = self._comm.isend(note, 0, _NOTE) if self.rank else MPI.Request()
+            if self.rank and not self._threads_may_call_mpi and note.traceback:
+                self._say(f"\nRank {self.rank}, which rank 0 may never hear:\n{note.traceback}\n")
         while True:
             with self._lock:
                 self._receive()
@@ -173,7 +176,7 @@ class Meetings:
         if self.rank == 0:
             self._abort_from_root(reason, may_call_mpi)
         note = self._notes.get(self.rank)
-        details = getattr(note.content, "traceback", note.content) if note else describe_threads()
+        details = note.traceback if note else describe_threads()
         self._abort(f"\nRank {self.rank} ends the job, as rank 0 is silent: {reason}\n{details}\n")
 
     def _abort_from_root(self, reason: str, may_call_mpi: bool) -> NoReturn:
@@ -200,8 +203,11 @@ class Meetings:
             parts.append(f"Finished and waiting for the others: {name_ranks(waiting)}\n")
         return "\n".join(parts)
 
+    def _say(self, text: str) -> None:
+        os.write(self._stderr, text.encode(errors="replace"))
+
     def _abort(self, last_words: str) -> NoReturn:
-        os.write(self._stderr, last_words.encode(errors="replace"))
+        self._say(last_words)
         sleep(0.3)  # launchers drop the output that they have not forwarded yet
         if not MPI.Is_finalized():
             MPI.COMM_WORLD.Abort(1)

@@ -38,7 +38,7 @@ class Project:
             (self.folder / f"{name}.py").write_text(prelude + dedent(source))
 
     def under_mpiexec(self, ranks, *options):
-        arguments = ["-m", "pytest", "--with-mpi", "--junitxml=report.xml", *options]
+        arguments = ["-m", "pytest", "--with-mpi", "--color=no", "--junitxml=report.xml", *options]
         return self._read(self.mpiexec(ranks, *arguments, cwd=self.folder))
 
     def plain(self, *options):
