@@ -9,11 +9,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "Array",
+    "Block",
     "Comm",
+    "Cyclic",
+    "GBlock",
+    "Nodes",
     "Prequest",
     "Request",
+    "Template",
+    "reflect_init",
+    "task",
     "test_async",
     "wait_async",
+    "zeros",
 ]
 
 if TYPE_CHECKING:

@@ -1,0 +1,187 @@
+"""Distributed arrays."""
+
+from collections.abc import Hashable
+from typing import Any, NoReturn
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ..geometry.halo_options import selected_widths
+from ..geometry.layout import Width
+from ..geometry.overlap import Box, boundary_boxes, inner_box
+from ..kernels.replay import Action, Replayer, replayed
+from ..runtime.request import Prequest
+from ..runtime.settings import settings
+from .creation import create, template_of_blocks
+from .halo import REDUCE_SHADOW, REFLECT, bind_halos
+from .nodes import Nodes
+from .queries import Distributed
+from .schedules import Schedules, checked_options, compare_calls
+from .tasks import task
+from .template import Template, as_template
+
+
+class Array(Distributed, Replayer):
+    """An array spread as `template` says (or evenly, given a shape), with shadow cells around each block.
+
+    `shadow` is an integer, or an entry per axis: an integer, `(lo, hi)` or "full". `data` is this rank's
+    block with its shadows, which is used in place, whatever its strides. Without it, zeros of `dtype` and
+    `order` are allocated. Collective over the template's nodes; other executing nodes get an empty array.
+    """
+
+    def __init__(
+        self,
+        template: Any,
+        shadow: Any = 0,
+        data: NDArray[Any] | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        order: str = "C",
+    ) -> None:
+        self._template = as_template(template)
+        self._halo = create(self._template, shadow, data, dtype, order)
+        self._layout, self._nodes = self._halo.layout, self._halo.nodes
+        self._schedules = Schedules(self._halo)
+        coords = self._coords
+        cuts = [axis.owned_slice(axis.coord(coords)) if coords else slice(0) for axis in self._layout.axes]
+        self._local = None if None in cuts else self.padded[tuple(cuts)]
+
+    @classmethod
+    def from_local(cls, padded: NDArray[Any], shadow: Any, nodes: Nodes | MPI.Comm | None = None) -> "Array":
+        """Adopt each rank's block, shadows included, and work out the template from their sizes.
+
+        The axes of `nodes`, which may be a `Cartcomm`, split the leading axes; by default the executing nodes
+        split the first. Collective over the nodes, and for them only.
+        """
+        template = template_of_blocks(padded, shadow, nodes)
+        with task(template.nodes):
+            return cls(template, shadow, padded)
+
+    @property
+    def _identity(self) -> Hashable:
+        return self._halo.identity
+
+    @property
+    def _order(self) -> str:
+        return self._halo.order
+
+    @property
+    def template(self) -> Template:
+        """The template, to make more arrays like this one. Local."""
+        return self._template
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of a cell. Local."""
+        return self.padded.dtype
+
+    @property
+    def shadow(self) -> tuple[Width, ...]:
+        """For each axis, `(lo, hi)` or "full". Local."""
+        return self._layout.shadow
+
+    @property
+    def padded(self) -> NDArray[Any]:
+        """This rank's cells with their shadows, as a plain ndarray. Assigning writes into it. Local."""
+        return self._halo.padded
+
+    @padded.setter
+    def padded(self, values: ArrayLike) -> None:
+        if values is not self.padded:
+            self.padded[...] = values
+
+    @property
+    def local(self) -> NDArray[Any]:
+        """The cells that this rank owns, as a view of `padded`. Assigning writes into it. Local."""
+        if self._local is None:
+            raise ValueError(
+                f"{self} has no view of its own cells, which lie in runs within the full shadow; "
+                "index `padded` with the array's indices()"
+            )
+        return self._local
+
+    @local.setter
+    def local(self, values: ArrayLike) -> None:
+        if values is not self.local:
+            self.local[...] = values
+
+    @replayed
+    def reflect(
+        self,
+        width: Any = None,
+        periodic: Any = False,
+        orthogonal: bool = False,
+        async_id: int | None = None,
+        wall: Any = None,
+    ) -> Action:
+        """Set each shadow cell to the owned cell with the same global index. Collective over the nodes.
+
+        `width`, spelled like `shadow`, selects the innermost layers. `periodic`, for all axes or each, wraps
+        them. `orthogonal` skips edges and corners. Beyond the other ends, `wall` fills as `np.pad` does: a
+        value, "edge", "symmetric" or "reflect", for all or per axis and side; None leaves those cells alone.
+        With an `async_id` the call returns at once, and `wait_async` completes it.
+        """
+        return self._schedules.action(REFLECT, async_id, width, periodic, orthogonal, wall)
+
+    @replayed
+    def reduce_shadow(
+        self,
+        width: Any = None,
+        periodic: Any = False,
+        orthogonal: bool = False,
+        async_id: int | None = None,
+        wall: Any = None,
+    ) -> Action:
+        """Add each shadow cell to the cell that `reflect` would fill it from. Collective over the nodes.
+
+        Shadows keep their values, and those with no source cell are ignored.
+        """
+        return self._schedules.action(REDUCE_SHADOW, async_id, width, periodic, orthogonal, wall)
+
+    def inner(self, width: Any = None) -> Box:
+        """Slices of `local` for the cells whose stencil, reaching `width`, touches no shadow. Local.
+
+        `width` is spelled as in `reflect`, and is the whole shadow by default.
+        """
+        widths = zip(selected_widths(self._layout, width), self.shape, strict=True)
+        return inner_box(
+            self.local_shape, [(size, size) if each == "full" else each for each, size in widths]
+        )
+
+    def boundary(self, width: Any = None) -> list[Box]:
+        """Disjoint boxes, each a tuple of slices of `local`, with all cells outside `inner(width)`. Local."""
+        return boundary_boxes(self.local_shape, self.inner(width))
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(f"{self} is spread over ranks; pass its .local or .padded, or gather() it")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self} cannot be copied or pickled; make another from its .template, or save() it")
+
+    def __repr__(self) -> str:
+        return f"Array({self.shape}, dtype={self.dtype}, shadow={self.shadow}, {self._placement()})"
+
+
+def zeros(template_or_shape: Any, dtype: DTypeLike = float, shadow: Any = 0, order: str = "C") -> Array:
+    """An `Array` of zeros. A shape is spread evenly over the executing nodes. Collective over the nodes."""
+    return Array(template_or_shape, shadow, dtype=dtype, order=order)
+
+
+def reflect_init(
+    *arrays: Array, width: Any = None, periodic: Any = False, orthogonal: bool = False, wall: Any = None
+) -> Prequest:
+    """A persistent request that reflects several arrays at once, with one message per peer.
+
+    The options are those of `Array.reflect`. Collective over the arrays' nodes, as is each `Start`.
+    """
+    if not arrays or not all(isinstance(array, Array) for array in arrays):
+        kinds = ", ".join(type(array).__name__ for array in arrays)
+        raise TypeError(f"reflect_init({kinds}): pass one or more mw.Array, and the options by keyword")
+    if any(array.nodes._context is not arrays[0].nodes._context for array in arrays):
+        raise ValueError("reflect_init: the arrays are on different communicators; make a request for each")
+    halos = [array._halo for array in arrays]
+    options = checked_options(REFLECT, halos, (width, periodic, orthogonal, wall))
+    if settings().check:
+        compare_calls(REFLECT, halos, options)
+    return bind_halos(REFLECT, halos, options)

@@ -1,0 +1,111 @@
+"""The collective part of making an array: its ranks agree on it, or all raise."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..geometry.distributions import GBlock
+from ..geometry.layout import Layout, widths
+from ..runtime.agreement import agree, gather_objects
+from .halo import Halo
+from .memory import adopt, allocate, checked_array, checked_dtype, runs_fortran_way
+from .nodes import Nodes, as_nodes
+from .tasks import executing, require_members
+from .template import Template
+
+
+def create(template: Template, shadow: object, data: object, dtype: DTypeLike | None, order: str) -> Halo:
+    nodes, layout = template.nodes, template._layout.with_shadow(shadow)
+    wanted = None if dtype is None else checked_dtype(dtype)
+    if order not in ("C", "F"):
+        raise ValueError(f"order={order!r}: pass 'C' or 'F'")
+    require_members("making an array", nodes)
+
+    # Counted before anything can fail on the members alone, since the other ranks never hear of that.
+    sets = executing(nodes)._grid.ranks, nodes._grid.ranks
+    serial = nodes._context.next_serial(sets)
+    if nodes.is_member:
+        try:
+            padded = _memory(layout.padded_shape(nodes.coords), data, wanted, order)
+        except (TypeError, ValueError, MemoryError) as error:
+            agree(nodes._private_comm(), "making an array", {}, error)
+            raise
+        arguments = _described(layout, padded.dtype) | {
+            "executing nodes": sets[0],
+            "arrays made before": serial,
+        }
+        fortran = agree(nodes._private_comm(), "making an array", arguments, vote=runs_fortran_way(padded))
+    else:
+        padded, fortran = _memory_outside(layout.padded_shape(None), data, wanted), False
+    subject = f"array {serial} ({' x '.join(map(str, layout.shape))} {padded.dtype})"
+    return Halo(layout, nodes, padded, (*sets, serial), "F" if fortran else "C", subject)
+
+
+def _memory(shape: tuple[int, ...], data: object, dtype: np.dtype[Any] | None, order: str) -> NDArray[Any]:
+    return allocate(shape, np.dtype(dtype), order) if data is None else adopt(data, shape, dtype)
+
+
+def _memory_outside(shape: tuple[int, ...], data: object, dtype: np.dtype[Any] | None) -> NDArray[Any]:
+    """A rank that is none of the nodes holds nothing, so its `data` only tells the dtype."""
+    return allocate(shape, data.dtype if isinstance(data, np.ndarray) else np.dtype(dtype), "C")
+
+
+def _described(layout: Layout, dtype: np.dtype[Any]) -> dict[str, object]:
+    return {
+        "shape": layout.shape,
+        "dtype": dtype,
+        "nodes": layout.grid.shape,
+        "distribution (dist)": tuple(axis.distribution for axis in layout.axes),
+        "alignment": tuple((axis.grid_axis, axis.offset, axis.split.size) for axis in layout.axes),
+        "shadow": layout.shadow,
+    }
+
+
+def template_of_blocks(padded: object, shadow: object, onto: object) -> Template:
+    """The template under which each rank's `padded` is its block. Collective over the nodes."""
+    nodes = Nodes() if onto is None else as_nodes("nodes", onto)
+    require_members("from_local", nodes)
+    if not nodes.is_member:
+        raise ValueError(f"from_local: this rank is not among nodes={nodes}; call it on the members only")
+    comm = nodes._private_comm()
+    try:
+        mine = _owned_shape(checked_array("padded", padded).shape, shadow, nodes)
+    except (TypeError, ValueError) as error:
+        agree(comm, "from_local", {}, error)
+        raise
+    agree(comm, "from_local", {"number of axes": len(mine), "nodes": nodes.shape})
+    blocks = np.reshape(
+        gather_objects(comm, mine, "from_local waiting for all its ranks"), (*nodes.shape, -1)
+    )
+    sizes = [_sizes_along(axis, blocks[..., axis]) for axis in range(len(mine))]
+    dist = [GBlock(each) if axis < len(nodes.shape) else "*" for axis, each in enumerate(sizes)]
+    return Template([sum(each) for each in sizes], dist, nodes)
+
+
+def _owned_shape(shape: tuple[int, ...], shadow: object, nodes: Nodes) -> list[int]:
+    if len(shape) < len(nodes.shape):
+        raise ValueError(f"padded has shape {shape}, too few axes for nodes={nodes}; reshape the nodes")
+    owned = []
+    for extent, width in zip(shape, widths("shadow", shadow, len(shape)), strict=True):
+        if width == "full":
+            raise ValueError(f"shadow={shadow!r} hides what each rank owns; make a Template and pass data=")
+        if sum(width) > extent:
+            raise ValueError(
+                f"padded has shape {shape}, too small for shadow={shadow!r}; include the shadows"
+            )
+        owned.append(extent - sum(width))
+    return owned
+
+
+def _sizes_along(axis: int, extents: NDArray[Any]) -> list[int]:
+    """The block sizes along one axis, from each node's extent along it."""
+    rows = np.moveaxis(extents, axis, 0) if axis < extents.ndim else extents[np.newaxis]
+    for row in rows:
+        if np.ptp(row):
+            raise ValueError(
+                f"from_local: the blocks form no grid on nodes of shape {extents.shape}: along axis {axis}, "
+                f"some that should be alike own {np.min(row)} cells and others {np.max(row)}; "
+                "pass the nodes of your decomposition"
+            )
+    return [int(np.max(row)) for row in rows]

@@ -1,0 +1,106 @@
+"""Who owns which index: the questions that templates and arrays both answer."""
+
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from ..geometry.arguments import is_sequence, position
+from ..geometry.distributions import Distribution
+from ..geometry.layout import Layout
+from .nodes import Nodes
+
+
+class Distributed:
+    """An index space spread over nodes. Ranks are numbered among those nodes, as in `nodes.comm`."""
+
+    _layout: Layout
+    _nodes: Nodes
+
+    @property
+    def _coords(self) -> tuple[int, ...] | None:
+        return self._nodes.coords
+
+    @property
+    def nodes(self) -> Nodes:
+        """The nodes that it is spread over. Local."""
+        return self._nodes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The global shape. Local."""
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes. Local."""
+        return self._layout.ndim
+
+    @property
+    def dist(self) -> tuple[Distribution, ...]:
+        """The distribution of each axis. Local."""
+        return tuple(axis.distribution for axis in self._layout.axes)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        """How many indices this rank owns along each axis. Local."""
+        return self._layout.local_shape(self._coords)
+
+    def indices(self) -> tuple[NDArray[np.intp], ...]:
+        """This rank's global indices along each axis, shaped to broadcast as by `np.ix_`. Local."""
+        coords, none = self._coords, np.empty(0, np.intp)
+        return np.ix_(*(axis.indices(axis.coord(coords)) if coords else none for axis in self._layout.axes))
+
+    def owner(self, index: Any) -> int:
+        """The rank that owns a global index; of several replicas, the one in line with this rank. Local."""
+        return self._number(self._layout.owner(_cell("index", index, self.shape), self._coords))
+
+    def local_index(self, index: Any) -> tuple[int, ...]:
+        """Where a global index lies among its owner's cells, as an index into `local`. Local."""
+        pairs = zip(self._layout.axes, _cell("index", index, self.shape), strict=True)
+        return tuple(axis.below(axis.owner(i), i) for axis, i in pairs)
+
+    def global_index(self, index: Any) -> tuple[int, ...]:
+        """The global index of one of this rank's cells, given as an index into `local`. Local."""
+        pairs = zip(self._layout.axes, _cell("local index", index, self.local_shape), strict=True)
+        return tuple(axis.global_index(axis.coord(self._coords or ()), i) for axis, i in pairs)
+
+    def neighbors(self, axis: int, periodic: bool = False) -> tuple[int, int]:
+        """The owners of the cells just before and just after this rank's along an axis. Local.
+
+        Ranks that own nothing are passed over. Where there is no such cell, the rank is `MPI.PROC_NULL`.
+        """
+        axis = position("axis", axis, self.ndim)
+        if not all(self.local_shape):
+            return MPI.PROC_NULL, MPI.PROC_NULL
+        first, last = (self.global_index((end,) * self.ndim) for end in (0, -1))
+        size = self.shape[axis]
+        before, after = (
+            self.owner((*first[:axis], i % size, *first[axis + 1 :]))
+            if periodic or 0 <= i < size
+            else MPI.PROC_NULL
+            for i in (first[axis] - 1, last[axis] + 1)
+        )
+        return before, after
+
+    def _number(self, rank: int) -> int:
+        return self._layout.grid.ranks.index(rank)
+
+    def _placement(self) -> str:
+        """The part of a repr that says where the cells are."""
+        text = f"dist={self.dist}, onto={self._nodes}"
+        used = [axis.grid_axis for axis in self._layout.axes if axis.grid_axis is not None]
+        if used != list(range(len(self._nodes.shape))):
+            text += f", node_axes={tuple(axis.grid_axis for axis in self._layout.axes)}"
+        if any(axis.size != axis.split.size for axis in self._layout.axes):
+            text += f", offset={tuple(axis.offset for axis in self._layout.axes)}"
+            text += f", within={tuple(axis.split.size for axis in self._layout.axes)}"
+        return text
+
+
+def _cell(name: str, index: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    entries = tuple(index) if is_sequence(index) else (index,)
+    if len(entries) != len(shape):
+        raise IndexError(f"{name} {index!r} does not fit the shape {shape}; give one integer per axis")
+    return tuple(position(name, entry, size) for entry, size in zip(entries, shape, strict=True))

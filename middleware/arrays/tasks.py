@@ -1,0 +1,70 @@
+"""Tasks: blocks in which a subset of the nodes is executing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..geometry.grid import Grid
+from ..kernels.replay import set_replay_scope
+from ..runtime.agreement import digest
+from .nodes import Nodes, open_tasks
+from .template import Template, TemplateSection
+
+Target = Nodes | Template | TemplateSection
+
+
+@contextmanager
+def task(on: Target) -> Iterator[bool]:
+    """Make some nodes, or the owners of a template section, the executing nodes of a `with` block.
+
+    Every rank may enter, and is told whether it is one of them: `with task(on) as member: if member: ...`.
+    The nodes must lie within those that are executing already. Local: there is no barrier at either end.
+    """
+    nodes = nodes_of(on)
+    _require_within("task", nodes)
+    open_tasks.append(nodes)
+    _update_scope()
+    try:
+        yield nodes.is_member
+    finally:
+        open_tasks.pop()
+        _update_scope()
+
+
+def _update_scope() -> None:
+    """A call that was checked and remembered under some executing nodes must be checked anew under others."""
+    inner = open_tasks[-1] if open_tasks else None
+    set_replay_scope(0 if inner is None else digest((id(inner._context), inner._grid.ranks)))
+
+
+def nodes_of(on: object) -> Nodes:
+    if isinstance(on, Template):
+        return on[...].nodes
+    if isinstance(on, TemplateSection):
+        return on.nodes
+    if not isinstance(on, Nodes):
+        raise TypeError(f"on={on!r}: pass nodes or a template section, such as nodes[0, :] or template[:8]")
+    return on
+
+
+def executing(nodes: Nodes) -> Nodes:
+    """The executing nodes, among the ranks of the communicator that `nodes` were made from."""
+    ranks = open_tasks[-1]._ranks_in(nodes._context) if open_tasks else range(nodes._context.size)
+    return nodes._on(Grid((len(ranks),), ranks))
+
+
+def require_members(operation: str, nodes: Nodes) -> None:
+    """Refuse a collective call on `nodes` that they would not all make, or that this rank should skip."""
+    if open_tasks and not open_tasks[-1].is_member:
+        raise ValueError(
+            f"{operation}: rank {open_tasks[-1]._context.rank} is outside the task on {open_tasks[-1]}; "
+            "write `with mw.task(...) as member:` and put the block under `if member:`"
+        )
+    _require_within(operation, nodes)
+
+
+def _require_within(operation: str, nodes: Nodes) -> None:
+    if open_tasks and not executing(nodes)._grid.covers(nodes._grid):
+        raise ValueError(
+            f"{operation} needs {nodes}, but only {open_tasks[-1]} are executing; "
+            "move it out of the task, or use nodes within the task's"
+        )

@@ -1,0 +1,80 @@
+"""Templates: index spaces spread over nodes, which arrays are aligned with."""
+
+from typing import Any
+
+from mpi4py import MPI
+
+from ..geometry.arguments import extents, per_axis
+from ..geometry.distributions import GBlock
+from ..geometry.layout import Layout, is_distributed
+from .nodes import Nodes, as_nodes, starred_subscripts
+from .queries import Distributed
+
+
+class Template(Distributed):
+    """The indices of `shape`, spread over the nodes `onto`: by default, the executing nodes.
+
+    `dist` has an entry per axis: "balanced", "block", "cyclic", `Block(n)`, `Cyclic(n)`, `GBlock(sizes)`,
+    or "*" for an axis that is not split. The others take the axes of the nodes in order. By default the
+    leading axes are balanced, one per node axis. Local, but see `Nodes`.
+    """
+
+    def __init__(self, shape: Any, dist: Any = None, onto: Nodes | MPI.Comm | None = None) -> None:
+        sizes = extents("shape", shape)
+        self._nodes = _default_nodes(sizes, dist) if onto is None else as_nodes("onto", onto)
+        if not self._nodes.size:
+            raise ValueError(f"onto={onto!r} is empty; pass at least one node")
+        self._layout = Layout.distribute(sizes, dist, self._nodes._grid)
+
+    def align(self, shape: Any, axes: Any = None, offset: Any = 0) -> "Template":
+        """A template of `shape` whose index i along axis k lies with `i + offset[k]` along our `axes[k]`.
+
+        By default the axes pair up in order. An entry of None leaves its axis whole on every node, and arrays
+        are replicated along those of our axes that are not named. Local.
+        """
+        aligned = Template.__new__(Template)
+        aligned._nodes, aligned._layout = self._nodes, self._layout.aligned(shape, axes, offset)
+        return aligned
+
+    def __getitem__(self, key: Any) -> "TemplateSection":
+        """A section, which stands for its owners. `"*"` is this rank's own share of an axis. Local."""
+        return TemplateSection(self, key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Template) and (self._nodes, self._layout) == (other._nodes, other._layout)
+
+    def __hash__(self) -> int:
+        return hash(self._layout)
+
+    def __repr__(self) -> str:
+        return f"Template({self.shape}, {self._placement()})"
+
+
+class TemplateSection:
+    """What `template[key]` gives: a target for tasks and collectives."""
+
+    def __init__(self, template: Template, key: Any) -> None:
+        self._template, self._key = template, key
+        self._section, self._starred = starred_subscripts(key, template.shape)
+
+    @property
+    def nodes(self) -> Nodes:
+        """The nodes that own any of the section, with an axis for each of the template's nodes'. Local."""
+        layout, mine = self._template._layout, self._template._coords
+        own = {k: layout.axes[k].coord(mine) if mine else 0 for k in self._starred}
+        return self._template.nodes._on(layout.owners(self._section, own))
+
+    def __repr__(self) -> str:
+        return f"{self._template}[{self._key!r}]"
+
+
+def _default_nodes(shape: tuple[int, ...], dist: object) -> Nodes:
+    nodes = Nodes()
+    if dist is None:
+        return nodes._on(nodes._grid.fitted(shape))
+    entries = [entry for entry in per_axis("dist", dist, len(shape)) if is_distributed(entry)]
+    return nodes.reshape([len(entry.sizes) if isinstance(entry, GBlock) else -1 for entry in entries] or -1)
+
+
+def as_template(value: Any) -> Template:
+    return value if isinstance(value, Template) else Template(value)
