@@ -18,6 +18,8 @@ __all__ = [
     "Prequest",
     "Request",
     "Template",
+    "gmove",
+    "gmove_init",
     "reflect_init",
     "task",
     "test_async",

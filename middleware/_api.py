@@ -3,6 +3,8 @@
 from .arrays.array import Array as Array
 from .arrays.array import reflect_init as reflect_init
 from .arrays.array import zeros as zeros
+from .arrays.gmove import gmove as gmove
+from .arrays.gmove import gmove_init as gmove_init
 from .arrays.nodes import Nodes as Nodes
 from .arrays.tasks import task as task
 from .arrays.template import Template as Template

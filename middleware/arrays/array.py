@@ -10,19 +10,22 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from ..geometry.halo_options import selected_widths
 from ..geometry.layout import Width
 from ..geometry.overlap import Box, boundary_boxes, inner_box
+from ..geometry.selection import Selection
 from ..kernels.replay import Action, Replayer, replayed
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
 from .creation import create, template_of_blocks
+from .gathering import gather, scatter
 from .halo import REDUCE_SHADOW, REFLECT, bind_halos
 from .nodes import Nodes
 from .queries import Distributed
 from .schedules import Schedules, checked_options, compare_calls
+from .sections import ArraySection, Subscriptable
 from .tasks import task
 from .template import Template, as_template
 
 
-class Array(Distributed, Replayer):
+class Array(Distributed, Subscriptable, Replayer):
     """An array spread as `template` says (or evenly, given a shape), with shadow cells around each block.
 
     `shadow` is an integer, or an entry per axis: an integer, `(lo, hi)` or "full". `data` is this rank's
@@ -152,6 +155,23 @@ class Array(Distributed, Replayer):
     def boundary(self, width: Any = None) -> list[Box]:
         """Disjoint boxes, each a tuple of slices of `local`, with all cells outside `inner(width)`. Local."""
         return boundary_boxes(self.local_shape, self.inner(width))
+
+    def gather(self, root: int | None = 0) -> NDArray[Any] | None:
+        """The whole array on the node numbered `root`, or with None on every node. Other ranks get None.
+
+        Collective over the nodes.
+        """
+        return gather(self, root)
+
+    def scatter(self, whole: ArrayLike | None, root: int | None = 0) -> None:
+        """Set the owned cells from `whole`, which only the node numbered `root` needs (with None, each).
+
+        Collective over the nodes.
+        """
+        scatter(self, whole, root)
+
+    def _as_section(self) -> ArraySection:
+        return ArraySection(self, Selection.whole(self.shape))
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(f"{self} is spread over ranks; pass its .local or .padded, or gather() it")

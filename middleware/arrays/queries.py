@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ..geometry.arguments import is_sequence, position
 from ..geometry.distributions import Distribution
 from ..geometry.layout import Layout
+from ..geometry.loops import Iterations
 from .nodes import Nodes
 
 
@@ -83,6 +84,17 @@ class Distributed:
             for i in (first[axis] - 1, last[axis] + 1)
         )
         return before, after
+
+    def loop(
+        self, *ranges: Any, expand: Any = 0, margin: Any = None, unbound: bool = False, offset: Any = 0
+    ) -> Iterations:
+        """The iterations of a global loop nest whose element, at index + `offset`, this rank owns. Local.
+
+        Each axis takes a range or a slice (a loop), an integer (fixed) or None; no entry at all loops over
+        every axis. `expand`, spelled like a shadow, widens this rank's part, within the global loop unless
+        `unbound`; negative widths shrink it. `margin` gives just what that `expand` would add or remove.
+        """
+        return Iterations(self._layout, self._coords, ranges, expand, margin, unbound, offset)
 
     def _number(self, rank: int) -> int:
         return self._layout.grid.ranks.index(rank)

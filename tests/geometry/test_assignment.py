@@ -11,20 +11,13 @@ from middleware.geometry.layout import Layout
 from middleware.geometry.selection import Selection
 from support.assignments import numbered, random_keys
 from support.layouts import random_case
+from support.simulation import cells, check_pairing
 
 UNTOUCHED = -1.0
 
 
 def side(layout, key=...):
     return Side(layout, Selection.whole(layout.shape).narrowed(key))
-
-
-def cells(section):
-    index = [np.full(section.shape, start) for start in section.origin]
-    for loop, turns in zip(section.loops, np.indices(section.shape), strict=True):
-        index[loop.axis] += loop.step * turns
-    assert all((along >= 0).all() for along in index)
-    return tuple(index)
 
 
 def deal(case, layout, whole):
@@ -63,10 +56,8 @@ def test_random_assignments_equal_numpy():
 
         order = rng.choice(["C", "F"])
         plans = [plan_assignment(side(target, to), side(source, of), rank, order) for rank in range(world)]
+        check_pairing(plans)
         for rank, plan in enumerate(plans):
-            for peer, other in enumerate(plans):
-                sent = [move[1:] for move in other.sends if move.peer == rank]
-                assert sent == [move[1:] for move in plan.receives if move.peer == peer]
             written = np.zeros(targets[rank].shape if rank in targets else ())
             for move in (*plan.receives, *plan.copies):
                 assert move.source.shape == move.target.shape and move.source.size > 0

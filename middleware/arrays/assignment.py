@@ -1,0 +1,151 @@
+"""From the two sides of a gmove, as the user wrote them, to a checked plan and a bound request."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from ..geometry.assignment import Side, plan_assignment
+from ..geometry.grid import Grid, as_ranks
+from ..geometry.layout import Layout
+from ..geometry.selection import Selection
+from ..runtime.request import Prequest
+from ..transfer.exchange import Label
+from .memory import checked_array
+from .nodes import Nodes
+from .queries import Distributed
+from .sections import ArraySection, Subscriptable
+from .staging import bind_staged
+from .tasks import executing, require_members
+
+_plan = lru_cache(maxsize=64)(plan_assignment)
+
+
+class Operand(NamedTuple):
+    """One side of an assignment, with ranks numbered as in the assignment's context."""
+
+    side: Side
+    memory: NDArray[Any]
+    name: str = "a local array"
+    identity: Hashable = None
+    order: str | None = None
+
+    @classmethod
+    def distributed(cls, section: ArraySection, base: Nodes) -> "Operand":
+        array = section._array
+        layout, identity = array._layout, array._identity
+        if array.nodes._context is not base._context:
+            layout = replace(layout, grid=_translated(array.nodes, base))
+            identity = "of another communicator", identity
+        return cls(
+            Side(layout, section._selection), array.padded, array._halo.subject, identity, array._order
+        )
+
+    @classmethod
+    def local(cls, memory: NDArray[Any], holders: Grid, shape: tuple[int, ...] | None = None) -> "Operand":
+        """An ndarray on each of the `holders`. Other ranks give its `shape`."""
+        if memory.ndim == 0:
+            return cls(Side(Layout.whole((1,), holders), Selection((range(1),), ())), memory[np.newaxis])
+        shape = memory.shape if shape is None else shape
+        return cls(Side(Layout.whole(shape, holders), Selection.whole(shape)), memory)
+
+    def __str__(self) -> str:
+        return f"{self.name}{self.side.selection}"
+
+
+class Assignment:
+    """This rank's part of copying `source` to `target`, among the `nodes`. Local."""
+
+    def __init__(self, operation: str, nodes: Nodes, target: Operand, source: Operand) -> None:
+        self.nodes, self.target, self.source = nodes, target, source
+        # Only an array's own nodes know its memory order.
+        arrays = [each for each in (target, source) if each.order]
+        fortran = all(each.order == "F" and each.side.layout.grid.size == nodes.size for each in arrays)
+        self.plan = _plan(target.side, source.side, nodes._context.rank, "F" if arrays and fortran else "C")
+        self.arguments = {"target": str(target), "source": str(source), "dtype": target.memory.dtype}
+        stream = tuple(each.identity for each in arrays)
+        self.label = Label(operation, f"{source.name} into {target.name}", stream, self.arguments)
+
+    def bind(self) -> Prequest:
+        return bind_staged(self.plan, self.nodes._context, self.source.memory, self.target.memory, self.label)
+
+
+def parties(operation: str, target: object, source: object) -> Nodes:
+    """The nodes that take part in a gmove. They must all be executing."""
+    node_sets = [
+        each._as_section()._array.nodes for each in (target, source) if isinstance(each, Subscriptable)
+    ]
+    if not node_sets:
+        return Nodes(comm=MPI.COMM_SELF)
+    for nodes in node_sets:
+        require_members(operation, nodes)
+    first, last = node_sets[0], node_sets[-1]
+    if not isinstance(target, Subscriptable):
+        return executing(first)
+    if first._context is last._context and first._grid.covers(last._grid):
+        return first
+    _translated(first, last)
+    ranks = as_ranks(sorted({*first._grid.ranks, *_translated(last, first).ranks}))
+    return first._on(Grid((len(ranks),), ranks))
+
+
+def assignment_of(operation: str, nodes: Nodes, target: object, source: object) -> Assignment:
+    """Check the arguments of a gmove among its `parties`, and plan it."""
+    if isinstance(target, Subscriptable):
+        taker = Operand.distributed(target._as_section(), nodes)
+    elif isinstance(target, np.ndarray):
+        taker = Operand.local(checked_array("target", target), nodes._grid)
+    else:
+        raise TypeError(
+            f"target is a {type(target).__name__}; pass an mw.Array, a section of one or an ndarray "
+            "(for one cell of an ndarray, a view such as a[3, ...])"
+        )
+    if isinstance(source, Subscriptable):
+        giver = Operand.distributed(source._as_section(), nodes)
+        _require_castable("source", giver.memory.dtype, taker.memory.dtype)
+    else:
+        giver = Operand.local(local_values("source", source, taker.memory.dtype), nodes._grid)
+    return Assignment(operation, nodes, taker, giver)
+
+
+def local_values(name: str, value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An ndarray as it is, if it can be cast to `dtype`; scalars and lists as NumPy assigns them."""
+    if value is None or isinstance(value, Distributed | np.ma.MaskedArray):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a plain NumPy array")
+    if isinstance(value, np.ndarray):
+        _require_castable(name, value.dtype, dtype)
+        return np.asarray(value)
+    try:
+        return np.array(value, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name}, a {type(value).__name__}, cannot be stored as {dtype}: {error}") from None
+
+
+def _require_castable(name: str, given: np.dtype[Any], wanted: np.dtype[Any]) -> None:
+    # Decoding bytes fails for some values, which would be on some ranks only.
+    if not np.can_cast(given, wanted, "same_kind") or (given.kind, wanted.kind) == ("S", "U"):
+        raise TypeError(
+            f"{name} has dtype {given}, which is not cast to {wanted} implicitly; "
+            "convert it with astype first (for an mw.Array, its .local into another array's)"
+        )
+
+
+def _translated(nodes: Nodes, base: Nodes) -> Grid:
+    """The grid of `nodes`, with the ranks that they have in the communicator of `base`, in any order."""
+    if nodes._context is base._context:
+        return nodes._grid
+    ours, theirs = nodes._context.comm.Get_group(), base._context.comm.Get_group()
+    ranks = ours.Translate_ranks(list(nodes._grid.ranks), theirs)
+    ours.Free()
+    theirs.Free()
+    if MPI.UNDEFINED in ranks:
+        raise ValueError(
+            f"gmove between {nodes} and {base}: the second's communicator lacks some of the first's ranks; "
+            "take both as subsets of one Nodes, such as nodes[:2] and nodes[2:]"
+        )
+    return Grid(nodes.shape, as_ranks(ranks) if ranks == sorted(ranks) else tuple(ranks))

@@ -1,0 +1,107 @@
+"""gmove: NumPy's assignment between sections of distributed and local arrays."""
+
+from collections.abc import Callable, MutableMapping
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from ..geometry.selection import Selection
+from ..runtime.agreement import agree
+from ..runtime.async_table import checked_async_id, join_async
+from ..runtime.request import Prequest
+from ..runtime.settings import settings
+from .assignment import Assignment, assignment_of, parties
+from .async_checks import ArgumentCheck
+from .sections import ArraySection, Subscriptable
+from .tasks import require_members
+
+if TYPE_CHECKING:
+    from .array import Array
+
+MOST_SOURCES_PER_TARGET = 8
+MOST_SCHEDULES_PER_PAIR = 8
+
+K = TypeVar("K")
+V = TypeVar("V")
+Schedules = dict[tuple[Selection, Selection], Prequest]
+
+# By target, then by source. A request holds the arrays' memory but not the arrays, so it goes with either.
+_schedules: "WeakKeyDictionary[Array, WeakKeyDictionary[Array, Schedules]]" = WeakKeyDictionary()
+
+
+def gmove(target: Any, source: Any, async_id: int | None = None) -> None:
+    """`target[...] = source` as in NumPy, between any distributions and nodes.
+
+    A side is an `Array`, a section such as `u[::2, 3]`, or an ndarray that each rank has; the source may
+    also be a scalar. Shadows are neither read nor written. With an `async_id` the call returns at once,
+    and both sides are off limits until `wait_async`.
+
+    Collective over the nodes of both sides; with an ndarray as the target, over all executing nodes.
+    """
+    if async_id is not None:
+        async_id = checked_async_id(async_id)
+    if settings().check:
+        request = _bind_checked(target, source, async_id)
+    elif isinstance(target, Subscriptable) and isinstance(source, Subscriptable):
+        request = _scheduled(target._as_section(), source._as_section())
+    else:
+        request = _bind(target, source)
+    request.Start()
+    if async_id is None:
+        request.Wait()
+    else:
+        join_async(async_id, request)
+
+
+def gmove_init(target: Any, source: Any) -> Prequest:
+    """A persistent request that does `gmove(target, source)` at each `Start`, with the values they have then.
+
+    Collective over the same nodes as `gmove`, as is each `Start`.
+    """
+    return _bind_checked(target, source, None) if settings().check else _bind(target, source)
+
+
+def _bind(target: object, source: object) -> Prequest:
+    return assignment_of("gmove", parties("gmove", target, source), target, source).bind()
+
+
+def _bind_checked(target: object, source: object, async_id: int | None) -> Prequest:
+    if async_id is None:
+        return agreed_assignment("gmove", target, source).bind()
+    assignment = assignment_of("gmove", parties("gmove", target, source), target, source)
+    join_async(async_id, ArgumentCheck(assignment.nodes, assignment.label, assignment.arguments))
+    return assignment.bind()
+
+
+def agreed_assignment(operation: str, target: object, source: object) -> Assignment:
+    """Every party raises if the arguments of one are bad or differ. Collective over the parties."""
+    nodes = parties(operation, target, source)
+    try:
+        assignment = assignment_of(operation, nodes, target, source)
+    except (TypeError, ValueError) as error:
+        if nodes.is_member:
+            agree(nodes._private_comm(), operation, {}, error)
+        raise
+    if nodes.is_member:
+        agree(nodes._private_comm(), operation, assignment.arguments)
+    return assignment
+
+
+def _scheduled(target: ArraySection, source: ArraySection) -> Prequest:
+    """An idle request for two distributed sides: the one kept from an earlier call, if it can be."""
+    for section in (target, source):
+        require_members("gmove", section._array.nodes)
+    if target._array not in _schedules:
+        _schedules[target._array] = WeakKeyDictionary()
+    requests = _recent(_schedules[target._array], source._array, dict, MOST_SOURCES_PER_TARGET)
+    key = target._selection, source._selection
+    request = _recent(requests, key, lambda: _bind(target, source), MOST_SCHEDULES_PER_PAIR)
+    return _bind(target, source) if request._is_active else request
+
+
+def _recent(table: MutableMapping[K, V], key: K, create: Callable[[], V], most: int) -> V:
+    """The table's entry, made if missing. The least recently used makes room."""
+    entry = table.pop(key, None)
+    table[key] = entry = create() if entry is None else entry
+    if len(table) > most:
+        del table[next(iter(table))]
+    return entry

@@ -1,0 +1,107 @@
+"""What gmove does on this rank around an exchange: casting before it, and broadcasting after it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from ..geometry.plan import Loop, Move, Plan, Section
+from ..runtime.context import Context
+from ..runtime.request import Prequest
+from ..transfer.exchange import Label, bind
+
+Copy = tuple[NDArray[Any], NDArray[Any]]
+
+
+def bind_staged(
+    plan: Plan, context: Context, source: NDArray[Any], target: NDArray[Any], label: Label, add: bool = False
+) -> Prequest:
+    """`bind` for one array on each side, whose dtypes may differ. Local.
+
+    Cells travel in the target's dtype, and one that fills many travels once.
+    """
+    sources, targets = [source], [target]
+    before: list[Copy] = []
+    after: list[Copy] = []
+
+    def read(section: Section) -> Section:
+        if source.dtype == target.dtype:
+            return section
+        cells = _view(source, _once(section))
+        sources.append(np.empty(cells.shape, target.dtype))
+        before.append((sources[-1], cells))
+        return _all_of(len(sources) - 1, section.loops)
+
+    def sent(move: Move) -> Move:
+        once = move.source if add else _once(move.source)
+        return move._replace(source=read(once))
+
+    def received(move: Move) -> Move:
+        once = move.source if add else _once(move.source)
+        if once == move.source:
+            return move
+        targets.append(np.empty((1, *once.shape), target.dtype))
+        after.append((_view(target, move.target), targets[-1]))
+        return move._replace(target=_all_of(len(targets) - 1, once.loops))
+
+    staged = Plan(
+        sends=tuple(map(sent, plan.sends)),
+        receives=tuple(map(received, plan.receives)),
+        copies=tuple(move._replace(source=read(move.source)) for move in plan.copies),
+    )
+    disjoint = bool(before) or not np.may_share_memory(source, target)
+    exchange = bind(staged, context, sources, targets, label, add, disjoint)
+    return StagedExchange(exchange, before, after) if before or after else exchange
+
+
+def _once(section: Section) -> Section:
+    """The section without repeats."""
+    return section._replace(loops=tuple(loop if loop.step else Loop(0, 0, 1) for loop in section.loops))
+
+
+def _view(array: NDArray[Any], section: Section) -> NDArray[Any]:
+    """An axis for each loop, after one of length 1 that keeps a single cell an array."""
+    first = array[tuple(slice(start, start + 1) for start in section.origin)]
+    strides = [loop.step * array.strides[loop.axis] for loop in section.loops]
+    return as_strided(first, (1, *section.shape), (0, *strides))
+
+
+def _all_of(slot: int, loops: tuple[Loop, ...]) -> Section:
+    """A staging array shaped like `_view`, walked as `loops` walk the original."""
+    walk = tuple(Loop(k, 1 if loop.step else 0, loop.length) for k, loop in enumerate(loops, 1))
+    return Section(slot, (0,) * (len(loops) + 1), walk)
+
+
+class StagedExchange(Prequest):
+    """An exchange with NumPy assignments before each start and after each completion."""
+
+    def __init__(self, exchange: Prequest, before: list[Copy], after: list[Copy]) -> None:
+        self._exchange, self._before, self._after = exchange, before, after
+        self._open(persistent=True, driven=True)
+
+    def _begin(self) -> None:
+        # An error for an overflow would come on this rank alone, and leave the others waiting.
+        with np.errstate(all="ignore"):
+            _assign(self._before)
+        self._exchange.Start()
+
+    def _poll(self) -> bool:
+        return self._exchange._settle()
+
+    def _finish(self) -> None:
+        self._exchange.Wait()
+        _assign(self._after)
+
+    def _release(self) -> None:
+        self._before, self._after = [], []
+        if self._exchange:
+            self._exchange.Free()
+
+    def _describe(self) -> str:
+        return str(self._exchange)
+
+
+def _assign(copies: list[Copy]) -> None:
+    for target, source in copies:
+        target[...] = source
