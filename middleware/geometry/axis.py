@@ -1,7 +1,7 @@
 """One axis of a distributed array: who owns an index, and where it lies in the padded array."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,8 +83,9 @@ class Axis:
 
     def block(self, coord: int) -> range:
         """The indices that a coord of a contiguous axis owns."""
-        start = min(max(self.global_index(coord, 0), 0), self.size)
-        return range(start, start + self.count(coord))
+        split = cast(Blocks, self.split)
+        start, stop = split.start(coord) - self.offset, split.start(coord + 1) - self.offset
+        return range(min(max(start, 0), self.size), min(max(stop, 0), self.size))
 
     def runs(self, coord: int) -> tuple[Runs, ...]:
         """The owned indices, ascending: at most a cut run, whole runs with a period, and a cut run."""
