@@ -40,8 +40,9 @@ def per_axis(name: str, value: Any, ndim: int) -> tuple[Any, ...]:
     if not is_sequence(value):
         return (value,) * ndim
     if len(value) != ndim:
+        pair = f"; a (lo, hi) pair is one entry: [{value!r}]" if (len(value), ndim) == (2, 1) else ""
         raise ValueError(
-            f"{name}={value!r} has {len(value)} entries; give one per axis ({ndim}) or one for all"
+            f"{name}={value!r} has {len(value)} entries; give one per axis ({ndim}) or one for all{pair}"
         )
     return tuple(value)
 

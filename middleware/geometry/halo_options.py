@@ -1,6 +1,6 @@
 """The options of a halo exchange, checked and put in one form, so that equal requests compare equal."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,17 @@ WALL_MODES = ("edge", "symmetric", "reflect")
 
 @dataclass(frozen=True)
 class Constant:
-    """A wall's value in the array's dtype. Its text is compared, so NaN equals NaN and 0.0 is not -0.0."""
+    """A wall's value in the array's dtype. Its bytes are compared, so NaN equals NaN and 0.0 is not -0.0."""
 
-    text: str
-    value: object = field(compare=False)
+    raw: bytes
+    dtype: np.dtype[Any]
+
+    @property
+    def value(self) -> object:
+        return np.frombuffer(self.raw, self.dtype)[0]
 
     def __repr__(self) -> str:
-        return self.text
+        return repr(self.value)
 
 
 # What lies beyond one end of an axis: "wrap", one of WALL_MODES, a constant, or nothing.
@@ -85,19 +89,18 @@ def _wall(value: object, dtype: np.dtype[Any]) -> Beyond:
                 f"wall={value!r} is unknown; give a number, 'edge', 'symmetric', 'reflect' or None, "
                 "or use periodic=True to wrap"
             )
-    cell = _cell(value, dtype)
-    return Constant(repr(cell), cell)
+    return _constant(value, dtype)
 
 
-def _cell(value: object, dtype: np.dtype[Any]) -> object:
-    """`value` as a scalar of `dtype`. Floating-point types may round it; nothing else may change it."""
+def _constant(value: object, dtype: np.dtype[Any]) -> Constant:
+    """Floating-point types may round the value; integers and strings must hold it exactly."""
     given = np.asarray(value)
     if given.ndim or (given.dtype.hasobject and not isinstance(value, int)):
         raise TypeError(f"wall={value!r} is no value for an array of {dtype}; give a number or a mode")
     cell = np.zeros((), dtype)
     if not _store(cell, given):
         raise ValueError(f"wall={value!r} does not fit the array's dtype {dtype}; give a value that does")
-    return cell[()]
+    return Constant(cell.tobytes(), dtype)
 
 
 def _store(cell: NDArray[Any], given: NDArray[Any]) -> bool:

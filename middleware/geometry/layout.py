@@ -42,13 +42,13 @@ class Layout:
 
     @classmethod
     def distribute(cls, shape: object, dist: object, grid: Grid) -> "Layout":
-        """The distributed axes take the grid's axes in order. By default they are the leading ones."""
+        """The distributed axes take the grid's axes in order. With none, every node holds it all."""
         sizes, count = extents("shape", shape), len(grid.shape)
         if dist is None:
             dist = ["balanced" if k < count else "*" for k in range(len(sizes))]
         entries = per_axis("dist", dist, len(sizes))
         used = [k for k, entry in enumerate(entries) if is_distributed(entry)]
-        if len(used) != count and (used or grid.size > 1):
+        if used and len(used) != count:
             raise ValueError(
                 f"dist={entries!r} distributes {len(used)} axes of shape={sizes}, but the nodes have shape "
                 f"{grid.shape}; give one node axis for each entry other than '*'"

@@ -33,6 +33,13 @@ def test_local_and_padded_write_into_the_adopted_array():
     assert u.padded is data and data.tolist() == [0, 4, 6, 0]
 
 
+def test_an_array_that_is_not_split_is_whole_on_every_rank():
+    u = mw.zeros(mw.Template(3, "*"), shadow=1)
+    u.local = [1, 2, 3]
+    u.reflect(periodic=True)
+    assert (u.padded.tolist(), u.owner(0)) == ([3, 1, 2, 3, 1], WORLD.rank)
+
+
 def test_an_array_with_no_cells():
     u = mw.zeros((0, 3), shadow=1)
     u.reflect(periodic=True, wall=1)

@@ -78,6 +78,8 @@ def test_spellings_of_the_same_options_are_equal():
     spelled = halo_options(layout, FLOAT, [(1, 1), np.int8(1)], np.array([True, False]), 0, ["edge", np.nan])
     assert spelled == halo_options(layout, FLOAT, periodic=(1, 0), wall=float("nan"))
     assert halo_options(layout, FLOAT, wall=0.0) != halo_options(layout, FLOAT, wall=-0.0)
+    with np.printoptions(legacy="1.25"):
+        assert halo_options(layout, FLOAT, wall=0.1) != halo_options(layout, np.dtype("f4"), wall=0.1)
 
 
 @pytest.mark.parametrize(
