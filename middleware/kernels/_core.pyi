@@ -34,6 +34,48 @@ class Native(Request):
     ) -> None:
         """Use `start()` and `test(status)` in place of the `_begin` and `_poll` hooks."""
 
+class Lane:
+    """Shared memory for the rounds of one partitioned transfer."""
+
+    @property
+    def segment(self) -> int: ...
+
+def open_lane(nbytes: int, partitions: int, secret: int, segment: int = ..., /) -> Lane | None:
+    """Make a lane, or attach to the sender's `segment`. None if that is not possible."""
+
+class Psend(Request):
+    """Its hooks are `_poll`, `_check_peer`, `_refuse_ready`, `_send_due` and `_watch`."""
+
+    _round: int
+    _unready: int
+    _has_untaken: bool
+    _in_lane: bool
+    _holds: int  # how often it has begun to hold partitions back
+    def Pready(self, partition: int) -> None:
+        """Mark a partition ready to be sent. Local; it never blocks."""
+    def _ready_all(self, partitions: tuple[int, ...], /) -> None: ...
+    def _take(self, flush: bool, /) -> tuple[list[int], list[int], list[int]]:
+        """What must be sent now: whole groups, single partitions, and the split groups that those end."""
+    def _divide(self, data: memoryview, partitions: int, per_group: int, aggregates: bool, /) -> None: ...
+    def _offer_lane(self, lane: Lane, /) -> None:
+        """Use `lane` from the first `Start` after the receiver has joined it."""
+    def _unwatch(self) -> bool:
+        """If nothing is held, return True, and call `_watch` again when something is."""
+    def _forget(self) -> None: ...
+
+class Precv(Request):
+    """Its hooks are `_begin`, `_poll`, `_check_peer`, `_unpack` and `_leave_messages`."""
+
+    _round: int
+    _arrived: int
+    def _arrive(self, begin: int, end: int, /) -> None:
+        """Those bytes are present; an empty partition counts as one."""
+    def _has_arrived(self, partition: int, /) -> bool: ...
+    def _arrival(self, place: int, /) -> int: ...
+    def _divide(self, data: memoryview, partitions: int, unpacks: bool, /) -> None: ...
+    def _join_lane(self, lane: Lane, /) -> None: ...
+    def _forget(self) -> None: ...
+
 def wait_until(condition: Callable[[], object], subject: object, /) -> None:
     """The one wait loop. It advances every driven request; `subject` is what a timeout names."""
 

@@ -9,6 +9,10 @@ from mpi4py import MPI
 from ..runtime.context import Context, context_of
 from ..runtime.lifetime import require_mpi
 from .messaging import Messaging
+from .partitioned.calls import precv_init, psend_init
+from .partitioned.office import Office
+from .partitioned.receive import Receive
+from .partitioned.send import Send
 
 
 def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
@@ -50,11 +54,34 @@ class Comm(Messaging):
     def _connect(self) -> None:
         """All the set-up that is collective, so that every `*_init` call can be local."""
         if self:
-            context_of(self)
+            context_of(self).service(Office)
 
     @property
     def _context(self) -> Context:
         return context_of(self)
+
+    def Psend_init(  # type: ignore[override]
+        self, buf: Any, partitions: int, dest: int, tag: int = 0, info: MPI.Info = MPI.INFO_NULL
+    ) -> Send:
+        """A persistent send of `buf` in equal `partitions`, each released by `Pready`. Local.
+
+        It pairs with the `Precv_init` on `dest` that has the same tag and place in the order of inits.
+        """
+        return psend_init(self._context.service(Office), buf, partitions, dest, tag, info)
+
+    def Precv_init(  # type: ignore[override]
+        self,
+        buf: Any,
+        partitions: int,
+        source: int = MPI.ANY_SOURCE,
+        tag: int = MPI.ANY_TAG,
+        info: MPI.Info = MPI.INFO_NULL,
+    ) -> Receive:
+        """A persistent receive whose `partitions` can be read as they arrive. Local.
+
+        The defaults are mpi4py's, but wildcards are refused: pass `source` and `tag`.
+        """
+        return precv_init(self._context.service(Office), buf, partitions, source, tag, info)
 
     Clone = _wrapping_result(MPI.Intracomm.Clone)
     Dup = _wrapping_result(MPI.Intracomm.Dup)

@@ -1,6 +1,7 @@
 #include "core.h"
 
 int init_program(PyObject *), init_mailbox(PyObject *), init_exchange(PyObject *), init_replay(PyObject *);
+int init_lane(PyObject *), init_psend(PyObject *), init_precv(PyObject *);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
@@ -18,6 +19,9 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_mailbox,
         init_exchange,
         init_replay,
+        init_lane,
+        init_psend,
+        init_precv,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)

@@ -1,0 +1,115 @@
+/* System V segments need no name, descriptor or room in /dev/shm, and vanish with their last user. */
+#include "lane.h"
+
+#include <string.h>
+#include <sys/shm.h>
+
+/* Small chunks let the two copies overlap. Segments are few (4,096 a host by default), so take a share. */
+enum { CHUNK_BYTES = 16384, MOST_LANES = 64, ALIGNMENT = 128 };
+
+PyTypeObject *LaneType;
+static int live_lanes;
+
+static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
+
+static _Atomic uint64_t *log_of(Lane *lane, uint64_t round) {
+    return (_Atomic uint64_t *)((char *)(lane->header + 1) + round % 2 * lane->slot_bytes);
+}
+
+void lane_write(Lane *lane, uint64_t round, const char *data, size_t begin, size_t end) {
+    _Atomic uint64_t *log = log_of(lane, round);
+    for (size_t stop; begin < end; begin = stop) {
+        stop = end - begin > CHUNK_BYTES ? begin + CHUNK_BYTES : end;
+        memcpy((char *)log + lane->log_bytes + begin, data + begin, stop - begin);
+        atomic_store_explicit(log + lane->logged++, (uint64_t)stop << 32 | begin, memory_order_release);
+    }
+}
+
+/* Copies out the next logged ranges, as far as they are adjacent. */
+bool lane_read(Lane *lane, uint64_t round, char *data, size_t *begin, size_t *end) {
+    _Atomic uint64_t *log = log_of(lane, round);
+    const size_t first = lane->logged;
+    for (; lane->logged < lane->log_length; lane->logged++) {
+        const uint64_t entry = atomic_load_explicit(log + lane->logged, memory_order_acquire);
+        const size_t from = (uint32_t)entry, to = entry >> 32;
+        if (from >= to || to > lane->size || (lane->logged > first && from != *end)) break;
+        if (lane->logged == first) *begin = from;
+        *end = to;
+    }
+    if (lane->logged == first) return false;
+    memcpy(data + *begin, (char *)log + lane->log_bytes + *begin, *end - *begin);
+    for (size_t k = first; k < lane->logged; k++) atomic_store_explicit(log + k, 0, memory_order_relaxed);
+    return true;
+}
+
+int lane_adopt(Lane **field, PyObject *lane, Py_ssize_t size) {
+    if (*field || !Py_IS_TYPE(lane, LaneType) || ((Lane *)lane)->size != (size_t)size) {
+        PyErr_SetString(PyExc_ValueError, "a request takes one lane, of its own size");
+        return -1;
+    }
+    *field = (Lane *)Py_NewRef(lane);
+    return 0;
+}
+
+static size_t segment_bytes(Lane *lane) { return sizeof(LaneHeader) + 2 * lane->slot_bytes; }
+
+static bool attach(Lane *lane) {
+    void *address = shmat(lane->segment, NULL, 0);
+    if (address == (void *)-1) return false;
+    lane->header = address;
+    live_lanes++;
+    return true;
+}
+
+static bool create(Lane *lane, uint64_t secret) {
+    if ((lane->segment = shmget(IPC_PRIVATE, segment_bytes(lane), 0600)) < 0) return false;
+    const bool attached = attach(lane);
+    shmctl(lane->segment, IPC_RMID, NULL); /* Linux still lets the receiver attach */
+    if (attached) lane->header->secret = secret;
+    return attached;
+}
+
+/* In another container, or once the sender has let go, the number may name some other segment. */
+static bool join(Lane *lane, uint64_t secret) {
+    struct shmid_ds found;
+    if (shmctl(lane->segment, IPC_STAT, &found) < 0 || found.shm_segsz != segment_bytes(lane)) return false;
+    return attach(lane) && lane->header->secret == secret;
+}
+
+static PyObject *open_lane(PyObject *module, PyObject *args) {
+    Py_ssize_t size, partitions;
+    unsigned long long secret;
+    int segment = -1;
+    if (!PyArg_ParseTuple(args, "nnK|i", &size, &partitions, &secret, &segment)) return NULL;
+    if (size > INT32_MAX || partitions < 1 || partitions > size || (segment < 0 && live_lanes >= MOST_LANES))
+        Py_RETURN_NONE;
+    Lane *lane = (Lane *)PyType_GenericAlloc(LaneType, 0);
+    if (!lane) return NULL;
+    lane->size = (size_t)size;
+    lane->segment = segment;
+    lane->log_length = (size_t)(partitions + size / CHUNK_BYTES);
+    lane->log_bytes = aligned(lane->log_length * sizeof(uint64_t));
+    lane->slot_bytes = lane->log_bytes + aligned(lane->size);
+    if (segment < 0 ? create(lane, secret) : join(lane, secret)) return (PyObject *)lane;
+    Py_DECREF((PyObject *)lane);
+    Py_RETURN_NONE;
+}
+
+static void lane_dealloc(Lane *lane) {
+    if (lane->header) {
+        shmdt(lane->header);
+        live_lanes--;
+    }
+    PyObject_Free(lane);
+    Py_DECREF((PyObject *)LaneType);
+}
+
+static PyObject *get_segment(Lane *lane, void *unused) { return PyLong_FromLong(lane->segment); }
+
+int init_lane(PyObject *module) {
+    static PyMethodDef functions[] = {{"open_lane", open_lane, METH_VARARGS, NULL}, {NULL}};
+    static PyGetSetDef properties[] = {{"segment", (getter)get_segment}, {NULL}};
+    PyType_Slot slots[] = {{Py_tp_dealloc, lane_dealloc}, {Py_tp_getset, properties}, {0}};
+    PyType_Spec spec = {"middleware.kernels._core.Lane", sizeof(Lane), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    return (LaneType = add_type(module, &spec, NULL)) ? PyModule_AddFunctions(module, functions) : -1;
+}

@@ -1,0 +1,1 @@
+"""Partitioned communication, from ordinary messages and shared memory. See docs/partitioned.md."""

@@ -1,0 +1,156 @@
+"""Partitioned receives."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from mpi4py import MPI
+
+from ...kernels import _core
+from ...runtime.errors import Error
+from ...runtime.lifetime import require_mpi
+from .base import Connected, Partitioned
+from .office import Office
+from .pairing import Terms
+
+
+class Receive(_core.Precv, Partitioned):
+    """The calls of a partitioned receive; by itself, one from `PROC_NULL`."""
+
+    def __init__(self, office: Office, buf: Any, partitions: int, source: int, tag: int) -> None:
+        self._take_arguments(office, buf, partitions, source, tag, sends=False)
+        self._divide(self._staging.data, self._terms.partitions, self._staging.packs)
+        self._prepare(office)
+        self._open(persistent=True, driven=True)
+
+    def Parrived(self, partition: int) -> bool:
+        """Whether that partition may be read. True if the request is inactive or null. Local."""
+        index = self._index(partition)
+        require_mpi("Parrived")
+        if not self._is_active or self._has_arrived(index):
+            return True
+        _core.progress()
+        self._raise_error()
+        if not self._is_active or self._has_arrived(index):
+            return True
+        _core.give_way()
+        return False
+
+    def arrivals(self) -> Iterator[int]:
+        """Yield each partition of this round once, as it arrives, waiting in between. Local.
+
+        The round still needs its `Wait`.
+        """
+        require_mpi("arrivals")
+        if not self._is_active:
+            raise Error(MPI.ERR_REQUEST, "arrivals on a request that is not active: Start it first")
+        return self._each_arrival(self._round)
+
+    def _each_arrival(self, round_number: int) -> Iterator[int]:
+        for place in range(self._terms.partitions):
+            if not self._can_tell(place, round_number):
+                require_mpi("arrivals")
+                _core.wait_until(partial(self._can_tell, place, round_number), self)
+            if self._round != round_number or place >= self._arrived:
+                self._raise_error()
+                raise Error(MPI.ERR_REQUEST, "arrivals outlasted its round: call it again after each Start")
+            yield self._arrival(place)
+
+    def _can_tell(self, place: int, round_number: int) -> bool:
+        return (
+            place < self._arrived or self._round != round_number or not self._is_active or bool(self._error)
+        )
+
+    def _raise_error(self) -> None:
+        """A round that has failed ends here, so that nobody polls it for ever."""
+        if self._error:
+            self.Wait()
+
+    def _prepare(self, office: Office) -> None: ...
+
+    def _poll(self) -> bool:
+        self._arrive(0, self._terms.partitions)
+        return True
+
+    def _report(self, status: MPI.Status | None) -> None:
+        if status is not None:
+            self._report_nothing(status)
+            status.source = self._peer
+            if self._peer != MPI.PROC_NULL:
+                status.tag = self._terms.tag
+                status.Set_elements(MPI.BYTE, self._terms.nbytes)
+
+    def _describe(self) -> str:
+        return "partitioned receive from PROC_NULL"
+
+
+class ConnectedReceive(Receive, Connected):
+    def _prepare(self, office: Office) -> None:
+        self._connect(office)
+        self._posted = 0
+        self._statuses: list[MPI.Status] = []
+        self._bounds: list[tuple[int, int]] = []
+        self._empty_ready = bytearray()
+
+    def _begin(self) -> None:
+        """From the second round on, we know the sender's groups, and MPI can receive them by itself."""
+        pairing, sender = self._pairing, self._pairing.theirs
+        self._posted = 0
+        self._empty_ready.clear()
+        if self._round == 1 or sender is None or self._link.failure(pairing, self._round):
+            return
+        if not pairing.groups:
+            self._make_groups(sender, self._link.wire.comm.Recv_init)
+            self._bounds = [(begin, end) for _, begin, end in sender.groups()]
+        MPI.Prequest.Startall(pairing.groups)
+        self._posted = len(pairing.groups)
+
+    def _poll(self) -> bool:
+        if self._posted:
+            self._collect_groups()
+        # The offer of shared memory comes just before the second round's data.
+        if self._arrived < self._terms.partitions or self._round == 2:
+            self._check_peer()
+            if sender := self._pairing.theirs:
+                self._collect_pieces(sender)
+                if self._pairing.lane:
+                    self._accept_shared_memory(sender)
+        return self._arrived == self._terms.partitions and not self._posted
+
+    def _collect_groups(self) -> None:
+        for k, group in enumerate(MPI.Request.Testsome(self._pairing.groups, self._statuses) or ()):
+            self._posted -= 1
+            if self._statuses[k].count:  # or else it comes in pieces
+                self._arrive(*self._bounds[group])
+
+    def _collect_pieces(self, sender: Terms) -> None:
+        pieces, data = self._pairing.pieces, self._staging.data
+        while pieces and pieces[0][0][0] == self._round:
+            words, payload = pieces.popleft()
+            for begin, end in zip(words[1::2], words[2::2], strict=True):
+                if sender.nbytes:
+                    data[begin:end], payload = payload[: end - begin], payload[end - begin :]
+                    self._arrive(begin, end)
+                else:
+                    self._arrive_empty(begin, end, sender.partitions)
+
+    def _arrive_empty(self, first: int, stop: int, theirs: int) -> None:
+        """Empty partitions arrive as if they were not: ours do when all that they would overlap are ready."""
+        ready = self._empty_ready = self._empty_ready or bytearray(theirs)
+        ready[first:stop] = b"\1" * (stop - first)
+        ours = self._terms.partitions
+        for k in range(first * ours // theirs, -(-stop * ours // theirs)):
+            if ready.find(0, k * theirs // ours, -(-(k + 1) * theirs // ours)) < 0:
+                self._arrive(k, k + 1)
+
+    def _accept_shared_memory(self, sender: Terms) -> None:
+        (secret, segment), self._pairing.lane = self._pairing.lane, ()
+        if lane := _core.open_lane(sender.nbytes, sender.partitions, secret, segment):
+            self._join_lane(lane)
+
+    def _unpack(self, first: int, stop: int) -> None:
+        self._staging.unpack(first, stop)
+
+    def _describe(self) -> str:
+        missing = f"{self._terms.partitions - self._arrived} of {self._terms.partitions} partitions missing"
+        return f"partitioned receive with tag {self._terms.tag} {self._describe_partner()}, with {missing}"

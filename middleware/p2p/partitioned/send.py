@@ -1,0 +1,209 @@
+"""Partitioned sends.
+
+Adjacent partitions form groups. A group that is all ready leaves as one message, straight from the user's
+buffer into a receive posted by `Start`. Partitions that must leave before their group, and all those of the
+first round, are copied into pieces. Neither way needs an answer, or any call of ours, from the receiver.
+"""
+
+import secrets
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from mpi4py import MPI
+
+from ...kernels import _core
+from ...runtime.errors import Error
+from ...runtime.lifetime import require_mpi
+from . import sweeper
+from .base import Connected, Partitioned
+from .link import LARGEST_PIECE, Kind
+from .office import Office
+
+MOST_GROUPS = 1024  # MPI searches posted receives one by one
+MOST_NOTES_LEAVING = 1024  # beyond that the receiver is not reading, so partitions may as well gather here
+_NOTHING = (None, 0, MPI.BYTE)
+
+
+class Send(_core.Psend, Partitioned):
+    """The calls of a partitioned send; by itself, one to `PROC_NULL`."""
+
+    _ended_early = False
+
+    def __init__(
+        self, office: Office, buf: Any, partitions: int, dest: int, tag: int, aggregate: int
+    ) -> None:
+        self._take_arguments(office, buf, partitions, dest, tag, sends=True)
+        self._prepare(office, aggregate)
+        self._divide(self._staging.data, self._terms.partitions, self._terms.per_group or 1, aggregate > 0)
+        self._open(persistent=True, driven=True)
+
+    def Pready_range(self, partition_low: int, partition_high: int) -> None:
+        """Mark the partitions from `partition_low` to `partition_high` ready, both included. Local."""
+        low, high = self._index(partition_low), self._index(partition_high)
+        if low > high:
+            raise ValueError(f"partition_low={low} is above partition_high={high}: swap them")
+        self._ready_all(tuple(range(low, high + 1)))
+
+    def Pready_list(self, partitions: Iterable[int]) -> None:
+        """Mark each of `partitions` ready; if one is refused, none is marked. Local."""
+        if not isinstance(partitions, Iterable):
+            raise TypeError(f"partitions={partitions!r}: pass a list of integers")
+        self._require_round()
+        self._ready_all(tuple(partitions))
+
+    def _require_round(self) -> None:
+        require_mpi("Pready")
+        if self._is_null:
+            self._refuse("Pready")
+        if not (self._is_active or self._ended_early):
+            raise Error(MPI.ERR_REQUEST, "Pready on a request that is not active: Start it first")
+
+    def _refuse_ready(self, partition: int) -> None:
+        index = self._index(partition)
+        self._require_round()
+        if not self._ended_early:
+            raise Error(MPI.ERR_REQUEST, f"Pready of partition {index} twice in one round: mark each once")
+
+    def _prepare(self, office: Office, aggregate: int) -> None: ...
+    def _send_due(self) -> None: ...
+    def _watch(self) -> None: ...
+
+    def _poll(self) -> bool:
+        # Threads may still be marking partitions after a wait that, with no partner, returned at once.
+        self._ended_early |= self._unready > 0
+        return True
+
+    def _describe(self) -> str:
+        return "partitioned send to PROC_NULL"
+
+
+class ConnectedSend(Send, Connected):
+    def _prepare(self, office: Office, aggregate: int) -> None:
+        partitions, each = self._terms.partitions, self._terms.nbytes // self._terms.partitions
+        per_group = min(partitions, max(1, -(-aggregate // each))) if each else partitions
+        self._terms = self._terms._replace(per_group=per_group)
+        self._connect(office, min(MOST_GROUPS, -(-partitions // per_group)))
+        self._each, self._aggregates = each, aggregate > 0
+        self._lock = threading.RLock()
+        self._holds_seen = 0
+        self._only_main_thread = MPI.Query_thread() < MPI.THREAD_SERIALIZED
+
+    def _send_due(self) -> None:
+        if not self._only_main_thread or MPI.Is_thread_main():
+            self._send(flush=not self._aggregates)
+
+    def _watch(self) -> None:
+        sweeper.watch(self._sweep)
+
+    def _sweep(self) -> bool:
+        """Send what has been held since the last tick, and say whether to come again."""
+        if self._holds_seen != self._holds:
+            self._holds_seen = self._holds
+            return True
+        self._send(flush=True)
+        return not self._unwatch()
+
+    def _send(self, flush: bool) -> None:
+        pairing = self._pairing
+        with self._lock:
+            if flush and self._unready and len(self._link.wire.leaving) > MOST_NOTES_LEAVING:
+                flush = False
+            whole, loose, closed = self._take(flush)
+            if self._link.failure(pairing, self._round):
+                return
+            try:
+                for group in whole:
+                    self._send_whole(group)
+                if loose:
+                    self._send_pieces(loose)
+                if closed and self._round > 1:
+                    self._close(closed)
+            except Exception as error:  # for the wait, whichever thread is sending
+                pairing.error = error
+
+    def _send_whole(self, group: int) -> None:
+        if not self._pairing.groups:
+            self._make_groups(self._terms, self._link.wire.comm.Send_init)
+        if self._staging.packs:
+            first = group * self._terms.per_group
+            self._staging.pack(first, min(first + self._terms.per_group, self._terms.partitions))
+        self._pairing.groups[group].Start()
+
+    def _send_pieces(self, partitions: list[int]) -> None:
+        runs = list(_runs(partitions))
+        if self._staging.packs:
+            for first, stop in runs:
+                self._staging.pack(first, stop)
+        unit, data = self._each or 1, self._staging.data
+        for piece in _pieces((first * unit, stop * unit) for first, stop in runs):
+            words = [Kind.PIECE, self._pairing.serial, self._round, *(end for run in piece for end in run)]
+            self._link.wire.send(words, [data[begin:end] for begin, end in piece])
+
+    def _close(self, groups: list[int]) -> None:
+        """An empty message ends the receive of a group that left in pieces.
+
+        It is synchronous, so that a sender cannot pile up copies by running rounds ahead.
+        """
+        send, tags = self._link.wire.comm.Issend, self._terms.group_tags
+        self._pairing.closers += [send(_NOTHING, self._peer, tags[group]) for group in groups]
+
+    def _poll(self) -> bool:
+        pairing = self._pairing
+        if self._has_untaken:
+            self._send(flush=True)
+        if pairing.theirs is None or self._link.wire.leaving:
+            self._check_peer()
+        if self._unready or pairing.theirs is None:
+            self._raise_failure()
+            return False
+        with self._lock:  # the last Pready may still be sending
+            self._raise_failure()
+            if self._has_untaken or not MPI.Request.Testall(pairing.groups + pairing.closers):
+                return False
+            pairing.closers.clear()
+        if self._round == 1 and self._terms.host and self._terms.host == pairing.theirs.host:
+            self._offer_shared_memory()
+        return True
+
+    def _offer_shared_memory(self) -> None:
+        secret = secrets.randbits(63)
+        if lane := _core.open_lane(self._terms.nbytes, self._terms.partitions, secret):
+            self._offer_lane(lane)
+            self._link.tell(self._pairing, Kind.LANE, secret, lane.segment)
+
+    def _leave_messages(self) -> None:
+        with self._lock:
+            super()._leave_messages()
+
+    def _describe(self) -> str:
+        unready = f", with {self._unready} of {self._terms.partitions} partitions not ready" * bool(
+            self._unready
+        )
+        return f"partitioned send with tag {self._terms.tag} {self._describe_partner()}{unready}"
+
+
+def _runs(partitions: list[int]) -> Iterator[tuple[int, int]]:
+    partitions.sort()
+    first = stop = partitions[0]
+    for partition in partitions:
+        if partition != stop:
+            yield first, stop
+            first = partition
+        stop = partition + 1
+    yield first, stop
+
+
+def _pieces(runs: Iterable[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
+    """Byte ranges, cut and bundled so that each bundle but the last has `LARGEST_PIECE` bytes."""
+    piece, room = [], LARGEST_PIECE
+    for begin, end in runs:
+        while begin < end:
+            length = min(end - begin, room)
+            piece.append((begin, begin + length))
+            begin, room = begin + length, room - length
+            if not room:
+                yield piece
+                piece, room = [], LARGEST_PIECE
+    if piece:
+        yield piece

@@ -1,0 +1,69 @@
+"""The bytes of a partitioned buffer, which are all that travels."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ..buffers import Buffer
+
+LARGEST_PACK = 1 << 30  # MPI_Pack counts bytes in an int
+_CPU = 1  # DLPack's device type
+
+
+class Staging:
+    """`data` is the user's memory, or a packed copy if the datatype has gaps or an order of its own."""
+
+    def __init__(self, buffer: Buffer, partitions: int) -> None:
+        _require_host_memory(getattr(buffer.memory, "obj", None))
+        self._buffer = buffer
+        self._items = buffer.count // partitions
+        self._address = 0 if buffer.memory is MPI.BOTTOM else buffer.memory.address
+        self.packs = buffer.nbytes > 0 and not _is_plain(buffer.datatype)
+        self.datatypes: list[MPI.Datatype] = []
+        if not self.packs:
+            self.data = memoryview(buffer.memory[: buffer.nbytes] if buffer.nbytes else bytearray())
+            return
+        if buffer.datatype.extent <= 0 or buffer.datatype.size > LARGEST_PACK:
+            raise ValueError(
+                f"buf: its datatype has extent {buffer.datatype.extent} and size {buffer.datatype.size}; "
+                f"partitioned calls need a positive extent and at most {LARGEST_PACK} bytes an item"
+            )
+        self.data = np.empty(buffer.nbytes, np.uint8).data
+        self.datatypes.append(buffer.datatype.Dup())
+
+    def pack(self, first: int, stop: int) -> None:
+        """Copy those partitions from the user's memory."""
+        for items, packed in self._stretches(first, stop):
+            self.datatypes[0].Pack(items, packed, 0, MPI.COMM_SELF)
+
+    def unpack(self, first: int, stop: int) -> None:
+        for items, packed in self._stretches(first, stop):
+            self.datatypes[0].Unpack(packed, 0, items, MPI.COMM_SELF)
+
+    def _stretches(self, first: int, stop: int) -> Iterator[tuple[MPI.buffer, memoryview]]:
+        extent, size = self.datatypes[0].extent, self.datatypes[0].size
+        step = LARGEST_PACK // size
+        for begin in range(first * self._items, stop * self._items, step):
+            end = min(begin + step, stop * self._items)
+            items = MPI.buffer.fromaddress(self._address + begin * extent, (end - begin) * extent)
+            yield items, self.data[begin * size : end * size]
+
+
+def _is_plain(datatype: MPI.Datatype) -> bool:
+    """Whether packing would change nothing."""
+    if datatype.is_predefined:
+        return datatype.size == datatype.extent
+    if datatype.combiner not in (MPI.COMBINER_DUP, MPI.COMBINER_CONTIGUOUS):
+        return False
+    (inner,) = datatype.Get_contents()[-1]
+    plain = _is_plain(inner)
+    inner.free()
+    return plain
+
+
+def _require_host_memory(array: Any) -> None:
+    device = array.__dlpack_device__()[0] if hasattr(array, "__dlpack_device__") else _CPU
+    if device != _CPU or hasattr(array, "__cuda_array_interface__"):
+        raise TypeError(f"buf is a {type(array).__name__} on a device: partitioned calls take host memory")
