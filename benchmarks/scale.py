@@ -67,7 +67,8 @@ def buffer_ratio(ndim: int, size: int, width: int, axis: int) -> float:
     if not (u.padded == 1).all():
         sys.exit("wrong shadow values")
     halo, shared = u.padded.nbytes - u.local.nbytes, room - shared_room(u.nodes)
-    ratio = WORLD.allreduce((private + shared) / halo, MPI.MAX)
+    private, shared = max(WORLD.allgather((private, shared)), key=sum)
+    ratio = (private + shared) / halo
     show(
         f"{size}^{ndim} w{width}", axis, *(n / 1024 for n in (u.padded.nbytes, halo, private, shared)), ratio
     )
@@ -76,7 +77,7 @@ def buffer_ratio(ndim: int, size: int, width: int, axis: int) -> float:
 
 
 def buffers() -> bool:
-    """Private memory is the peak that Python and NumPy allocate, the plan included."""
+    """Private memory is the peak that Python and NumPy allocate, the plan included. Worst rank."""
     show("KiB", "split", "array", "halo", "private", "shared", "x halo")
     cases = [(2, 1024, 1), (3, 32, 1), (3, 128, 2)]
     return max(buffer_ratio(*case, axis) for case in cases for axis in (0, case[0] - 1)) <= 4
