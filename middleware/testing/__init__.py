@@ -1,4 +1,26 @@
-"""A pytest plugin and assertions for MPI programs."""
+"""A pytest plugin and assertions for MPI programs. Importing this does not start MPI."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from ..arrays.array import Array
+
+__all__ = ["assert_array_equal"]
 
 # This package is pytest's entry point. Naming the plugin here keeps pytest out of a plain import.
 pytest_plugins = ["middleware.testing.plugin"]
+
+
+def assert_array_equal(actual: "Array", expected: "ArrayLike", *, rtol: float = 0, atol: float = 0) -> None:
+    """Raise AssertionError on every rank, naming the first wrong global index, unless the owned cells match.
+
+    `expected` is the whole array, given on every rank, or a scalar. Tolerances work as in `np.isclose`, and
+    NaN equals NaN. Collective over the array's nodes; on other ranks it does nothing.
+    """
+    __tracebackhide__ = True
+    from .assertions import compare
+
+    if complaint := compare(actual, expected, rtol, atol):
+        raise AssertionError(complaint)
