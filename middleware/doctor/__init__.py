@@ -1,0 +1,1 @@
+"""What `python -m middleware` checks and reports."""
