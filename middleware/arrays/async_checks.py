@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 from ..geometry.plan import Loop, Move, Plan, Section
 from ..kernels.programs import Cells, Step, build_program
-from ..runtime.agreement import _difference
+from ..runtime.agreement import difference
 from ..runtime.request import Prequest, Request
 from ..transfer.exchange import Arrays, Label, bind
 from .nodes import Nodes
@@ -68,7 +68,7 @@ class ArgumentCheck(Watched):
         rows = np.strings.decode(self._texts, errors="replace").tolist()
         if any(row[1:] != rows[0][1:] for row in rows):
             calls = [(int(row[0]), dict(zip(self._names, row[1:], strict=False))) for row in rows]
-            raise _difference(rows[0][1], calls)
+            raise difference(rows[0][1], calls)
 
 
 class SourceWatch(Watched):

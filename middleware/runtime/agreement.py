@@ -51,7 +51,7 @@ def agree(
         rank, first = next((rank, other) for rank, other in errors if other is not None)
         raise _blaming(first, f"{operation} failed on rank {rank}")
     if largest[0] != -largest[1]:
-        raise _difference(operation, gather_objects(comm, (MPI.COMM_WORLD.rank, shown), description))
+        raise difference(operation, gather_objects(comm, (MPI.COMM_WORLD.rank, shown), description))
     return int(largest[3])
 
 
@@ -69,7 +69,7 @@ def _blaming(error: Exception, blame: str) -> Exception:
     return error
 
 
-def _difference(operation: str, calls: list[tuple[int, dict[str, str]]]) -> ValueError:
+def difference(operation: str, calls: list[tuple[int, dict[str, str]]]) -> ValueError:
     for name in dict.fromkeys(name for _, shown in calls for name in shown):
         holders: dict[str, list[int]] = {}
         for rank, shown in calls:

@@ -1,6 +1,6 @@
 """Binds a plan to arrays, which gives a persistent request. The compiled executor runs it."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..runtime.errors import Error
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest
 from .hosts import Host
-from .messages import Messages
+from .messages import Message, Messages
 
 Arrays = Sequence[NDArray[Any]]
 
@@ -42,10 +42,8 @@ class Leg(NamedTuple):
     peer: int
     nbytes: int
     program: Program | None
-    neighbour: int = -1
-    start: Callable[[], None] | None = None
-    test: Callable[[], bool] | None = None
-    buffer: NDArray[Any] | None = None
+    neighbour: int
+    message: Message | None
 
 
 class LocalWork(NamedTuple):
@@ -76,13 +74,14 @@ def bind(
 
     def leg(peer: int, pieces: list[Cells], receive: bool) -> Leg:
         nbytes = sum(cells.nbytes for cells in pieces)
+        neighbour = host.neighbour(peer, nbytes) if host else None
         steps = [Step(cells, None) if receive else Step(None, cells) for cells in pieces]
         program = build_program(steps, add and receive)
-        neighbour = host.neighbour(peer, nbytes) if host else None
         if neighbour is not None:
-            return Leg(peer, nbytes, program, neighbour)
-        request, buffer, datatype, _ = messages.add(peer, pieces, receive, disjoint and not (add and receive))
-        return Leg(peer, nbytes, None if datatype else program, -1, request.Start, request.Test, buffer)
+            return Leg(peer, nbytes, program, neighbour, None)
+        if disjoint and not (add and receive) and (message := messages.in_place(peer, pieces, receive)):
+            return Leg(peer, nbytes, None, -1, message)
+        return Leg(peer, nbytes, program, -1, messages.packed(peer, nbytes, receive))
 
     sent = _by_peer((move.peer, _cells(sources, move.source)) for move in plan.sends)
     received = _by_peer((move.peer, _cells(targets, move.target)) for move in plan.receives)
@@ -177,5 +176,5 @@ class Exchange(_core.Exchange, Prequest):
     def _spill(self, neighbour: int, nbytes: int, pack: Program) -> int:
         return self._context.service(Host).spill(neighbour, nbytes, pack)
 
-    def _fetch(self, neighbour: int, nbytes: int, tag: int) -> tuple[NDArray[Any], Callable[[], bool]]:
+    def _fetch(self, neighbour: int, nbytes: int, tag: int) -> Message:
         return self._context.service(Host).fetch(neighbour, nbytes, tag)

@@ -6,14 +6,12 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 from ..kernels import _core
 from ..kernels.programs import Program
@@ -23,6 +21,7 @@ from ..runtime.lifetime import before_shutdown
 from ..runtime.settings import settings
 from ..runtime.waiting import NativeOperation
 from .datatypes import bytes_type
+from .messages import Message
 
 FOLDER = "/dev/shm"
 MOST_ROOM = 1 << 30
@@ -75,10 +74,10 @@ class Host:
             SpilledSend(self._comm.Isend((buffer, count, datatype), neighbour, tag)).Free()
         return tag
 
-    def fetch(self, neighbour: int, nbytes: int, tag: int) -> tuple[NDArray[Any], Callable[[], bool]]:
+    def fetch(self, neighbour: int, nbytes: int, tag: int) -> Message:
         buffer = np.empty(nbytes, np.uint8)
         with bytes_type(nbytes) as (count, datatype):
-            return buffer, self._comm.Irecv((buffer, count, datatype), neighbour, tag).Test
+            return Message.of(self._comm.Irecv((buffer, count, datatype), neighbour, tag), buffer)
 
     def _open_mailbox(self, rank: int) -> None:
         """The file has a name only until all have opened it, so even a killed job leaves nothing behind."""

@@ -1,6 +1,6 @@
-"""The persistent MPI requests of an exchange."""
+"""The persistent MPI requests of an exchange, and the choice between packing and datatypes."""
 
-import os
+import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,23 +8,36 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..kernels import _core
 from ..kernels.programs import Cells
-from .datatypes import LARGEST_COUNT, bytes_type, cells_type
+from .datatypes import LARGEST_COUNT, byte_loops, bytes_type, cells_type
 
 SIGNATURE_BYTES = 8
 IS_OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"
+_FEWEST_BYTES_FOR_DATATYPE = 4096
+_SHORTEST_MEAN_RUN_FOR_DATATYPE = 64
 
 
 class Message(NamedTuple):
-    request: MPI.Prequest
+    """An MPI request as the executor takes it."""
+
+    request: MPI.Request
+    handle: int
     buffer: NDArray[Any]
-    """The packed cells, unless `datatype` finds them in place; then the signature."""
-    datatype: MPI.Datatype | None
-    is_receive: bool
+    """The packed cells, unless a datatype finds them in place, and then the signature."""
+
+    @classmethod
+    def of(cls, request: MPI.Request, buffer: NDArray[Any]) -> "Message":
+        return cls(request, MPI._addressof(request), buffer)
 
 
-def prefers_datatype(pieces: Sequence[Cells], receive: bool) -> bool:
-    return os.environ.get("DT", "")[receive : receive + 1] == "1"
+def prefers_datatype(pieces: Sequence[Cells]) -> bool:
+    """Open MPI streams long runs faster than we pack and it then copies. Elsewhere packing wins."""
+    if not IS_OPEN_MPI:
+        return False
+    nbytes = sum(cells.nbytes for cells in pieces)
+    runs = sum(cells.nbytes // byte_loops(cells)[1] for cells in pieces)
+    return nbytes >= max(_FEWEST_BYTES_FOR_DATATYPE, runs * _SHORTEST_MEAN_RUN_FOR_DATATYPE)
 
 
 class Messages:
@@ -32,31 +45,46 @@ class Messages:
 
     def __init__(self, comm: MPI.Intracomm, tag: int) -> None:
         self._comm, self._tag = comm, tag
-        self._made: list[Message] = []
+        self._sends: list[Message] = []
+        self._receives: list[Message] = []
 
-    def add(self, peer: int, pieces: Sequence[Cells], receive: bool, may_skip_packing: bool) -> Message:
+    def packed(self, peer: int, nbytes: int, receive: bool) -> Message:
+        # Given too long a message, Open MPI writes past a contiguous buffer, but not past one with a gap.
+        gap = SIGNATURE_BYTES if receive and IS_OPEN_MPI else 0
+        buffer = np.empty(nbytes + gap + SIGNATURE_BYTES, np.uint8)
+        with bytes_type(nbytes + SIGNATURE_BYTES, (nbytes, gap)) as (count, datatype):
+            return self._add(peer, (buffer, count, datatype), buffer, receive)
+
+    def in_place(self, peer: int, pieces: Sequence[Cells], receive: bool) -> Message | None:
+        """A message that needs no packing, if that is the faster."""
+        if sum(cells.nbytes for cells in pieces) >= LARGEST_COUNT or not prefers_datatype(pieces):
+            return None
+        signature = np.empty(SIGNATURE_BYTES, np.uint8)
+        datatype = cells_type(pieces, signature)
+        message = self._add(peer, (MPI.BOTTOM, 1, datatype), signature, receive)
+        datatype.Free()
+        return message
+
+    def _add(self, peer: int, specification: Any, buffer: NDArray[Any], receive: bool) -> Message:
         init = self._comm.Recv_init if receive else self._comm.Send_init
-        nbytes = sum(cells.nbytes for cells in pieces)
-        if may_skip_packing and nbytes < LARGEST_COUNT and prefers_datatype(pieces, receive):
-            buffer = np.empty(SIGNATURE_BYTES, np.uint8)
-            datatype = cells_type(pieces, buffer)
-            message = Message(init((MPI.BOTTOM, 1, datatype), peer, self._tag), buffer, datatype, receive)
-        else:
-            # Given too long a message, Open MPI writes past a contiguous buffer, but not past one with a gap.
-            gap = SIGNATURE_BYTES if receive and IS_OPEN_MPI else 0
-            buffer = np.empty(nbytes + gap + SIGNATURE_BYTES, np.uint8)
-            with bytes_type(nbytes + SIGNATURE_BYTES, (nbytes, gap)) as (count, whole):
-                message = Message(init((buffer, count, whole), peer, self._tag), buffer, None, receive)
-        self._made.append(message)
+        message = Message.of(init(specification, peer, self._tag), buffer)
+        (self._receives if receive else self._sends).append(message)
         return message
 
     def free(self) -> None:
-        while self._made:
-            request, _, datatype, is_receive = self._made.pop()
-            # Only at exit can one be active. A receive that nothing will match would upset Finalize.
-            if request and is_receive and not request.Get_status():
+        # Only at exit can one be active. A receive that nothing will match would upset Finalize.
+        for request, _, _ in self._receives:
+            if request and not request.Get_status():
                 request.Cancel()
                 request.Test()
+        for request, _, _ in self._receives + self._sends:
             request.free()
-            if datatype:
-                datatype.Free()
+
+
+def _address_of(function: str) -> int:
+    """Looks where the linker did for mpi4py: at preloaded tools first, then at its own MPI."""
+    found = getattr(ctypes.CDLL(None), function, None) or getattr(ctypes.CDLL(MPI.__file__), function)
+    return ctypes.cast(found, ctypes.c_void_p).value or 0
+
+
+_core.use_mpi(_address_of("MPI_Start"), _address_of("MPI_Test"), MPI.Exception)

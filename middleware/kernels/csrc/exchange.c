@@ -6,13 +6,16 @@
 #include "mailbox.h"
 #include "program.h"
 
+enum { PREFETCHED_BYTES = 2048, LARGEST_STATUS = 128 };
+
 typedef enum { DONE, AWAITED, LANDED } LegState;
 
 typedef struct {
     int peer, neighbour; /* `neighbour` is the peer's place in the mailbox, or -1 */
     Py_ssize_t bytes;
     PyObject *program;      /* packs or unpacks; None where an MPI datatype does that */
-    PyObject *start, *test; /* of the MPI request */
+    PyObject *request;      /* mpi4py's, which owns `handle` */
+    void *handle;
     Py_buffer buffer;       /* of the MPI request; it ends with the signature */
     LegState state;
     Expectation expectation;
@@ -29,6 +32,14 @@ typedef struct {
     Py_ssize_t sends, count;
     Leg *legs; /* the sends, then the receives */
 } Exchange;
+
+/* These two take only pointers, so they look the same in every MPI. Through mpi4py's methods, a small
+ * exchange takes a quarter longer. */
+static struct {
+    int (*start)(void *request);
+    int (*test)(void *request, int *flag, void *status);
+    PyObject *exception;
+} mpi;
 
 #define MAILBOX(self) ((Mailbox *)(self)->mailbox)
 #define EACH_SEND(leg, self) for (Leg *leg = (self)->legs; leg < (self)->legs + (self)->sends; leg++)
@@ -68,6 +79,35 @@ static int raise_fault(Exchange *self) {
     return -1;
 }
 
+/* Starts the leg's MPI request, or else tests it: 1 if it is over. */
+static int call_mpi(Leg *leg, bool start) {
+    _Alignas(16) char status[LARGEST_STATUS];
+    int over = 0;
+    PyThreadState *thread = leg->bytes >= FEWEST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+    const int code = start ? mpi.start(leg->handle) : mpi.test(leg->handle, &over, status);
+    if (thread) PyEval_RestoreThread(thread);
+    engine.called_mpi = true;
+    if (!code) return over != 0;
+    PyObject *error = PyObject_CallFunction(mpi.exception, "i", code);
+    if (error) PyErr_SetObject(mpi.exception, error);
+    Py_XDECREF(error);
+    return -1;
+}
+
+static int start_message(Leg *leg) { return call_mpi(leg, true); }
+static int test_message(Leg *leg) { return call_mpi(leg, false); }
+
+/* `message` is (request, the address of its handle, buffer). */
+static int attach_message(Leg *leg, PyObject *message) {
+    PyObject *request, *buffer;
+    unsigned long long handle;
+    if (!PyArg_Parse(message, "(OKO)", &request, &handle, &buffer) || PyObject_GetBuffer(buffer, &leg->buffer, PyBUF_WRITABLE) < 0)
+        return -1;
+    leg->request = Py_NewRef(request);
+    leg->handle = (void *)(uintptr_t)handle;
+    return 0;
+}
+
 static void post_to_mailbox(Exchange *self, Leg *leg) {
     Note note = {.stream = self->stream, .signature = signature_of(self, leg), .bytes = (uint64_t)leg->bytes};
     Parcel *parcel = mailbox_take(MAILBOX(self), (size_t)leg->bytes, &note.slot);
@@ -94,7 +134,7 @@ static void send_leg(Exchange *self, Leg *leg) {
     if (leg->neighbour >= 0) return post_to_mailbox(self, leg);
     const uint64_t signature = signature_of(self, leg);
     memcpy(trailer_of(leg), &signature, sizeof signature);
-    if (run_program(leg->program, leg->buffer.buf, leg->buffer.len) < 0 || discard(PyObject_CallNoArgs(leg->start)) < 0)
+    if (run_program(leg->program, leg->buffer.buf, leg->buffer.len) < 0 || start_message(leg) < 0)
         fail(self, leg);
 }
 
@@ -102,7 +142,7 @@ static void expect_leg(Exchange *self, Leg *leg) {
     leg->state = AWAITED;
     if (leg->neighbour >= 0) return mailbox_expect(MAILBOX(self), leg->neighbour, &leg->expectation);
     memset(trailer_of(leg), 0, sizeof(uint64_t));
-    if (discard(PyObject_CallNoArgs(leg->start)) < 0) fail(self, leg);
+    if (start_message(leg) < 0) fail(self, leg);
 }
 
 static int exchange_begin(Request *request) {
@@ -116,21 +156,13 @@ static int exchange_begin(Request *request) {
     return 0;
 }
 
-static int test_message(Leg *leg) {
-    engine.called_mpi = true;
-    return call_for_truth(leg->test, NULL);
-}
-
 /* The sender had no room in shared memory: receive its MPI message instead. */
 static int fetch_spilled(Exchange *self, Leg *leg, const Note *note) {
-    PyObject *buffer, *test;
-    PyObject *fetch = PyObject_CallMethod((PyObject *)self, "_fetch", "iKL", leg->neighbour,
+    PyObject *message = PyObject_CallMethod((PyObject *)self, "_fetch", "iKL", leg->neighbour,
                                           (unsigned long long)note->bytes, (long long)(-1 - note->slot));
-    if (!fetch) return -1;
-    const bool ready = PyArg_Parse(fetch, "(OO)", &buffer, &test) && PyObject_GetBuffer(buffer, &leg->buffer, PyBUF_WRITABLE) == 0;
-    if (ready) leg->test = Py_NewRef(test);
-    Py_DECREF(fetch);
-    return ready ? 0 : -1;
+    const int result = message ? attach_message(leg, message) : -1;
+    Py_XDECREF(message);
+    return result;
 }
 
 static int has_landed(Exchange *self, Leg *leg) {
@@ -138,14 +170,14 @@ static int has_landed(Exchange *self, Leg *leg) {
     if (!leg->expectation.note) mailbox_collect(MAILBOX(self), leg->neighbour);
     const Note *note = leg->expectation.note;
     if (!note || note->slot >= 0) return note != NULL;
-    return !leg->test && fetch_spilled(self, leg, note) < 0 ? -1 : test_message(leg);
+    return !leg->request && fetch_spilled(self, leg, note) < 0 ? -1 : test_message(leg);
 }
 
 static void close_receive(Leg *leg) {
     leg->state = DONE;
     if (leg->neighbour < 0) return;
     acknowledge(leg->expectation.note);
-    Py_CLEAR(leg->test);
+    Py_CLEAR(leg->request);
     PyBuffer_Release(&leg->buffer);
 }
 
@@ -156,8 +188,10 @@ static bool is_signed(const Exchange *self, const Leg *leg) {
 }
 
 static void unpack(Exchange *self, Leg *leg) {
-    char *data = leg->test ? leg->buffer.buf : mailbox_address(MAILBOX(self), leg->expectation.note->slot);
-    if (!self->fault && run_program(leg->program, data, leg->test ? leg->buffer.len : leg->bytes) < 0) fail(self, leg);
+    char *data = leg->request ? leg->buffer.buf : mailbox_address(MAILBOX(self), leg->expectation.note->slot);
+    /* These lines are in the sender's cache: ask for all at once, before the hardware sees a pattern. */
+    for (Py_ssize_t at = 0; at < Py_MIN(leg->bytes, PREFETCHED_BYTES); at += 64) __builtin_prefetch(data + at);
+    if (!self->fault && run_program(leg->program, data, leg->request ? leg->buffer.len : leg->bytes) < 0) fail(self, leg);
     close_receive(leg);
 }
 
@@ -210,16 +244,13 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *keyw
 }
 
 static int bind_leg(Exchange *self, Leg *leg, PyObject *description) {
-    PyObject *program, *start, *test, *buffer;
+    PyObject *program, *message;
     int neighbour;
     *leg = (Leg){.neighbour = -1, .expectation.stream = self->stream};
-    if (!PyArg_Parse(description, "(inOiOOO)", &leg->peer, &leg->bytes, &program, &neighbour, &start, &test, &buffer))
-        return -1;
+    if (!PyArg_Parse(description, "(inOiO)", &leg->peer, &leg->bytes, &program, &neighbour, &message)) return -1;
     leg->program = Py_NewRef(program);
     if (neighbour < 0) {
-        leg->start = Py_NewRef(start);
-        leg->test = Py_NewRef(test);
-        if (PyObject_GetBuffer(buffer, &leg->buffer, PyBUF_WRITABLE) < 0) return -1;
+        if (attach_message(leg, message) < 0) return -1;
         if (leg->buffer.len >= (Py_ssize_t)sizeof(uint64_t)) return 0;
     } else if (self->mailbox && neighbour < mailbox_size(MAILBOX(self)) && leg->bytes >= 0) {
         leg->neighbour = neighbour;
@@ -240,7 +271,7 @@ static PyObject *bind(Exchange *self, PyObject *args, PyObject *keywords) {
                                      &signature, &in_order, &at_start, &PyTuple_Type, &at_end, &staging))
         return NULL;
     const Py_ssize_t count = PyTuple_Size(legs);
-    if (self->legs || sends < 0 || sends > count || (mailbox != Py_None && Py_TYPE(mailbox) != MailboxType))
+    if (self->legs || !mpi.exception || sends < 0 || sends > count || (mailbox != Py_None && Py_TYPE(mailbox) != MailboxType))
         return PyErr_Format(PyExc_ValueError, "an exchange is bound once, to its legs and a mailbox or None");
     if (PyObject_GetBuffer(staging, &self->staging, PyBUF_WRITABLE) < 0) return NULL;
     if (!(self->legs = PyMem_Calloc((size_t)count, sizeof(Leg)))) return PyErr_NoMemory();
@@ -266,8 +297,7 @@ static void unbind(Exchange *self) {
     for (Leg *leg = legs; leg < legs + count; leg++) {
         if (leg < legs + sends && leg->neighbour >= 0) mailbox_count_user(MAILBOX(self), (size_t)leg->bytes, -1);
         Py_XDECREF(leg->program);
-        Py_XDECREF(leg->start);
-        Py_XDECREF(leg->test);
+        Py_XDECREF(leg->request);
         PyBuffer_Release(&leg->buffer);
     }
     PyMem_Free(legs);
@@ -310,7 +340,18 @@ static int exchange_clear(Exchange *self) {
     return request_clear(&self->base);
 }
 
+static PyObject *use_mpi(PyObject *module, PyObject *args) {
+    unsigned long long start, test;
+    PyObject *exception;
+    if (!PyArg_ParseTuple(args, "KKO", &start, &test, &exception)) return NULL;
+    mpi.start = (int (*)(void *))(uintptr_t)start;
+    mpi.test = (int (*)(void *, int *, void *))(uintptr_t)test;
+    replace(&mpi.exception, exception);
+    Py_RETURN_NONE;
+}
+
 int init_exchange(PyObject *module) {
+    static PyMethodDef functions[] = {{"use_mpi", use_mpi, METH_VARARGS, NULL}, {NULL}};
     static PyMethodDef methods[] = {{"_bind", METHOD(bind), METH_VARARGS | METH_KEYWORDS, NULL},
                                     {"_unbind", METHOD(unbind_method), METH_NOARGS, NULL},
                                     {"_awaited", METHOD(awaited), METH_NOARGS, NULL},
@@ -321,5 +362,5 @@ int init_exchange(PyObject *module) {
                            {Py_tp_methods, methods},      {Py_tp_getset, properties},
                            {0}};
     PyType_Spec spec = {"middleware.kernels._core.Exchange", sizeof(Exchange), 0, COLLECTABLE, slots};
-    return add_type(module, &spec, RequestType) ? 0 : -1;
+    return add_type(module, &spec, RequestType) ? PyModule_AddFunctions(module, functions) : -1;
 }

@@ -1,7 +1,7 @@
 /* Turns sections of arrays into boxes of addresses, checking each against its array's bounds. */
 #include "program.h"
 
-enum { MOST_AXES = 64, LONGEST_TWIN_RUN = 64, TWIN_SEARCH = 32, FEWEST_BYTES_WITHOUT_GIL = 1 << 16 };
+enum { MOST_AXES = 64, LONGEST_TWIN_RUN = 64, TWIN_SEARCH = 32 };
 
 typedef struct {
     PyObject_HEAD

@@ -2,7 +2,7 @@
 #pragma once
 #include "core.h"
 
-enum { MOST_LOOPS = 24 };
+enum { MOST_LOOPS = 24, FEWEST_BYTES_WITHOUT_GIL = 1 << 16 };
 
 typedef struct {
     Py_ssize_t length, to, from; /* strides in bytes */
@@ -22,7 +22,7 @@ struct Box {
     Stride loops[MOST_LOOPS];
 };
 
-typedef enum { COPY, ADD_8, ADD_16, ADD_32, ADD_64, ADD_FLOAT, ADD_DOUBLE, ADD_LONG_DOUBLE } Operation;
+typedef enum { COPY, COPY_ROW, ADD_8, ADD_16, ADD_32, ADD_64, ADD_FLOAT, ADD_DOUBLE, ADD_LONG_DOUBLE } Operation;
 
 /* sweeps.c */
 Sweep *choose_sweep(const Box *, Operation);

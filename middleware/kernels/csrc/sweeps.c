@@ -1,6 +1,8 @@
 /* The inner loops. Short runs get code of their own, since a call to memcpy would cost more than they do. */
 #include "program.h"
 
+enum { SHORTEST_ROW = 64, LONGEST_ROW = 1 << 18 };
+
 #define INLINE static inline __attribute__((always_inline))
 
 /* A message packs cells of any types side by side, so they may be unaligned. */
@@ -11,8 +13,24 @@
     }                                                                \
     break
 
+/* For rows of a face: aligned stores, no call, and none of memcpy's `rep movsb`, which is slow on lines
+ * that another core holds. The first and last vectors overlap the rest. */
+INLINE void copy_row(char *restrict to, const char *restrict from, Py_ssize_t bytes) {
+    typedef char __attribute__((vector_size(32), aligned(1), may_alias)) Vector;
+#define MOVE(at) *(Vector *)(to + (at)) = *(const Vector *)(from + (at))
+    MOVE(0);
+    for (Py_ssize_t at = 32 - ((intptr_t)to & 31); at + 64 <= bytes; at += 64) {
+        MOVE(at);
+        MOVE(at + 32);
+        __asm__(""); /* or the compiler turns the loop back into memcpy */
+    }
+    MOVE(bytes - 64);
+    MOVE(bytes - 32);
+}
+
 INLINE void apply(Operation operation, char *restrict to, const char *restrict from, Py_ssize_t bytes) {
     switch (operation) {
+    case COPY_ROW: copy_row(to, from, bytes); break;
     case COPY: memcpy(to, from, (size_t)bytes); break;
     case ADD_8: ADD_RUN(uint8_t);
     case ADD_16: ADD_RUN(uint16_t);
@@ -53,7 +71,27 @@ INLINE void sweep(const Box *box, char *to, const char *from, Operation operatio
     }
 SWEEPS(DEFINE)
 
+#ifdef __x86_64__
+#define DEFINE_WIDE(operation)                                                                          \
+    __attribute__((target("avx2"))) static void operation##_wide(const Box *box, char *to, const char *from) { \
+        sweep(box, to, from, operation, box->run, box->has_twin);                                       \
+    }
+DEFINE_WIDE(COPY_ROW)
+DEFINE_WIDE(ADD_FLOAT)
+DEFINE_WIDE(ADD_DOUBLE)
+
+static Sweep *choose_wide_sweep(const Box *box, Operation wanted) {
+    if (box->run < SHORTEST_ROW || !__builtin_cpu_supports("avx2")) return NULL;
+    if (wanted == COPY) return box->run <= LONGEST_ROW ? COPY_ROW_wide : NULL;
+    return wanted == ADD_FLOAT ? ADD_FLOAT_wide : wanted == ADD_DOUBLE ? ADD_DOUBLE_wide : NULL;
+}
+#else
+static Sweep *choose_wide_sweep(const Box *box, Operation wanted) { return NULL; }
+#endif
+
 Sweep *choose_sweep(const Box *box, Operation wanted) {
+    Sweep *wide = choose_wide_sweep(box, wanted);
+    if (wide) return wide;
 #define CHOOSE(operation, bytes) \
     if (wanted == operation && (bytes == 0 || bytes == box->run)) return operation##_##bytes;
     SWEEPS(CHOOSE)
