@@ -71,7 +71,12 @@ class Assignment:
         self.label = Label(operation, f"{source.name} into {target.name}", stream, self.arguments)
 
     def bind(self) -> Prequest:
-        return bind_staged(self.plan, self.nodes._context, self.source.memory, self.target.memory, self.label)
+        target, source = self.target, self.source
+        one_array = target.memory is source.memory and target.side.layout is source.side.layout
+        apart = one_array and target.side.selection.is_apart_from(source.side.selection)
+        return bind_staged(
+            self.plan, self.nodes._context, source.memory, target.memory, self.label, disjoint=apart
+        )
 
 
 def parties(operation: str, target: object, source: object) -> Nodes:

@@ -5,8 +5,9 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..geometry.arguments import is_sequence, subscripts
+from ..geometry.arguments import is_sequence
 from ..geometry.grid import Grid, Ranks, as_ranks
+from ..geometry.selection import subscripts
 from ..runtime.context import Context, context_of, duplicate
 from ..transfer.hosts import connect
 

@@ -15,12 +15,19 @@ Copy = tuple[NDArray[Any], NDArray[Any]]
 
 
 def bind_staged(
-    plan: Plan, context: Context, source: NDArray[Any], target: NDArray[Any], label: Label, add: bool = False
+    plan: Plan,
+    context: Context,
+    source: NDArray[Any],
+    target: NDArray[Any],
+    label: Label,
+    add: bool = False,
+    disjoint: bool = False,
 ) -> Prequest:
     """`bind` for one array on each side, whose dtypes may differ. Local.
 
     Cells travel in the target's dtype, and one that fills many travels once.
     """
+    disjoint = disjoint or not np.may_share_memory(source, target)
     sources, targets = [source], [target]
     before: list[Copy] = []
     after: list[Copy] = []
@@ -45,13 +52,16 @@ def bind_staged(
         after.append((_view(target, move.target), targets[-1]))
         return move._replace(target=_all_of(len(targets) - 1, once.loops))
 
+    copies = plan.copies
+    if disjoint and not add and source.dtype != target.dtype:
+        before += [(_view(target, move.target), _view(source, move.source)) for move in copies]
+        copies = ()
     staged = Plan(
         sends=tuple(map(sent, plan.sends)),
         receives=tuple(map(received, plan.receives)),
-        copies=tuple(move._replace(source=read(move.source)) for move in plan.copies),
+        copies=tuple(move._replace(source=read(move.source)) for move in copies),
     )
-    disjoint = bool(before) or not np.may_share_memory(source, target)
-    exchange = bind(staged, context, sources, targets, label, add, disjoint)
+    exchange = bind(staged, context, sources, targets, label, add, disjoint or source.dtype != target.dtype)
     return StagedExchange(exchange, before, after) if before or after else exchange
 
 

@@ -62,18 +62,3 @@ def position(name: str, value: Any, size: int) -> int:
     if not -size <= index < size:
         raise IndexError(f"{name} {index} is out of range for an extent of {size}")
     return index % size
-
-
-def subscripts(key: Any, shape: tuple[int, ...]) -> tuple[int | range, ...]:
-    """The index or range that a NumPy key of integers, slices and `...` selects along each axis."""
-    entries = list(key) if isinstance(key, tuple) else [key]
-    dots = [k for k, entry in enumerate(entries) if entry is Ellipsis]
-    missing = len(shape) - len(entries) + len(dots)
-    if missing < 0 or len(dots) > 1:
-        raise IndexError(f"too many indices in {key!r} for the shape {shape}")
-    at = dots[0] if dots else len(entries)
-    entries[at : at + 1] = [slice(None)] * missing
-    return tuple(
-        range(size)[entry] if isinstance(entry, slice) else position("index", entry, size)
-        for entry, size in zip(entries, shape, strict=True)
-    )

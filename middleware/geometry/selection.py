@@ -39,12 +39,29 @@ class Selection(NamedTuple):
                 axes.append(axis)
         return type(self)(tuple(indices), tuple(axes))
 
+    def is_apart_from(self, other: Self) -> bool:
+        """Whether, along some axis, all indices of one lie before those of the other."""
+        return any(
+            not (ours and theirs)
+            or max(_ends(ours)) < min(_ends(theirs))
+            or max(_ends(theirs)) < min(_ends(ours))
+            for ours, theirs in zip(self.indices, other.indices, strict=True)
+        )
+
     def __str__(self) -> str:
         entries = [
             _spell(chosen) if axis in self.axes else str(chosen.start)
             for axis, chosen in enumerate(self.indices)
         ]
         return f"[{', '.join(entries)}]"
+
+
+def subscripts(key: object, shape: tuple[int, ...]) -> tuple[int | range, ...]:
+    """The index or range that a key without new axes selects along each axis."""
+    indices, axes = Selection.whole(shape).narrowed(key)
+    if None in axes:
+        raise TypeError(f"index {key!r} adds an axis with None; use integers, slices and ...")
+    return tuple(chosen if axis in axes else chosen.start for axis, chosen in enumerate(indices))
 
 
 def as_slice(indices: range) -> slice:
@@ -99,12 +116,16 @@ def _choose(indices: range, entry: Any, axis: int) -> range:
         index = None
     if index is None:
         raise TypeError(
-            f"index {entry!r} for axis {axis} is not supported; use integers, slices, ... and None "
-            "(index lists and masks work on .local or on a gathered array)"
+            f"index {entry!r} for axis {axis} is not supported; use integers, slices and ... "
+            "(index lists and masks work only on ndarrays, such as an array's .local)"
         )
     if not -len(indices) <= index < len(indices):
         raise IndexError(f"index {index} is out of bounds for axis {axis} with size {len(indices)}")
     return range(indices[index], indices[index] + 1)
+
+
+def _ends(indices: range) -> tuple[int, int]:
+    return indices[0], indices[-1]
 
 
 def _spell(indices: range) -> str:

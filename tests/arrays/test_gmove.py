@@ -114,15 +114,15 @@ def test_a_large_transposition_repeats_with_new_values():
             assert_holds(columns, whole + turn)
 
 
-def test_one_cell_that_fills_an_array_travels_once():
-    u, cell = mw.zeros(10**6), holding([2.0])
-    tracemalloc.start()
-    with mw.gmove_init(u, cell[0]) as request:
+def test_fills_casts_and_copies_within_a_rank_need_no_buffer():
+    u, ints = mw.zeros((12, 10**5)), mw.zeros((12, 10**5), "i4")
+    for target, source in (ints, holding([2])[0]), (u, ints), (u[:, :50_000], u[:, 50_000:]):
+        tracemalloc.start()
+        mw.gmove(target, source)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        request.Start()
-        request.Wait()
-    assert peak < 10**5 and (u.local == 2).all()
+        assert peak < 3 * 10**5
+    assert (u.local == 2).all()
 
 
 def test_moves_of_different_arrays_may_start_in_any_order():
@@ -140,6 +140,15 @@ def test_the_same_move_may_be_in_flight_twice():
         mw.gmove(target, source, async_id)
     mw.wait_async(2, 1)
     assert_holds(target, np.arange(9.0))
+
+
+def test_a_casting_move_that_is_freed_in_flight_still_finishes():
+    target, source = holding(np.zeros((3, 8)), ["*", "cyclic"]), holding(np.arange(8))
+    with mw.gmove_init(target, source) as request:
+        request.Start()
+    while not (target.local == target.indices()[1]).all():
+        mw.test_async(0)
+    assert_holds(target, [np.arange(8)] * 3)
 
 
 def test_arrays_on_different_communicators():

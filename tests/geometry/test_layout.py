@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from middleware.geometry.arguments import subscripts
 from middleware.geometry.distributions import Block, Cyclic, GBlock
 from middleware.geometry.grid import Grid
 from middleware.geometry.layout import Layout
+from middleware.geometry.selection import subscripts
 from support.layouts import random_case
 
 
@@ -118,7 +118,7 @@ def test_the_default_grid_leaves_the_first_axis_only_when_that_is_too_short():
         (ValueError, "one per axis", lambda: Layout.distribute(8, None, Grid.of(4)).with_shadow((1, 2))),
         (ValueError, "does not fit", lambda: Layout.distribute(8, None, Grid.of(4)).aligned(6, offset=3)),
         (ValueError, "twice", lambda: Layout.distribute(8, None, Grid.of(4)).aligned((2, 2), (0, 0))),
-        (IndexError, "out of range", lambda: subscripts((0, 4), (2, 4))),
+        (IndexError, "out of bounds", lambda: subscripts((0, 4), (2, 4))),
         (IndexError, "too many", lambda: subscripts((0, 0, 0), (2, 4))),
     ],
 )
