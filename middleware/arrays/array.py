@@ -14,10 +14,13 @@ from ..geometry.selection import Selection
 from ..kernels.replay import Action, Replayer, replayed
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
+from ..runtime.window import Window
+from .checkpoints import Path, load, save
 from .creation import create, template_of_blocks
 from .gathering import gather, scatter
 from .halo import REDUCE_SHADOW, REFLECT, bind_halos
 from .nodes import Nodes
+from .onesided import expose
 from .queries import Distributed
 from .schedules import Schedules, checked_options, compare_calls
 from .sections import ArraySection, Subscriptable
@@ -46,6 +49,7 @@ class Array(Distributed, Subscriptable, Replayer):
         self._halo = create(self._template, shadow, data, dtype, order)
         self._layout, self._nodes = self._halo.layout, self._halo.nodes
         self._schedules = Schedules(self._halo)
+        self._window: Window | None = None
         coords = self._coords
         cuts = [axis.owned_slice(axis.coord(coords)) if coords else slice(0) for axis in self._layout.axes]
         self._local = None if None in cuts else self.padded[tuple(cuts)]
@@ -169,6 +173,21 @@ class Array(Distributed, Subscriptable, Replayer):
         Collective over the nodes.
         """
         scatter(self, whole, root)
+
+    def save(self, path: Path) -> None:
+        """Write a `.npy` file, which replaces `path` only once it is whole. Collective over the nodes."""
+        save(self._halo, path)
+
+    def load(self, path: Path) -> None:
+        """Set the owned cells from a `.npy` file of this shape and dtype. Collective over the nodes."""
+        load(self._halo, path)
+
+    def expose(self) -> None:
+        """Let tasks reach this array with `gmove(..., mode="in")` or "out", while its owners make no call.
+
+        It takes an MPI window for as long as the array lives. Collective over the executing nodes.
+        """
+        expose(self)
 
     def _as_section(self) -> ArraySection:
         return ArraySection(self, Selection.whole(self.shape))

@@ -64,7 +64,7 @@ class Assignment:
         self.nodes, self.target, self.source = nodes, target, source
         # Only an array's own nodes know its memory order.
         arrays = [each for each in (target, source) if each.order]
-        fortran = all(each.order == "F" and each.side.layout.grid.size == nodes.size for each in arrays)
+        fortran = all(each.order == "F" and each.side.layout.grid.covers(nodes._grid) for each in arrays)
         self.plan = _plan(target.side, source.side, nodes._context.rank, "F" if arrays and fortran else "C")
         self.arguments = {"target": str(target), "source": str(source), "dtype": target.memory.dtype}
         stream = tuple(each.identity for each in arrays)

@@ -11,6 +11,7 @@ from ..runtime.request import Prequest
 from ..runtime.settings import settings
 from .assignment import Assignment, assignment_of, parties
 from .async_checks import ArgumentCheck
+from .onesided import bind_one_sided
 from .sections import ArraySection, Subscriptable
 from .tasks import require_members
 
@@ -28,7 +29,7 @@ Schedules = dict[tuple[Selection, Selection], Prequest]
 _schedules: "WeakKeyDictionary[Array, WeakKeyDictionary[Array, Schedules]]" = WeakKeyDictionary()
 
 
-def gmove(target: Any, source: Any, async_id: int | None = None) -> None:
+def gmove(target: Any, source: Any, async_id: int | None = None, *, mode: str | None = None) -> None:
     """`target[...] = source` as in NumPy, between any distributions and nodes.
 
     A side is an `Array`, a section such as `u[::2, 3]`, or an ndarray that each rank has; the source may
@@ -36,10 +37,14 @@ def gmove(target: Any, source: Any, async_id: int | None = None) -> None:
     and both sides are off limits until `wait_async`.
 
     Collective over the nodes of both sides; with an ndarray as the target, over all executing nodes.
+    With `mode` "in" or "out" it is collective over the executing nodes, and the owners of the source ("in")
+    or the target ("out") may lie outside them, if the array was exposed: see `Array.expose`.
     """
     if async_id is not None:
         async_id = checked_async_id(async_id)
-    if settings().check:
+    if mode is not None:
+        request = bind_one_sided(mode, target, source, async_id)
+    elif settings().check:
         request = _bind_checked(target, source, async_id)
     elif isinstance(target, Subscriptable) and isinstance(source, Subscriptable):
         request = _scheduled(target._as_section(), source._as_section())
@@ -52,11 +57,13 @@ def gmove(target: Any, source: Any, async_id: int | None = None) -> None:
         join_async(async_id, request)
 
 
-def gmove_init(target: Any, source: Any) -> Prequest:
+def gmove_init(target: Any, source: Any, *, mode: str | None = None) -> Prequest:
     """A persistent request that does `gmove(target, source)` at each `Start`, with the values they have then.
 
     Collective over the same nodes as `gmove`, as is each `Start`.
     """
+    if mode is not None:
+        return bind_one_sided(mode, target, source, None)
     return _bind_checked(target, source, None) if settings().check else _bind(target, source)
 
 

@@ -9,6 +9,7 @@ from ..geometry.arguments import is_sequence
 from ..geometry.grid import Grid, Ranks, as_ranks
 from ..geometry.selection import subscripts
 from ..runtime.context import Context, context_of, duplicate
+from ..runtime.signals import Signals
 from ..transfer.hosts import connect
 
 # The nodes of the tasks that this rank is inside, outermost first.
@@ -30,6 +31,7 @@ class Nodes:
         base = MPI.COMM_WORLD if comm is None else comm
         context = context_of(base)
         connect(context)
+        context.service(Signals)
         self._place(base, context, Grid.of(context.size).reshaped(shape))
 
     def _place(self, base: MPI.Comm, context: Context, grid: Grid) -> None:

@@ -35,7 +35,7 @@ def bind_staged(
     def read(section: Section) -> Section:
         if source.dtype == target.dtype:
             return section
-        cells = _view(source, _once(section))
+        cells = view_of(source, _once(section))
         sources.append(np.empty(cells.shape, target.dtype))
         before.append((sources[-1], cells))
         return _all_of(len(sources) - 1, section.loops)
@@ -49,7 +49,7 @@ def bind_staged(
         if once == move.source:
             return move
         targets.append(np.empty((1, *once.shape), target.dtype))
-        after.append((_view(target, move.target), targets[-1]))
+        after.append((view_of(target, move.target), targets[-1]))
         return move._replace(target=_all_of(len(targets) - 1, once.loops))
 
     copies = plan.copies
@@ -70,7 +70,7 @@ def _once(section: Section) -> Section:
     return section._replace(loops=tuple(loop if loop.step else Loop(0, 0, 1) for loop in section.loops))
 
 
-def _view(array: NDArray[Any], section: Section) -> NDArray[Any]:
+def view_of(array: NDArray[Any], section: Section) -> NDArray[Any]:
     """An axis for each loop, after one of length 1 that keeps a single cell an array."""
     first = array[tuple(slice(start, start + 1) for start in section.origin)]
     strides = [loop.step * array.strides[loop.axis] for loop in section.loops]
@@ -78,7 +78,7 @@ def _view(array: NDArray[Any], section: Section) -> NDArray[Any]:
 
 
 def _all_of(slot: int, loops: tuple[Loop, ...]) -> Section:
-    """A staging array shaped like `_view`, walked as `loops` walk the original."""
+    """A staging array shaped like `view_of`, walked as `loops` walk the original."""
     walk = tuple(Loop(k, 1 if loop.step else 0, loop.length) for k, loop in enumerate(loops, 1))
     return Section(slot, (0,) * (len(loops) + 1), walk)
 

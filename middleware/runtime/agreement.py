@@ -1,7 +1,8 @@
 """Makes the ranks of a collective call fail together, instead of one raising and the rest hanging."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any
 
@@ -53,6 +54,18 @@ def agree(
     if largest[0] != -largest[1]:
         raise difference(operation, gather_objects(comm, (MPI.COMM_WORLD.rank, shown), description))
     return int(largest[3])
+
+
+@contextmanager
+def agreeing(comm: MPI.Intracomm, operation: str) -> Iterator[dict[str, object]]:
+    """`agree` on a block of local work: on its error, or on the arguments that it puts in the dict."""
+    arguments: dict[str, object] = {}
+    try:
+        yield arguments
+    except Exception as error:
+        agree(comm, operation, {}, error)
+        raise
+    agree(comm, operation, arguments)
 
 
 def _portable(error: Exception | None) -> Exception | None:

@@ -2,6 +2,7 @@
 
 int init_program(PyObject *), init_mailbox(PyObject *), init_exchange(PyObject *), init_replay(PyObject *);
 int init_lane(PyObject *), init_psend(PyObject *), init_precv(PyObject *);
+int init_atomics(PyObject *);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
@@ -22,6 +23,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_lane,
         init_psend,
         init_precv,
+        init_atomics,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)

@@ -1,0 +1,139 @@
+"""gmove's "in" and "out" modes, where owners outside the executing nodes make no call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..geometry.grid import Grid
+from ..geometry.plan import Move
+from ..runtime.agreement import agree, agreeing, digest
+from ..runtime.async_table import join_async
+from ..runtime.request import Prequest, Request
+from ..runtime.settings import settings
+from ..runtime.signals import Signals
+from ..runtime.window import Window
+from ..runtime.window_pool import sync_windows
+from .assignment import Assignment, Operand, assignment_of
+from .async_checks import ArgumentCheck
+from .nodes import Nodes
+from .sections import Subscriptable
+from .staging import bind_staged, view_of
+from .tasks import executing, require_members
+
+if TYPE_CHECKING:
+    from .array import Array
+
+
+def expose(array: "Array") -> None:
+    require_members("expose", array.nodes)
+    nodes, subject = executing(array.nodes), array._halo.subject
+    window = array._window
+    known = window is not None and window.ranks == nodes._grid.ranks
+    if agree(nodes._private_comm(), "expose", {"array": subject}, vote=not known):
+        array._window = Window(nodes._context, nodes._grid.ranks, f"exposed {subject}").expose(array.padded)
+
+
+def _parties(mode: str, target: object, source: object) -> Nodes:
+    """The executing nodes, on the communicator of the side that may lie outside them."""
+    if mode not in ("in", "out"):
+        raise ValueError(f"mode={mode!r}: pass 'in', 'out' or None")
+    arrays = [each._as_section()._array for each in (target, source) if isinstance(each, Subscriptable)]
+    nodes = executing(arrays[-1 if mode == "in" else 0].nodes) if arrays else Nodes()
+    require_members("gmove", nodes)
+    return nodes
+
+
+def bind_one_sided(mode: str, target: object, source: object, async_id: int | None) -> Prequest:
+    nodes, check = _parties(mode, target, source), settings().check
+    comparing: AbstractContextManager[dict[str, object]] = nullcontext({})
+    if check and async_id is None:
+        comparing = agreeing(nodes._private_comm(), "gmove")
+    with comparing as shown:
+        assignment = assignment_of("gmove", nodes, target, source)
+        shown.update(assignment.arguments, mode=mode)
+        window = _window_for(mode, assignment, source if mode == "in" else target)
+    if check and async_id is not None:
+        join_async(async_id, ArgumentCheck(nodes, assignment.label, shown))
+    return OneSidedMove(assignment, window)
+
+
+def _window_for(mode: str, assignment: Assignment, outside: object) -> Window | None:
+    """The window of the side that may lie outside the executing nodes, if it does."""
+    nodes, getting = assignment.nodes, mode == "in"
+    near, far = (assignment.target, assignment.source) if getting else (assignment.source, assignment.target)
+    if not nodes._grid.covers(_owners(near)):
+        raise ValueError(
+            f"gmove with mode={mode!r} needs the owners of its {'target' if getting else 'source'}, {near}, "
+            f"but only {nodes} are executing; use a task that has them all, or the other mode"
+        )
+    window = None
+    if isinstance(outside, Subscriptable) and not nodes._grid.covers(_owners(far)):
+        window = outside._as_section()._array._window
+        if window is None or not Grid((len(window.ranks),), window.ranks).covers(nodes._grid):
+            raise ValueError(
+                f"gmove with mode={mode!r} reaches {far} outside {nodes}, where it is not exposed to them; "
+                "call its expose() before the task, on its own nodes and on these"
+            )
+    return window
+
+
+def _owners(operand: Operand) -> Grid:
+    return operand.side.layout.owners(operand.side.selection.indices)
+
+
+class OneSidedMove(Prequest):
+    """The executor moves what stays among the executing nodes, and a window the rest. A barrier ends it."""
+
+    def __init__(self, assignment: Assignment, window: Window | None) -> None:
+        plan, nodes = assignment.plan, assignment.nodes
+        self._assignment, self._window = assignment, window
+        self._gets = [move for move in plan.receives if move.peer not in nodes._grid.ranks]
+        self._puts = [move for move in plan.sends if move.peer not in nodes._grid.ranks]
+
+        def inside(moves: tuple[Move, ...]) -> tuple[Move, ...]:
+            return tuple(move for move in moves if move.peer in nodes._grid.ranks)
+
+        near = replace(plan, sends=inside(plan.sends), receives=inside(plan.receives))
+        source, target = assignment.source.memory, assignment.target.memory
+        self._exchange = bind_staged(near, nodes._context, source, target, assignment.label)
+        self._pending: list[Request] = []
+        self._open(persistent=True, driven=True)
+
+    def _begin(self) -> None:
+        # Every source cell here is read before any target cell is written, as overlapping sides need.
+        nodes, window = self._assignment.nodes, self._window
+        source, target = self._assignment.source.memory, self._assignment.target.memory
+        sync_windows()
+        self._pending = [self._exchange]
+        if window is not None:
+            self._pending += [window.put(m.peer, m.target, view_of(source, m.source)) for m in self._puts]
+            self._pending += [window.get(m.peer, m.source, view_of(target, m.target)) for m in self._gets]
+        self._exchange.Start()
+        key = nodes._grid.ranks, self._assignment.label.stream
+        self._steps = self._conditions(digest((key, nodes._context.next_serial(key))))
+        self._condition: Callable[[], object] | None = next(self._steps)
+
+    def _conditions(self, tag: int) -> Iterator[Callable[[], object]]:
+        while self._pending:
+            yield self._pending[0]._settle
+            self._pending.pop(0)._consume(None)
+        sync_windows()
+        nodes = self._assignment.nodes
+        yield from nodes._context.service(Signals).barrier(nodes._grid.ranks, tag)
+
+    def _poll(self) -> bool:
+        while self._condition and self._condition():
+            self._condition = next(self._steps, None)
+        return self._condition is None
+
+    def _release(self) -> None:
+        if self._exchange:
+            self._exchange.Free()
+
+    def _describe(self) -> str:
+        label = self._assignment.label
+        meeting = (
+            f"{label.operation} of {label.subject} waiting for all of {self._assignment.nodes} to finish"
+        )
+        return str(self._pending[0]) if self._pending else meeting

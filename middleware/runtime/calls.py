@@ -1,0 +1,27 @@
+"""A request for several nonblocking MPI calls at once."""
+
+from collections.abc import Callable
+
+from mpi4py import MPI
+
+from .request import Request
+
+
+class NativeCalls(Request):
+    """Calls that are under way, with what to do at the wait. The `str` of `subject` says what they await."""
+
+    def __init__(
+        self, natives: list[MPI.Request], subject: object, finish: Callable[[], object] = lambda: None
+    ) -> None:
+        self._natives, self._subject, self._at_wait = natives, subject, finish
+        self._open(persistent=False, driven=False)
+        self._start()
+
+    def _poll(self) -> bool:
+        return MPI.Request.Testall(self._natives)
+
+    def _finish(self) -> None:
+        self._at_wait()
+
+    def _describe(self) -> str:
+        return str(self._subject)

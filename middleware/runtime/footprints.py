@@ -1,0 +1,88 @@
+"""Where a section lies in another rank's memory, in the plainest form that MPI can be told."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from ..geometry.plan import Section
+from .broadcast import MOST_PER_CALL
+
+Loops = list[tuple[int, int]]
+
+
+class Place(NamedTuple):
+    """An array in its window: the offset of its first cell, and its strides."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+
+class Footprint:
+    """The cells of a section, each once and by rising address, with a buffer that holds them in that order.
+
+    `cells` is a view of the buffer that broadcasts to the section's shape.
+    """
+
+    def __init__(self, place: Place, section: Section, dtype: np.dtype[Any]) -> None:
+        strides = [loop.step and loop.step * place.strides[loop.axis] for loop in section.loops]
+        loops = [
+            (length if stride else 1, stride) for length, stride in zip(section.shape, strides, strict=True)
+        ]
+        first = place.offset + sum(
+            i * stride for i, stride in zip(section.origin, place.strides, strict=True)
+        )
+        self.offset = first + sum(min(0, (length - 1) * stride) for length, stride in loops)
+        order = sorted(range(len(loops)), key=lambda k: -abs(strides[k]))
+        self._buffer = np.empty([loops[k][0] for k in order], dtype)
+        turned: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in strides), ...)
+        self.cells: NDArray[Any] = self._buffer.transpose(np.argsort(order))[turned]
+        self._loops = [(loops[k][0], abs(strides[k])) for k in order if loops[k][0] > 1]
+
+    def pieces(self) -> Iterator[tuple[NDArray[np.uint8], tuple[int, int, MPI.Datatype]]]:
+        """The origin and target arguments of each MPI call. A target lasts until the next is asked for."""
+        raw, done = self._buffer.reshape(-1).view(np.uint8), 0
+        for offset, loops in _cut(self.offset, _merged([*self._loops, (self._buffer.itemsize, 1)])):
+            nbytes = prod(length for length, _ in loops)
+            with _described(loops) as (count, datatype):
+                yield raw[done : done + nbytes], (offset, count, datatype)
+            done += nbytes
+
+
+def _merged(loops: Loops) -> Loops:
+    """The same bytes, with the longest run as the last loop."""
+    *outer, (run, _) = loops
+    while outer and outer[-1][1] == run:
+        run *= outer.pop()[0]
+    return [*outer, (run, 1)]
+
+
+def _cut(offset: int, loops: Loops) -> Iterator[tuple[int, Loops]]:
+    (length, stride), *inner = loops
+    each = prod(length for length, _ in inner)
+    most = MOST_PER_CALL // each
+    for start in range(0, length, most or 1):
+        if most:
+            yield offset + start * stride, [(min(most, length - start), stride), *inner]
+        else:
+            yield from _cut(offset + start * stride, inner)
+
+
+@contextmanager
+def _described(loops: Loops) -> Iterator[tuple[int, MPI.Datatype]]:
+    *outer, (run, _) = loops
+    if not outer:
+        yield run, MPI.BYTE
+        return
+    datatype = MPI.BYTE.Create_contiguous(run)
+    for length, stride in reversed(outer):
+        inner, datatype = datatype, datatype.Create_hvector(length, 1, stride)
+        inner.Free()
+    try:
+        yield 1, datatype.Commit()
+    finally:
+        datatype.Free()
