@@ -20,6 +20,9 @@ typedef struct {
     LegState state;
     Expectation expectation;
     Receipt older, newer;
+    bool in_lockstep, packed; /* `packed` ahead of sending, into `slot` of `parcel` if by mailbox */
+    Parcel *parcel;
+    int64_t slot;
 } Leg;
 
 typedef struct {
@@ -29,6 +32,7 @@ typedef struct {
     Py_buffer staging;           /* their buffer */
     uint64_t stream, signature;
     bool in_order; /* unpack at the wait, in the order of the peers, so that sums repeat bit for bit */
+    bool in_lockstep; /* `at_start` and some sends read the source together */
     Py_ssize_t sends, count;
     Leg *legs; /* the sends, then the receives */
 } Exchange;
@@ -108,12 +112,16 @@ static int attach_message(Leg *leg, PyObject *message) {
     return 0;
 }
 
+static PyObject *still_to_pack(const Leg *leg) { return leg->packed ? NULL : leg->program; }
+
 static void post_to_mailbox(Exchange *self, Leg *leg) {
     Note note = {.stream = self->stream, .signature = signature_of(self, leg), .bytes = (uint64_t)leg->bytes};
-    Parcel *parcel = mailbox_take(MAILBOX(self), (size_t)leg->bytes, &note.slot);
+    Parcel *parcel = leg->parcel ? leg->parcel : mailbox_take(MAILBOX(self), (size_t)leg->bytes, &leg->slot);
     if (!parcel) return fail(self, leg);
+    leg->parcel = NULL;
+    note.slot = leg->slot;
     if (note.slot >= 0)
-        run_program(leg->program, mailbox_address(MAILBOX(self), note.slot), leg->bytes);
+        run_program(still_to_pack(leg), mailbox_address(MAILBOX(self), note.slot), leg->bytes);
     else {
         PyObject *tag = PyObject_CallMethod((PyObject *)self, "_spill", "inO", leg->neighbour, leg->bytes, leg->program);
         if (tag) note.slot = -1 - PyLong_AsLongLong(tag);
@@ -134,7 +142,7 @@ static void send_leg(Exchange *self, Leg *leg) {
     if (leg->neighbour >= 0) return post_to_mailbox(self, leg);
     const uint64_t signature = signature_of(self, leg);
     memcpy(trailer_of(leg), &signature, sizeof signature);
-    if (run_program(leg->program, leg->buffer.buf, leg->buffer.len) < 0 || start_message(leg) < 0)
+    if (run_program(still_to_pack(leg), leg->buffer.buf, leg->buffer.len) < 0 || start_message(leg) < 0)
         fail(self, leg);
 }
 
@@ -145,13 +153,39 @@ static void expect_leg(Exchange *self, Leg *leg) {
     if (start_message(leg) < 0) fail(self, leg);
 }
 
+/* Where a send's cells go, or NULL if that is for `post_to_mailbox` to settle. */
+static char *reserve_room(Exchange *self, Leg *leg) {
+    if (leg->neighbour < 0) return leg->buffer.buf;
+    leg->parcel = mailbox_take(MAILBOX(self), (size_t)leg->bytes, &leg->slot);
+    if (!leg->parcel) PyErr_Clear();
+    return leg->parcel && leg->slot >= 0 ? mailbox_address(MAILBOX(self), leg->slot) : NULL;
+}
+
+static Py_ssize_t room_of(const Leg *leg) { return leg->neighbour < 0 ? leg->buffer.len : leg->bytes; }
+
+/* Packs the sends that suit it, and says whether `at_start` was run with them. */
+static bool pack_in_lockstep(Exchange *self) {
+    Job *jobs = PyMem_Calloc((size_t)self->sends + 1, sizeof *jobs), *job = jobs;
+    EACH_SEND(leg, self) {
+        char *room = jobs && leg->in_lockstep ? reserve_room(self, leg) : NULL;
+        if ((leg->packed = room != NULL)) *job++ = (Job){boxes_of(leg->program, room_of(leg)), room};
+    }
+    if (!jobs) return false;
+    const bool with_local = suits_lockstep(self->at_start, self->staging.len);
+    if (with_local) *job++ = (Job){boxes_of(self->at_start, self->staging.len), self->staging.buf};
+    run_in_lockstep(jobs, job - jobs);
+    PyMem_Free(jobs);
+    return with_local;
+}
+
 static int exchange_begin(Request *request) {
     Exchange *self = (Exchange *)request;
     EACH_RECEIVE(leg, self) expect_leg(self, leg);
+    PyObject *local = self->in_lockstep && pack_in_lockstep(self) ? NULL : self->at_start;
     /* Other hosts first: their messages take longest. */
     EACH_SEND(leg, self) if (leg->neighbour < 0) send_leg(self, leg);
     EACH_SEND(leg, self) if (leg->neighbour >= 0) send_leg(self, leg);
-    if (run_program(self->at_start, self->staging.buf, self->staging.len) < 0) fail(self, NULL);
+    if (run_program(local, self->staging.buf, self->staging.len) < 0) fail(self, NULL);
     if (self->mailbox) mailbox_reclaim(MAILBOX(self));
     return 0;
 }
@@ -286,6 +320,9 @@ static PyObject *bind(Exchange *self, PyObject *args, PyObject *keywords) {
         const Py_ssize_t k = self->count++;
         if (bind_leg(self, &self->legs[k], PyTuple_GetItem(legs, k)) < 0) return NULL;
     }
+    Py_ssize_t suited = suits_lockstep(at_start, self->staging.len);
+    EACH_SEND(leg, self) suited += leg->in_lockstep = suits_lockstep(leg->program, room_of(leg));
+    self->in_lockstep = suited > 1;
     Py_RETURN_NONE;
 }
 

@@ -160,9 +160,11 @@ static int add_move(Program *self, PyObject *move) {
     box.to = to.address;
     box.from = from.address;
     simplify(&box, &to, &from);
-    box.sweep = choose_sweep(&box, operation);
+    box.sweep = operation == COPY ? choose_streaming_sweep(&box, bytes) : NULL;
+    const bool streams = box.sweep != NULL;
+    if (!streams) box.sweep = choose_sweep(&box, operation);
     if (self->moved_bytes < FEWEST_BYTES_WITHOUT_GIL) self->moved_bytes += Py_MIN(bytes, FEWEST_BYTES_WITHOUT_GIL);
-    if (bytes && !adopt_as_twin(self, &box)) self->boxes[self->box_count++] = box;
+    if (bytes && (streams || !adopt_as_twin(self, &box))) self->boxes[self->box_count++] = box;
     return 0;
 }
 
@@ -200,8 +202,16 @@ int run_program(PyObject *program, char *buffer, Py_ssize_t size) {
     }
     PyThreadState *thread = self->moved_bytes >= FEWEST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
     for (Py_ssize_t k = 0; k < self->box_count; k++) run_box(&self->boxes[k], buffer);
-    if (thread) PyEval_RestoreThread(thread);
+    if (!thread) return 0;
+    finish_streaming();
+    PyEval_RestoreThread(thread);
     return 0;
+}
+
+Boxes boxes_of(PyObject *program, Py_ssize_t size) {
+    const Program *self = (Program *)program;
+    if (!program || Py_TYPE(program) != ProgramType || size < self->buffer_bytes) return (Boxes){NULL, NULL};
+    return (Boxes){self->boxes, self->boxes + self->box_count};
 }
 
 static PyObject *program_call(PyObject *self, PyObject *args, PyObject *keywords) {

@@ -28,5 +28,21 @@ typedef enum { COPY, COPY_ROW, ADD_8, ADD_16, ADD_32, ADD_64, ADD_FLOAT, ADD_DOU
 Sweep *choose_sweep(const Box *, Operation);
 void run_box(const Box *, char *buffer);
 
+/* streams.c: a sweep for a copy of `bytes` in all, or NULL. Other cores see its stores after `finish_streaming`. */
+Sweep *choose_streaming_sweep(const Box *, Py_ssize_t bytes);
+void finish_streaming(void);
+
+/* lockstep.c */
+typedef struct {
+    const Box *first, *end;
+} Boxes;
+typedef struct {
+    Boxes boxes;
+    char *buffer;
+} Job;
+bool suits_lockstep(PyObject *program, Py_ssize_t size);
+void run_in_lockstep(const Job *, Py_ssize_t count);
+
 /* program.c: `program` is a Program, or any callable that takes the buffer as a memoryview. */
 int run_program(PyObject *program, char *buffer, Py_ssize_t size);
+Boxes boxes_of(PyObject *program, Py_ssize_t size); /* none, unless it is a Program whose buffer fits in `size` */
