@@ -54,7 +54,7 @@ def bind_staged(
 
     copies = plan.copies
     if disjoint and not add and source.dtype != target.dtype:
-        before += [(_view(target, move.target), _view(source, move.source)) for move in copies]
+        before += [(view_of(target, move.target), view_of(source, move.source)) for move in copies]
         copies = ()
     staged = Plan(
         sends=tuple(map(sent, plan.sends)),
