@@ -10,11 +10,16 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "Array",
+    "Attach_buffer",
     "Block",
     "Coarray",
     "Comm",
     "Cyclic",
+    "Detach_buffer",
+    "Flush_buffer",
     "GBlock",
+    "Grequest",
+    "Iflush_buffer",
     "Nodes",
     "Prequest",
     "Request",
@@ -23,6 +28,7 @@ __all__ = [
     "bcast",
     "gmove",
     "gmove_init",
+    "join_async",
     "post",
     "reduction",
     "reflect_init",
@@ -33,6 +39,7 @@ __all__ = [
     "test_async",
     "wait",
     "wait_async",
+    "when_all",
     "zeros",
 ]
 

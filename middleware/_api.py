@@ -20,8 +20,15 @@ from .arrays.template import Template as Template
 from .geometry.distributions import Block as Block
 from .geometry.distributions import Cyclic as Cyclic
 from .geometry.distributions import GBlock as GBlock
+from .p2p.buffered import Attach_buffer as Attach_buffer
+from .p2p.buffered import Detach_buffer as Detach_buffer
+from .p2p.buffered import Flush_buffer as Flush_buffer
+from .p2p.buffered import Iflush_buffer as Iflush_buffer
 from .p2p.comm import Comm as Comm
+from .runtime.async_table import join_async as join_async
 from .runtime.async_table import test_async as test_async
 from .runtime.async_table import wait_async as wait_async
+from .runtime.generalized import Grequest as Grequest
+from .runtime.parent import when_all as when_all
 from .runtime.request import Prequest as Prequest
 from .runtime.request import Request as Request

@@ -23,3 +23,15 @@ def mpiexec():
         return run_python(ranks, [str(argument) for argument in arguments], env, timeout, cwd)
 
     return run
+
+
+@pytest.fixture
+def comm():
+    """A wrapped communicator of all ranks, which no message of another test can reach."""
+    from mpi4py import MPI
+
+    import middleware as mw
+
+    made = mw.Comm(MPI.COMM_WORLD.Dup())
+    yield made
+    made.free()

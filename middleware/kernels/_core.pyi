@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
 class Request:
@@ -12,6 +12,10 @@ class Request:
     @property
     def _error(self) -> Exception | None:
         """What `_consume` will raise."""
+    @property
+    def _start_serial(self) -> int:
+        """Differs from round to round, and grows with the time of the start."""
+    def __bool__(self) -> bool: ...
     def Wait(self, status: Any = None) -> Literal[True]:
         """Wait until the operation is complete. Local."""
     def Test(self, status: Any = None) -> bool:
@@ -23,6 +27,8 @@ class Request:
     def _start(self) -> None: ...
     def _settle(self) -> bool:
         """Poll this request alone, and say whether a wait would return now. Ends nothing."""
+    def _advance(self) -> bool:
+        """Like `_settle`, but leaves `_finish` for later."""
     def _consume(self, status: Any, /) -> None:
         """End the round of a settled request, fill `status` unless it is None, and raise its error."""
     def _listen(self, listener: Callable[[Self], object], /) -> None:
@@ -86,9 +92,31 @@ def give_way() -> None:
     """After a test that found nothing: advance MPI, yield the core and the GIL, and handle signals."""
 
 def in_flight() -> list[Any]: ...
-def configure(
-    poke: Callable[[], object], stalled: Callable[[Any, float], object], status_type: type, /
-) -> None: ...
+def long_waits() -> list[Any]:
+    """The subjects of the waits under way, in all threads."""
+
+def checked_requests(requests: Iterable[Any], /) -> list[Any]: ...
+def start_all(requests: Iterable[Any], /) -> None: ...
+def wait_all(
+    name: object, requests: Iterable[Any], statuses: list[Any] | None, peek: bool, /
+) -> list[Any] | None:
+    """Wait until all are over or one has failed. Ours are finished in order.
+
+    None if all were consumed without error, which `peek` prevents. Otherwise, for each request:
+    None if it was consumed, the error that consuming it raised, or the request itself.
+    """
+
+def catch_signal(number: int, /) -> None:
+    """Count the signal for `await_signal`, and pass it on to the handler that it had."""
+
+def await_signal() -> bool:
+    """Block until the signal comes. False if it never can."""
+
+def keep_forever(value: object, /) -> None: ...
+def configure(poke: Callable[[], object], stalled: Callable[[Any, float], object], /) -> None: ...
+def introduce(status_type: type, request_type: type, test: object, get_status: object, /) -> None:
+    """Name mpi4py's classes and methods."""
+
 def close() -> None:
     """Refuse every later use of a request: MPI is about to end."""
 

@@ -1,5 +1,7 @@
 """mpi4py's buffer specifications, taken apart and checked against the memory that they name."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from operator import index
 from typing import Any
@@ -8,6 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 LARGEST_COUNT = 2**31 - 1  # of an MPI without the large-count calls
+_DLPACK_CPU = 1
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Buffer:
     memory: Any  # an MPI.buffer, or MPI.BOTTOM
     count: int
     datatype: MPI.Datatype
+    on_host: bool = False
+    """The processor is known to be able to read `memory`."""
 
     @property
     def spec(self) -> Any:
@@ -39,7 +44,19 @@ class Buffer:
         block = self.datatype.Create_contiguous(LARGEST_COUNT)
         whole = MPI.Datatype.Create_struct([blocks, rest], [0, blocks * block.extent], [block, self.datatype])
         block.Free()
-        return Buffer(self.memory, 1, whole.Commit())
+        return replace(self, count=1, datatype=whole.Commit())
+
+    @contextmanager
+    def portable(self) -> Iterator[Any]:
+        """`spec`, with a count that every MPI takes. A request that is made from it may outlive it."""
+        if self.count <= LARGEST_COUNT:
+            yield self.spec
+            return
+        own = self.with_own_datatype()
+        try:
+            yield own.spec
+        finally:
+            own.datatype.Free()
 
 
 def parse_buffer(spec: Any, writable: bool, parts: int = 1, name: str = "buf") -> Buffer:
@@ -61,7 +78,7 @@ def parse_buffer(spec: Any, writable: bool, parts: int = 1, name: str = "buf") -
     if data is MPI.BOTTOM:
         return Buffer(data, count, datatype)
     _check_reach(data, memory, offset, count, datatype, name)
-    return Buffer(memory[offset:] if offset else memory, count, datatype)
+    return Buffer(memory[offset:] if offset else memory, count, datatype, _is_on_host(data))
 
 
 def _split(spec: Any, name: str) -> tuple[Any, Any, Any, Any]:
@@ -92,6 +109,12 @@ def _memory_of(data: Any, writable: bool, name: str) -> MPI.buffer:
     except (BufferError, ValueError) as error:
         wanted = "writable, contiguous" if writable else "contiguous"
         raise ValueError(f"{name}: {error}; pass a {wanted} array, or one with a derived datatype") from None
+
+
+def _is_on_host(data: Any) -> bool:
+    if hasattr(data, "__dlpack_device__"):
+        return bool(data.__dlpack_device__()[0] == _DLPACK_CPU)
+    return not hasattr(data, "__cuda_array_interface__") and not isinstance(data, MPI.buffer)
 
 
 def _named_datatype(datatype: Any, name: str) -> MPI.Datatype:

@@ -6,13 +6,20 @@ from typing import Any, Self
 
 from mpi4py import MPI
 
-from ..runtime.context import Context, context_of
+from ..runtime.context import context_of, ready_duplicates
 from ..runtime.lifetime import require_mpi
+from ..runtime.parent import Parent
+from ..runtime.request import Request
+from .envelope import describe_place
 from .messaging import Messaging
+from .neighbours import mend_all_to_alls
+from .nonblocking import track_neighbourhoods
 from .partitioned.calls import precv_init, psend_init
 from .partitioned.office import Office
 from .partitioned.receive import Receive
 from .partitioned.send import Send
+
+DUPLICATES_PER_CONNECT = 2  # the context's, and the one for partitioned traffic
 
 
 def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
@@ -49,16 +56,23 @@ class Comm(Messaging):
         return super().__new__(cls, comm)
 
     def __init__(self, comm: MPI.Comm | None = None) -> None:
+        self._wrapped = comm
         self._connect()
 
     def _connect(self) -> None:
         """All the set-up that is collective, so that every `*_init` call can be local."""
         if self:
+            self._place = describe_place(self)
             context_of(self).service(Office)
 
-    @property
-    def _context(self) -> Context:
-        return context_of(self)
+    def Idup(self, info: MPI.Info | None = None) -> tuple[Self, Request]:  # type: ignore[override]
+        """As mpi4py's; the duplicate is wrapped once the request is complete. Collective over the members."""
+        made, request = super().Idup(info)
+        return made, Duplication(MPI.Intracomm(self), made, request)
+
+    def Idup_with_info(self, info: MPI.Info) -> tuple[Self, Request]:  # type: ignore[override]
+        """The same as `Idup(info)`. Collective over the members."""
+        return self.Idup(info)
 
     def Psend_init(  # type: ignore[override]
         self, buf: Any, partitions: int, dest: int, tag: int = 0, info: MPI.Info = MPI.INFO_NULL
@@ -98,6 +112,32 @@ class Comm(Messaging):
     Shrink = _wrapping_result(MPI.Intracomm.Shrink)
 
 
+class Duplication(Parent):
+    """An `Idup`, with those that let the new communicator be connected without waiting for any rank."""
+
+    def __init__(self, original: MPI.Intracomm, made: Comm, request: MPI.Request) -> None:
+        self._made, self._size = made, original.size
+        self._ready, requests = map(
+            list, zip(*(original.Idup() for _ in range(DUPLICATES_PER_CONNECT)), strict=True)
+        )
+        super().__init__([request, *requests])
+
+    def _finish(self) -> None:
+        super()._finish()
+        self._value = None
+        token = ready_duplicates.set(self._ready)
+        try:
+            self._made._connect()
+        finally:
+            ready_duplicates.reset(token)
+
+    def _cancel(self) -> None:
+        Request._cancel(self)
+
+    def _describe(self) -> str:
+        return f"Idup waiting for all of its {self._size} ranks"
+
+
 # mpi4py's class comes first, as it decides the memory layout. `Comm` still precedes `MPI.Intracomm`.
 class Cartcomm(MPI.Cartcomm, Comm):
     """A wrapped communicator with a Cartesian topology."""
@@ -114,3 +154,7 @@ class Distgraphcomm(MPI.Distgraphcomm, Comm):
 
 
 _TOPOLOGIES: dict[int, Any] = {MPI.CART: Cartcomm, MPI.GRAPH: Graphcomm, MPI.DIST_GRAPH: Distgraphcomm}
+
+mend_all_to_alls(Cartcomm)
+for _kind in _TOPOLOGIES.values():
+    track_neighbourhoods(_kind)

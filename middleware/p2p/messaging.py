@@ -1,7 +1,127 @@
 """The point-to-point calls in which a wrapped communicator differs from mpi4py's."""
 
+from typing import Any
+
 from mpi4py import MPI
+
+from ..runtime.context import Context, context_of
+from ..runtime.lifetime import on_drop, require_mpi
+from ..runtime.request import Prequest, Request
+from ..runtime.tracked import Tracked, overwrite_handle
+from .buffered import BufferedSend, Pool, bsend
+from .envelope import checked_message
+from .nonblocking import track_requests
+from .persistent import recv_init, send_init
+
+
+class Lease:
+    """Lets requests that make a new send at each start outlive the `Free` of their communicator."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm = MPI.Intracomm(comm)
 
 
 class Messaging(MPI.Intracomm):
     """The part of `Comm` that sends and receives."""
+
+    _place = ""
+    _lease: Lease | None = None
+    _wrapped: MPI.Comm | None = None
+
+    @property
+    def _context(self) -> Context:
+        return context_of(self)
+
+    @property
+    def _pool(self) -> Pool:
+        return self._context.service(Pool)
+
+    def _lend(self) -> Lease:
+        self._lease = self._lease or Lease(self)
+        return self._lease
+
+    def Free(self) -> None:
+        """Free the communicator, which also makes the one it wraps null. Collective over it."""
+        require_mpi("Free")
+        if self._lease is None or not self or self in (MPI.COMM_WORLD, MPI.COMM_SELF):
+            super().Free()
+        else:
+            on_drop(self._lease, self._lease.comm.Free)  # it waits for no other rank, in any MPI
+            self._lease = None
+            overwrite_handle(self, MPI.COMM_NULL)
+        if self._wrapped is not None:
+            overwrite_handle(self._wrapped, MPI.COMM_NULL)
+
+    def free(self) -> None:
+        """Call `Free`, unless the communicator is null or predefined. Collective over it."""
+        if self and not MPI.Is_finalized() and self not in (MPI.COMM_WORLD, MPI.COMM_SELF):
+            self.Free()
+
+    def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
+        """A persistent send, complete when `buf` may be written again. Local."""
+        return send_init(MPI.Comm.Send_init, self, buf, dest, tag)
+
+    def Ssend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
+        """A persistent send that is incomplete until its receive has started. Local."""
+        return send_init(MPI.Comm.Ssend_init, self, buf, dest, tag)
+
+    def Rsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
+        """A persistent send whose receive must be posted before each `Start`. Local."""
+        return send_init(MPI.Comm.Rsend_init, self, buf, dest, tag)
+
+    def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
+        """A persistent send that copies `buf` at each `Start`, and needs no receiver to complete. Local."""
+        return BufferedSend(self, *checked_message(self, buf, dest, tag, receive=False))
+
+    def Recv_init(  # type: ignore[override]
+        self, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG
+    ) -> Prequest:
+        """A persistent receive. Local."""
+        return recv_init(self, buf, source, tag)
+
+    def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
+        """Send a copy of `buf`, which takes room in the attached buffer until it has left. Local."""
+        bsend(self, self._pool, *checked_message(self, buf, dest, tag, receive=False), self._place)
+
+    def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
+        """`Bsend` for an object. Local."""
+        self.Bsend(MPI.pickle.dumps(obj), dest, tag)
+
+    def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> MPI.Request:
+        """`Bsend`, with a request that is complete already. Local."""
+        self.Bsend(buf, dest, tag)
+        return _complete_request()
+
+    def ibsend(self, obj: Any, dest: int, tag: int = 0) -> MPI.Request:
+        """`Ibsend` for an object. Local."""
+        return self.Ibsend(MPI.pickle.dumps(obj), dest, tag)
+
+    def Attach_buffer(self, buf: Any) -> None:
+        """Give this communicator's buffered sends room of their own. Local.
+
+        `buf` is a writable buffer, whose size is the limit, or `MPI.BUFFER_AUTOMATIC` for no limit.
+        """
+        self._pool.attach(buf)
+
+    def Detach_buffer(self) -> Any:
+        """Wait until this communicator's buffer is empty, and return it; None if there is none. Local."""
+        return self._pool.detach()
+
+    def Flush_buffer(self) -> None:
+        """Wait until the messages now in this communicator's buffer have left it. Local."""
+        self._pool.flush()
+
+    def Iflush_buffer(self) -> Request:  # type: ignore[override]
+        """`Flush_buffer` as a request. Local."""
+        return self._pool.iflush()
+
+
+def _complete_request() -> Tracked:
+    native = MPI.Grequest.Start()
+    native.Complete()
+    request = Tracked(native)
+    request._call = str, "Ibsend"
+    return request
+
+
+track_requests(Messaging)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -18,6 +19,9 @@ T = TypeVar("T")
 
 # Freeing a communicator is collective, so a finalizer only queues it.
 _unused_comms: list[MPI.Comm] = []
+
+ready_duplicates: ContextVar[list[MPI.Intracomm]] = ContextVar("ready_duplicates")
+"""`duplicate` takes these first. `Idup` makes them ahead, since its completion is not collective."""
 
 
 class Context:
@@ -76,9 +80,11 @@ class Context:
 
 def duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
     """`comm.Dup()` in our wait loop, with errors raised as exceptions. Collective over `comm`."""
-    plain = MPI.Intracomm(comm)
-    copy, request = plain.Idup()
-    wait_native(request, f"first use of a communicator waiting for all of its {comm.size} ranks")
+    if ready := ready_duplicates.get(None):
+        copy = ready.pop()
+    else:
+        copy, request = MPI.Intracomm(comm).Idup()
+        wait_native(request, f"first use of a communicator waiting for all of its {comm.size} ranks")
     copy.Set_errhandler(MPI.ERRORS_RETURN)
     return copy
 

@@ -1,16 +1,24 @@
 """Says what a rank is waiting for: on a timeout, on a signal, and at exit."""
 
+import _thread
+import gc
+import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
 from mpi4py import MPI
 
 from ..kernels import _core
 from .settings import settings
 
-_MOST_LISTED = 20
+_MOST_LISTED, _MOST_IN_A_LINE, _FRAMES_SHOWN = 20, 4, 6
+
+_world_rank = -1
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -19,45 +27,96 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(map(str, ordered[:_MOST_LISTED]))}{more}"
 
 
-def check_stalled_wait(subject: object, seconds: float) -> None:
-    """Called a few times a second by a wait that does not end.
+def describe(subject: Any) -> str:
+    """One line for the subject of a wait.
 
-    `subject` is a request, or any object whose `str` says what is awaited.
+    That is a request, a pair of a call's name and its requests, or any object whose `str` says it.
     """
+    if isinstance(subject, tuple):
+        name, entries = subject
+        awaited = _awaited(entries)
+        shown = [describe(request) for request in awaited[:_MOST_IN_A_LINE]]
+        more = f"; and {len(awaited) - len(shown)} more" if len(awaited) > len(shown) else ""
+        return f"{name}: {'; '.join(shown)}{more}" if shown else str(name)
+    if isinstance(subject, MPI.Request) and not hasattr(subject, "_describe"):
+        return "a request of an unwrapped communicator or of another MPI object"
+    return str(subject)
+
+
+def _awaited(entries: list[Any]) -> list[Any]:
+    moving = set(map(id, _core.in_flight()))
+    return [entry for entry in entries if id(entry) in moving or (isinstance(entry, MPI.Request) and entry)]
+
+
+def check_stalled_wait(subject: Any, seconds: float) -> None:
+    """Called many times a second by a wait that does not end."""
     for request in _core.in_flight():
         request._check_stall(seconds)
     timeout = settings().timeout
-    if timeout is not None and seconds > timeout:
-        others = [request for request in _core.in_flight() if request is not subject]
-        raise TimeoutError(
-            f"{subject}: timed out on rank {MPI.COMM_WORLD.rank} (MIDDLEWARE_TIMEOUT={timeout:g})\n"
-            + _list_requests("also pending", others)
-        )
+    if timeout is None or seconds <= timeout:
+        return
+    awaited = [subject]
+    if isinstance(subject, tuple):
+        for entry in subject[1]:
+            if isinstance(entry, _core.Request):
+                entry._advance()  # so that those which are over go unnamed
+        awaited = _awaited(subject[1])[:_MOST_IN_A_LINE]
+    named = set(map(id, awaited))
+    raise TimeoutError(
+        f"{describe(subject)}: timed out on rank {_world_rank} (MIDDLEWARE_TIMEOUT={timeout:g})\n"
+        + _list_requests("also pending", [request for request in _pending() if id(request) not in named])
+    )
 
 
-def _list_requests(heading: str, requests: list[object]) -> str:
-    lines = [f"{heading}: {len(requests) or 'nothing'}", *map(str, requests[:_MOST_LISTED])]
+def _unwaited() -> list[Any]:
+    """Started requests that nobody has ended. Searching the heap spares every start the cost of a list."""
+    found = [each for each in gc.get_objects() if issubclass(type(each), _core.Request | MPI.Request)]
+    return [request for request in found if getattr(request, "_is_active", False)]
+
+
+def _pending() -> list[Any]:
+    natives = [request for request in _unwaited() if isinstance(request, MPI.Request)]
+    return sorted(_core.in_flight(), key=lambda request: request._start_serial) + natives
+
+
+def _list_requests(heading: str, requests: list[Any]) -> str:
+    lines = [f"{heading}: {len(requests) or 'nothing'}", *map(describe, requests[:_MOST_LISTED])]
     if len(requests) > _MOST_LISTED:
         lines.append(f"and {len(requests) - _MOST_LISTED} more")
     return "\n  ".join(lines)
 
 
-def _print_in_flight(heading: str) -> None:
-    sys.stderr.write(
-        _list_requests(f"middleware: rank {MPI.COMM_WORLD.rank}: {heading}", _core.in_flight()) + "\n"
-    )
-    sys.stderr.flush()
+def _print(text: str) -> None:
+    """In one write, so that ranks do not interleave, and past a lock that a stuck thread may hold."""
+    with suppress(OSError):
+        os.write(2, f"middleware: rank {_world_rank}: {text}\n".encode(errors="replace"))
 
 
 def report_left_active() -> None:
-    if settings().check and _core.in_flight():
-        _print_in_flight("requests left active at exit")
+    if settings().check and (left := _unwaited()):
+        _print(_list_requests("requests left active at exit", left))
+
+
+def _report_state() -> None:
+    lines = [_list_requests("pending", _pending())]
+    lines += [f"in a wait: {describe(subject)}" for subject in _core.long_waits()]
+    if frame := sys._current_frames().get(threading.main_thread().ident or 0):
+        lines.append("main thread, most recent call last:")
+        lines.append("".join(traceback.format_stack(frame, _FRAMES_SHOWN)).rstrip())
+    _print("\n".join(lines))
+
+
+def _answer_signals() -> None:
+    while _core.await_signal():
+        try:
+            _report_state()
+        except Exception as error:  # the other threads run on, and change what is being described
+            _print(f"could not list what is pending ({error!r}); send the signal again")
 
 
 def install() -> None:
-    """List what is pending on SIGUSR1, unless the program has its own use for that signal."""
-    if (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
-    ):
-        signal.signal(signal.SIGUSR1, lambda *_: _print_in_flight("pending"))
+    """Answer SIGUSR1 from a thread of our own. A handler that it has already, as in MPICH, still runs."""
+    global _world_rank
+    _world_rank = MPI.COMM_WORLD.rank
+    _core.catch_signal(signal.SIGUSR1)
+    _thread.start_new_thread(_answer_signals, ())

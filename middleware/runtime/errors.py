@@ -24,3 +24,21 @@ class Error(MPI.Exception):
 
     def Get_error_string(self) -> str:
         return str(self)
+
+
+class ArgumentError(Error, ValueError):
+    """A bad value for which a program written for mpi4py expects an `MPI.Exception`."""
+
+
+class CallbackError(Error):
+    """The user's code failed inside a request. Its exception is the `__cause__`."""
+
+
+def error_class_of(error: BaseException) -> int:
+    return error.Get_error_class() if isinstance(error, MPI.Exception) else MPI.ERR_OTHER
+
+
+def callback_error(name: str, cause: BaseException) -> CallbackError:
+    error = CallbackError(error_class_of(cause), f"{name} raised {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error

@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +17,13 @@ from . import diagnosis
 from .errors import Error
 from .settings import settings
 
+SECONDS_BEFORE_ABORT = 2.0
+
 _cleanups: dict[int, Callable[[], object]] = {}
 _cleanup_numbers = count()
 _farewells: list[Callable[[], object]] = []
 _started = False
+_starting = threading.RLock()
 
 
 def require_mpi(action: str) -> None:
@@ -29,7 +33,9 @@ def require_mpi(action: str) -> None:
     if not _started:
         if not MPI.Is_initialized():
             raise Error(MPI.ERR_OTHER, f"{action} before MPI has started: call MPI.Init_thread() first")
-        _start()
+        with _starting:
+            if not _started:
+                _start()
 
 
 def on_drop(owner: object, cleanup: Callable[[], object]) -> Callable[[], object]:
@@ -60,13 +66,11 @@ def _start() -> None:
     _started = True
     silent = MPI.COMM_SELF.Dup()
     _cleanups[next(_cleanup_numbers)] = silent.Free
-    _core.configure(silent.Iprobe, diagnosis.check_stalled_wait, MPI.Status)
+    _core.configure(silent.Iprobe, diagnosis.check_stalled_wait)
     # MPI deletes this attribute first thing in an explicit Finalize; mpi4py's own comes too late for Python.
     keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: _shut_down())
     MPI.COMM_SELF.Set_attr(keyval, True)
     atexit.register(_exit, keyval)
-    if MPI.COMM_WORLD.size > 1:
-        sys.excepthook = partial(_abort_job_at_exit, sys.excepthook)
     diagnosis.install()
 
 
@@ -78,10 +82,24 @@ def _abort_job_at_exit(
 ) -> None:
     """After an uncaught exception, `Finalize` would wait forever for ranks that wait for this one."""
     report(kind, error, trace)
-    if not hasattr(sys, "ps1") and not sys.flags.interactive:
-        set_abort_status(error)
-        _farewells.clear()
-        _cleanups.clear()
+    interactive = hasattr(sys, "ps1") or sys.flags.interactive
+    if interactive or not MPI.Is_initialized() or MPI.Is_finalized() or MPI.COMM_WORLD.size == 1:
+        return
+    set_abort_status(error)
+    _farewells.clear()
+    _cleanups.clear()
+    if any(thread is not threading.main_thread() and not thread.daemon for thread in threading.enumerate()):
+        # Python joins these before it exits, and they too may be waiting for other ranks.
+        timer = threading.Timer(SECONDS_BEFORE_ABORT, _abort_now)
+        timer.daemon = True
+        timer.start()
+
+
+def _abort_now() -> None:
+    try:
+        sys.stdout.flush()
+    finally:
+        MPI.COMM_WORLD.Abort(1)
 
 
 def _exit(keyval: int) -> None:
@@ -98,7 +116,12 @@ def _shut_down() -> None:
         while _farewells:
             _farewells.pop()()
         diagnosis.report_left_active()
+        for request in _core.in_flight():
+            request._abandon()
     finally:
         _core.close()
         while _cleanups:
             _cleanups.popitem()[1]()
+
+
+sys.excepthook = partial(_abort_job_at_exit, sys.excepthook)

@@ -1,23 +1,107 @@
 """The request classes that every operation of ours derives from."""
 
-from collections.abc import Iterable
-from typing import NoReturn, Self
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
+from typing import Any, NoReturn, Self
 
 from mpi4py import MPI
 
 from ..kernels import _core
-from .errors import Error
+from .attempts import IDLE, PENDING, Mode, attempt
+from .awaiting import until_complete
+from .errors import Error, callback_error
 from .lifetime import require_mpi
+from .list_calls import ListCalls
+from .statuses import check_status, clear_status
 
 
-class Request(_core.Request):
+class Request(_core.Request, ListCalls):
     """An operation in flight, with the methods of `MPI.Request`. All are local.
 
     It is no subclass of `MPI.Request`, whose list calls would take it for complete.
     """
 
-    # The compiled state machine calls these hooks. An Exception from any but `_begin` ends the round
-    # and is raised by the wait; one from `_begin` leaves the request inactive.
+    def __init__(self, *arguments: object) -> None:
+        if arguments and type(self) in (Request, Prequest):
+            raise TypeError(
+                f"{type(self).__name__}() makes a null request and takes no argument: "
+                "pass a native request to the list calls as it is, or wrap it with when_all([request])"
+            )
+
+    def Get_status(self, status: MPI.Status | None = None) -> bool:
+        """Answer as `Test` does, but leave the request active. Local."""
+        require_mpi("Get_status")
+        check_status(status)
+        _core.progress()
+        outcome = attempt(self, status, Mode.PEEK)
+        if outcome is PENDING:
+            _core.give_way()
+        elif outcome is IDLE and status is not None:
+            clear_status(status)
+        return outcome is not PENDING
+
+    def Cancel(self) -> None:
+        """Ask to cancel the current round. Still wait for it: its status tells the result. Local."""
+        require_mpi("Cancel")
+        if self._is_null:
+            self._refuse("Cancel")
+        if not self._is_active:
+            raise Error(MPI.ERR_REQUEST, "Cancel on an inactive request: only a started one can be cancelled")
+        self._cancel()
+
+    def wait(self, status: MPI.Status | None = None) -> Any:
+        """As `Wait`, and return the request's object, if it has one. Local."""
+        active = self._is_active
+        self.Wait(status)
+        return self._value if active else None
+
+    def test(self, status: MPI.Status | None = None) -> tuple[bool, Any]:
+        """As `Test`, and also return the request's object, or None. Local."""
+        active = self._is_active
+        over = self.Test(status)
+        return over, self._value if active and over else None
+
+    def get_status(self, status: MPI.Status | None = None) -> bool:
+        """The same as `Get_status`. Local."""
+        return self.Get_status(status)
+
+    def cancel(self) -> None:
+        """The same as `Cancel`. Local."""
+        self.Cancel()
+
+    def free(self) -> None:
+        """Call `Free`, unless the request is null or MPI has ended. Local."""
+        if self and not _core.is_closed():
+            self.Free()
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Call `callback(request)` once, when this round is complete; if inactive, the next. Local.
+
+        It runs inside some test or wait of ours, or at once if the request is complete or null.
+        """
+        if not callable(callback):
+            raise TypeError(f"callback={callback!r}: pass a function that takes the request")
+        require_mpi("add_done_callback")
+        if self:
+            self._listen(partial(_call_back, callback))
+        else:
+            _call_back(callback, self)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return until_complete(self).__await__()
+
+    def __str__(self) -> str:
+        return self._describe()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Request | MPI.Request):
+            return NotImplemented
+        return other is self or (not self and not other)
+
+    __hash__ = object.__hash__
+
+    # The state machine calls these hooks. An Exception from one between `_poll` and `_release` ends the
+    # round and is raised by the wait; one from `_begin` leaves the request inactive.
 
     def _begin(self) -> None:
         """Start a round, without waiting for any other rank."""
@@ -30,24 +114,47 @@ class Request(_core.Request):
         """Work that must wait until this very request is tested or waited for."""
 
     def _report(self, status: MPI.Status | None) -> None:
-        """Describe the finished operation. Only a request that is not persistent is given None."""
+        """Describe the finished operation; `Get_status` may ask many times.
+
+        Only a request that is not persistent is given None.
+        """
         if status is not None:
-            self._report_nothing(status)
+            clear_status(status)
+
+    _consumed: Any = None
+    """A subclass may define `_consumed(self, status)`, which runs once whichever call ends a round.
+
+    The status is filled in even if the caller passed none, and `_error` is what the call will raise.
+    """
 
     def _release(self) -> None:
         """Let go of buffers and handles: the request has become null, and its operation is over."""
 
+    _value: Any = None
+    """What `wait` returns. Set it no later than in `_finish`."""
+
+    def _cancel(self) -> None:
+        raise Error(MPI.ERR_REQUEST, f"Cancel on a request that cannot be cancelled ({self}): Wait for it")
+
     def _check_stall(self, seconds: float) -> None:
         """Some wait has lasted `seconds` with this request in flight: raise if it is known to be doomed."""
 
+    def _abandon(self) -> None:
+        """MPI is about to end with this request in flight."""
+
     def _describe(self) -> str:
-        """The operation and whom it awaits, such as "reflect of ... waiting for rank 1"."""
+        """The operation and whom it awaits, such as "reflect of ... waiting for rank 1".
+
+        Any thread may ask, so it must not call MPI.
+        """
         return "request"
 
+    def _parts(self) -> Iterable["Request"]:
+        """The requests that a wait for this one comes to."""
+        return (self,)
+
     def _report_nothing(self, status: MPI.Status) -> None:
-        status.source, status.tag, status.error = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.SUCCESS
-        status.Set_elements(MPI.BYTE, 0)
-        status.Set_cancelled(False)
+        clear_status(status)
 
     def _refuse(self, action: str) -> NoReturn:
         require_mpi(action)
@@ -55,18 +162,12 @@ class Request(_core.Request):
             raise Error(MPI.ERR_REQUEST, f"{action} on a request that is null or freed: make a new one")
         raise Error(MPI.ERR_REQUEST, f"{action} on an active request ({self}): Wait for it first")
 
-    def __str__(self) -> str:
-        return self._describe()
 
-    def __bool__(self) -> bool:
-        return not self._is_null
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Request | MPI.Request):
-            return NotImplemented
-        return other is self or (not self and not other)
-
-    __hash__ = object.__hash__
+def _call_back(callback: Callable[[Any], object], request: Request) -> None:
+    try:
+        callback(request)
+    except Exception as error:
+        raise callback_error("a completion callback", error) from error
 
 
 class Prequest(Request):
@@ -74,14 +175,37 @@ class Prequest(Request):
 
     Start = _core.Request._start
 
-    @classmethod
-    def Startall(cls, requests: Iterable["Prequest | MPI.Prequest"]) -> None:
-        for request in requests:
-            request.Start()
+    @staticmethod
+    def Startall(requests: Iterable["Prequest | MPI.Prequest"]) -> None:
+        """Start our requests and mpi4py's, in the order of the list. Local."""
+        if _core.is_closed():
+            require_mpi("Startall")
+        _core.start_all(requests)
+
+    def Pready(self, partition: int) -> None:
+        """Mark a partition of a started partitioned send as ready. Local."""
+        _refuse_partitions("Pready", "Psend_init")
+
+    def Pready_range(self, partition_low: int, partition_high: int) -> None:
+        """`Pready` for a range of partitions, both ends included. Local."""
+        _refuse_partitions("Pready_range", "Psend_init")
+
+    def Pready_list(self, partitions: Sequence[int]) -> None:
+        """`Pready` for each of `partitions`. Local."""
+        _refuse_partitions("Pready_list", "Psend_init")
+
+    def Parrived(self, partition: int) -> bool:
+        """Whether a partition of a partitioned receive may be read. True for a null request. Local."""
+        if self:
+            _refuse_partitions("Parrived", "Precv_init")
+        return True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self:
-            self.Free()
+        self.free()
+
+
+def _refuse_partitions(action: str, maker: str) -> NoReturn:
+    raise Error(MPI.ERR_REQUEST, f"{action} needs a request from {maker}")

@@ -1,5 +1,7 @@
 """Waits for one of MPI's own requests in our loop, so that all else advances and timeouts apply."""
 
+from functools import partial
+
 from mpi4py import MPI
 
 from ..kernels import _core
@@ -9,9 +11,9 @@ from .request import Request
 class NativeOperation(_core.Native, Request):
     """A request of ours for a nonblocking MPI call that is under way."""
 
-    def __init__(self, native: MPI.Request, description: str) -> None:
-        self._description = description
-        self._attach(None, native.Test, None)
+    def __init__(self, native: MPI.Request, description: str, buffers: object = None) -> None:
+        self._description, self._buffers = description, buffers
+        self._attach(None, partial(MPI.Request.Test, native), None)
         self._open(persistent=False, driven=False)
         self._start()
 
@@ -19,5 +21,6 @@ class NativeOperation(_core.Native, Request):
         return self._description
 
 
-def wait_native(native: MPI.Request, description: str) -> None:
-    NativeOperation(native, description).Wait()
+def wait_native(native: MPI.Request, description: str, buffers: object = None) -> None:
+    """`buffers` live until the operation ends, even if the wait does not: mpi4py's reductions keep none."""
+    NativeOperation(native, description, buffers).Wait()

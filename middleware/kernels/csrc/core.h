@@ -31,6 +31,8 @@ struct Request {
     bool driven; /* moves only when we poll it, unlike a request that MPI advances */
     bool freed;  /* by the user; an active round still runs to its end */
     bool busy;   /* a call into its ops is under way, perhaps without the GIL */
+    bool observed; /* its class has a `_consumed` hook */
+    uint64_t start_serial; /* tells its rounds apart */
     PyObject *error, *listeners;
     RequestList *list;
     Request *previous, *next;
@@ -40,6 +42,7 @@ typedef struct {
     PyObject *poke;    /* advances MPI */
     PyObject *stalled; /* (subject, seconds): may end a long wait by raising */
     PyObject *status_type;
+    PyObject *native_type, *native_test, *native_peek; /* MPI.Request, and its Test and Get_status */
     bool closed;
     bool called_mpi; /* since the last idle step, which then need not poke */
 } Engine;
@@ -59,6 +62,8 @@ int request_consume(Request *, PyObject *status);
 int request_wait(Request *, PyObject *status);
 int keep_first_error(PyObject **kept);
 int call_hook(Request *, const char *name, PyObject *argument);
+int truth_of(PyObject *result);
+void report_unawaited_error(Request *);
 int call_for_truth(PyObject *callable, PyObject *argument);
 
 /* progress.c */
@@ -72,6 +77,7 @@ int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject
 /* Each adds its part to the module. */
 PyTypeObject *add_type(PyObject *module, PyType_Spec *, PyTypeObject *base);
 int init_request(PyObject *module), init_progress(PyObject *module), init_native(PyObject *module);
+int init_lists(PyObject *module), init_signal(PyObject *module);
 
 #define METHOD(function) (PyCFunction)(void (*)(void))(function)
 #define COLLECTABLE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC)

@@ -16,6 +16,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_request,
         init_progress,
         init_native,
+        init_lists,
+        init_signal,
         init_program,
         init_mailbox,
         init_exchange,

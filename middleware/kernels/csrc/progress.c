@@ -4,7 +4,7 @@
 #include <sched.h>
 #include <time.h>
 
-enum { SPINS_BEFORE_YIELD = 128, QUICK_PASSES_PER_NAP = 12, FEWEST_STARTS_PER_REAP = 64 };
+enum { SPINS_BEFORE_YIELD = 128, QUICK_PASSES_PER_NAP = 12 };
 static const double SECONDS_BEFORE_NAPS = 0.01, SECONDS_BETWEEN_CHECKS = 0.05, LONGEST_IDLE_POLL = 3e-6;
 static const struct timespec NAP = {.tv_nsec = 50000};
 
@@ -12,6 +12,9 @@ Engine engine;
 
 /* Both lists own their requests, so a request dropped in flight keeps its buffers. */
 static RequestList driven, held;
+
+static PyObject *long_waits; /* the subjects of the waits that have stopped spinning, in all threads */
+static unsigned ways_given;
 
 static void detach(Request *request) {
     RequestList *list = request->list;
@@ -22,7 +25,7 @@ static void detach(Request *request) {
 }
 
 void enlist(Request *request, bool is_driven) {
-    RequestList *list = is_driven || request->freed ? &driven : &held;
+    RequestList *list = is_driven ? &driven : &held;
     if (request->list)
         detach(request);
     else
@@ -46,24 +49,26 @@ static int advance_each(RequestList *list, bool only_dropped, PyObject *except) 
     for (Py_ssize_t left = list->length; left > 0 && list->head; left--) {
         Request *request = list->head;
         if (list->length > 1) enlist(request, list == &driven);
-        if ((PyObject *)request == except || (only_dropped && Py_REFCNT((PyObject *)request) > 1)) continue;
+        const bool dropped = Py_REFCNT((PyObject *)request) == 1;
+        if ((PyObject *)request == except || (only_dropped && !dropped && !request->freed)) continue;
         Py_INCREF((PyObject *)request);
         const int result = request_advance(request);
+        if (dropped && result == 0 && request->error) report_unawaited_error(request);
         Py_DECREF((PyObject *)request);
         if (result < 0) return -1;
     }
     return 0;
 }
 
-int progress(void) { return advance_each(&driven, false, NULL); }
-
 /* MPI advances held requests by itself; now and then we let go of those nobody can wait for. */
 int reap_dropped(void) {
-    static Py_ssize_t starts_left;
-    if (--starts_left > 0) return 0;
-    starts_left = held.length + FEWEST_STARTS_PER_REAP;
+    static Py_ssize_t calls;
+    if (!held.length || ++calls < held.length) return 0;
+    calls = 0;
     return advance_each(&held, true, NULL);
 }
+
+int progress(void) { return reap_dropped() < 0 ? -1 : advance_each(&driven, false, NULL); }
 
 static int poke_mpi(void) {
     const bool needless = engine.called_mpi || !engine.poke || engine.closed;
@@ -82,7 +87,10 @@ static int rest(bool nap) {
 }
 
 /* After a test that found nothing: the caller is probably polling. */
-int give_way(void) { return poke_mpi() < 0 ? -1 : rest(false); }
+int give_way(void) {
+    ways_given++;
+    return poke_mpi() < 0 ? -1 : rest(false);
+}
 
 static double now(void) {
     struct timespec time;
@@ -93,6 +101,7 @@ static double now(void) {
 typedef struct {
     double began, next_check, pass_began, shortest_pass;
     int spins, quick_passes;
+    unsigned ways_given; /* a condition that gives way is slow, so spinning on it would put off the timeout */
 } Patience;
 
 /* MPI does not say whether a poll moved data, but such a poll is slow, and a nap would throttle it. */
@@ -109,7 +118,7 @@ static bool may_nap(Patience *patience, double time) {
 }
 
 static int idle(Patience *patience, PyObject *subject) {
-    if (patience->spins < SPINS_BEFORE_YIELD) {
+    if (patience->spins < SPINS_BEFORE_YIELD && patience->ways_given == ways_given) {
         patience->spins += 1 + (int)(driven.length / 2);
 #if defined(__x86_64__)
         if (!engine.called_mpi) __builtin_ia32_pause();
@@ -118,7 +127,10 @@ static int idle(Patience *patience, PyObject *subject) {
     }
     if (poke_mpi() < 0) return -1;
     const double time = now();
-    if (!patience->began) patience->began = patience->next_check = time;
+    if (!patience->began) {
+        if (PyList_Append(long_waits, subject) < 0) return -1;
+        patience->began = patience->next_check = time;
+    }
     if (time > patience->next_check + SECONDS_BETWEEN_CHECKS && engine.stalled) {
         patience->next_check = time;
         if (discard(PyObject_CallFunction(engine.stalled, "Od", subject, time - patience->began)) < 0) return -1;
@@ -128,15 +140,22 @@ static int idle(Patience *patience, PyObject *subject) {
     return 0;
 }
 
+static void forget_long_wait(PyObject *subject) {
+    Py_ssize_t k = PyList_Size(long_waits) - 1;
+    while (PyList_GetItem(long_waits, k) != subject) k--;
+    PyList_SetSlice(long_waits, k, k + 1, NULL);
+}
+
 /* `is_over` polls its `argument` itself. `subject` is what a timeout names. */
 int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject) {
-    Patience patience = {0};
-    for (;;) {
-        if (advance_each(&driven, false, argument) < 0) return -1;
-        const int over = is_over(argument);
-        if (over) return over;
-        if (idle(&patience, subject) < 0) return -1;
+    Patience patience = {.ways_given = ways_given};
+    int over = reap_dropped();
+    while (!over) {
+        over = advance_each(&driven, false, argument) < 0 ? -1 : is_over(argument);
+        if (!over) over = idle(&patience, subject);
     }
+    if (patience.began) forget_long_wait(subject);
+    return over;
 }
 
 static int call_condition(PyObject *condition) { return call_for_truth(condition, NULL); }
@@ -159,11 +178,28 @@ static PyObject *in_flight(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *configure(PyObject *module, PyObject *args) {
-    PyObject *poke, *stalled, *status_type;
-    if (!PyArg_ParseTuple(args, "OOO!", &poke, &stalled, &PyType_Type, &status_type)) return NULL;
+    PyObject *poke, *stalled;
+    if (!PyArg_UnpackTuple(args, "configure", 2, 2, &poke, &stalled)) return NULL;
     replace(&engine.poke, poke);
     replace(&engine.stalled, stalled);
+    Py_RETURN_NONE;
+}
+
+static PyObject *introduce(PyObject *module, PyObject *args) {
+    PyObject *status_type, *native_type, *test, *peek;
+    if (!PyArg_ParseTuple(args, "O!O!OO", &PyType_Type, &status_type, &PyType_Type, &native_type, &test, &peek))
+        return NULL;
     replace(&engine.status_type, status_type);
+    replace(&engine.native_type, native_type);
+    replace(&engine.native_test, test);
+    replace(&engine.native_peek, peek);
+    Py_RETURN_NONE;
+}
+
+static PyObject *list_long_waits(PyObject *module, PyObject *unused) { return PySequence_List(long_waits); }
+
+static PyObject *keep_forever(PyObject *module, PyObject *object) {
+    Py_INCREF(object);
     Py_RETURN_NONE;
 }
 
@@ -180,6 +216,9 @@ static PyMethodDef functions[] = {
     {"give_way", give_way_function, METH_NOARGS, NULL},
     {"in_flight", in_flight, METH_NOARGS, NULL},
     {"configure", configure, METH_VARARGS, NULL},
+    {"introduce", introduce, METH_VARARGS, NULL},
+    {"long_waits", list_long_waits, METH_NOARGS, NULL},
+    {"keep_forever", keep_forever, METH_O, NULL},
     {"close", close_function, METH_NOARGS, NULL},
     {"is_closed", is_closed, METH_NOARGS, NULL},
     {NULL},
@@ -187,5 +226,7 @@ static PyMethodDef functions[] = {
 
 int init_progress(PyObject *module) {
     engine.status_type = Py_NewRef((PyObject *)Py_TYPE(Py_None));
+    engine.native_type = Py_NewRef((PyObject *)RequestType);
+    if (!(long_waits = PyList_New(0))) return -1;
     return PyModule_AddFunctions(module, functions);
 }

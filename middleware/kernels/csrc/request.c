@@ -11,7 +11,7 @@ static PyObject *call_method(Request *self, const char *name, PyObject *argument
     return result;
 }
 
-static int truth_of(PyObject *result) {
+int truth_of(PyObject *result) {
     if (!result) return -1;
     const int truth = PyObject_IsTrue(result);
     Py_DECREF(result);
@@ -55,7 +55,13 @@ static int raise_kept(Request *self) {
     return -1;
 }
 
+/* For an error that no wait will ever raise. */
+void report_unawaited_error(Request *self) {
+    if (raise_kept(self) < 0) PyErr_WriteUnraisable((PyObject *)self);
+}
+
 int request_start(Request *self) {
+    static uint64_t starts;
     if (self->state != INACTIVE || engine.closed) return refuse(self, "Start");
     self->state = ACTIVE;
     self->busy = true;
@@ -65,6 +71,7 @@ int request_start(Request *self) {
         self->state = INACTIVE;
         return -1;
     }
+    self->start_serial = ++starts;
     enlist(self, self->driven || self->listeners);
     return reap_dropped();
 }
@@ -77,6 +84,7 @@ static int notify(Request *self) {
         if (discard(PyObject_CallFunctionObjArgs(PyList_GetItem(listeners, k), self, NULL)) < 0)
             result = keep_first_error(&self->error);
     Py_DECREF(listeners);
+    if (result == 0 && self->state != COMPLETE) report_unawaited_error(self); /* a listener ended the round */
     return result;
 }
 
@@ -94,7 +102,7 @@ static int finish(Request *self) {
     if (result == 0 && self->listeners) result = notify(self);
     if (result < 0 || !self->freed || self->state != COMPLETE) return result;
     if (release(self) < 0) return -1;
-    if (raise_kept(self) < 0) PyErr_WriteUnraisable((PyObject *)self); /* nobody is left to wait for it */
+    report_unawaited_error(self);
     return 0;
 }
 
@@ -118,15 +126,27 @@ int request_settle(Request *self) {
     return self->freed || (self->state != ACTIVE && self->state != ARRIVED);
 }
 
+static int consume_observed(Request *self, PyObject *status) {
+    PyObject *own = status == Py_None ? PyObject_CallNoArgs(engine.status_type) : Py_NewRef(status);
+    if (!own) return -1;
+    int result = call_hook(self, "_report", own) < 0 ? keep_first_error(&self->error) : 0;
+    if (result == 0 && call_hook(self, "_consumed", own) < 0) result = keep_first_error(&self->error);
+    Py_DECREF(own);
+    return result;
+}
+
+static int report(Request *self, PyObject *status) {
+    if (self->observed) return consume_observed(self, status);
+    if (status == Py_None && self->persistent) return 0;
+    return call_hook(self, "_report", status) < 0 ? keep_first_error(&self->error) : 0;
+}
+
 /* Ends the round of a settled request, as a successful Wait does. `status` may be None. */
 int request_consume(Request *self, PyObject *status) {
     if (self->state != COMPLETE || self->freed)
         return status == Py_None ? 0 : call_hook(self, "_report_nothing", status);
     self->state = self->persistent ? INACTIVE : NULL_REQUEST;
-    if ((status != Py_None || !self->persistent) && call_hook(self, "_report", status) < 0 &&
-        keep_first_error(&self->error) < 0)
-        return -1;
-    if (!self->persistent && release(self) < 0) return -1;
+    if (report(self, status) < 0 || (!self->persistent && release(self) < 0)) return -1;
     return raise_kept(self);
 }
 
@@ -166,8 +186,7 @@ static PyObject *free_method(Request *self, PyObject *unused) {
     if (self->state == NULL_REQUEST || self->freed || engine.closed) return none_or_error(refuse(self, "Free"));
     if (request_settle(self) < 0) return NULL;
     self->freed = true;
-    if (self->state == ACTIVE && self->list) enlist(self, true);
-    if (self->state == ACTIVE || self->state == ARRIVED) Py_RETURN_NONE;
+    if (self->state == ACTIVE || self->state == ARRIVED || self->state == NULL_REQUEST) Py_RETURN_NONE;
     return none_or_error(release(self) < 0 ? -1 : raise_kept(self));
 }
 
@@ -176,6 +195,10 @@ static PyObject *open_method(Request *self, PyObject *args, PyObject *keywords) 
     int persistent, driven;
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "pp", names, &persistent, &driven)) return NULL;
     if (self->state != NULL_REQUEST || self->freed || engine.closed) return none_or_error(refuse(self, "init"));
+    PyObject *hook = PyObject_GetAttrString((PyObject *)self, "_consumed");
+    if (!hook) return NULL;
+    self->observed = hook != Py_None;
+    Py_DECREF(hook);
     self->state = INACTIVE;
     self->persistent = persistent;
     self->driven = driven;
@@ -193,13 +216,17 @@ static PyObject *listen_method(Request *self, PyObject *listener) {
 static PyObject *start_method(Request *self, PyObject *unused) { return none_or_error(request_start(self)); }
 static PyObject *settle_method(Request *self, PyObject *unused) { return bool_or_error(request_settle(self)); }
 
+static PyObject *advance_method(Request *self, PyObject *unused) {
+    return bool_or_error(request_advance(self) < 0 ? -1 : self->freed || self->state != ACTIVE);
+}
+
 static PyObject *consume_method(Request *self, PyObject *status) {
     return none_or_error(request_consume(self, status));
 }
 
-static PyObject *is_null(Request *self, void *unused) {
-    return PyBool_FromLong(self->freed || self->state == NULL_REQUEST);
-}
+static int is_live(Request *self) { return !self->freed && self->state != NULL_REQUEST; }
+static PyObject *is_null(Request *self, void *unused) { return PyBool_FromLong(!is_live(self)); }
+static PyObject *get_serial(Request *self, void *unused) { return PyLong_FromUnsignedLongLong(self->start_serial); }
 
 static PyObject *is_active(Request *self, void *unused) {
     return PyBool_FromLong(!self->freed && self->state >= ACTIVE);
@@ -254,19 +281,23 @@ static PyMethodDef methods[] = {
     {"_start", METHOD(start_method), METH_NOARGS, "_start($self, /)\n--\n\nStart one round. Local."},
     {"_open", METHOD(open_method), METH_VARARGS | METH_KEYWORDS, NULL},
     {"_settle", METHOD(settle_method), METH_NOARGS, NULL},
+    {"_advance", METHOD(advance_method), METH_NOARGS, NULL},
     {"_consume", METHOD(consume_method), METH_O, NULL},
     {"_listen", METHOD(listen_method), METH_O, NULL},
     {NULL},
 };
 
 static PyGetSetDef properties[] = {
-    {"_is_null", (getter)is_null}, {"_is_active", (getter)is_active}, {"_error", (getter)get_error}, {NULL}};
+    {"_is_null", (getter)is_null},   {"_is_active", (getter)is_active},
+    {"_error", (getter)get_error},   {"_start_serial", (getter)get_serial},
+    {NULL},
+};
 
 int init_request(PyObject *module) {
     PyType_Slot slots[] = {{Py_tp_new, new_in_python},   {Py_tp_traverse, request_traverse},
                            {Py_tp_clear, request_clear}, {Py_tp_dealloc, collectable_dealloc},
                            {Py_tp_methods, methods},     {Py_tp_getset, properties},
-                           {0}};
+                           {Py_nb_bool, is_live},        {0}};
     PyType_Spec spec = {"middleware.kernels._core.Request", sizeof(Request), 0, COLLECTABLE, slots};
     return (RequestType = add_type(module, &spec, NULL)) ? 0 : -1;
 }

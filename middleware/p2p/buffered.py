@@ -1,0 +1,168 @@
+"""Buffered mode. A send is a copy that leaves in standard mode; an attached buffer sets how much may wait.
+
+Open MPI lacks most of the standard's buffer calls, and after a send that did not fit, it delivers
+nothing more to that peer.
+"""
+
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ..runtime.diagnosis import describe
+from ..runtime.errors import Error
+from ..runtime.lifetime import on_drop, require_mpi
+from ..runtime.request import Request
+from ..runtime.waiting import NativeOperation
+from .buffers import Buffer, parse_buffer
+from .envelope import describe_message
+from .native_buffer import HOW_TO_ATTACH, native_bsend, on_private_self
+from .persistent import PersistentMessage
+
+
+class Pool:
+    """The place for one attached buffer: a communicator's, or the process's."""
+
+    def __init__(self, *_: object) -> None:
+        self.attached: Any = None
+        self.capacity: float = 0
+        self.used = 0
+        self.copies: dict[Copy, None] = {}
+
+    def attach(self, buf: Any) -> None:
+        require_mpi("Attach_buffer")
+        if self.attached is not None:
+            raise Error(MPI.ERR_BUFFER, "Attach_buffer: a buffer is attached already; Detach_buffer first")
+        if buf is None or buf is MPI.BUFFER_AUTOMATIC:
+            self.attached, self.capacity = MPI.BUFFER_AUTOMATIC, float("inf")
+        else:
+            self.attached, self.capacity = buf, parse_buffer([buf, MPI.BYTE], writable=True).nbytes
+
+    def detach(self) -> Any:
+        self.flush("Detach_buffer")
+        attached, self.attached = self.attached, None
+        return attached
+
+    def flush(self, operation: str = "Flush_buffer") -> None:
+        require_mpi(operation)
+        Flush(self, operation).Wait()
+
+    def iflush(self) -> Request:
+        require_mpi("Iflush_buffer")
+        return Flush(self, "Iflush_buffer")
+
+    def send(self, comm: MPI.Comm, buffer: Buffer, dest: int, tag: int, place: str) -> None:
+        size = buffer.nbytes + MPI.BSEND_OVERHEAD
+        if self.used + size > self.capacity:
+            for copy in list(self.copies):
+                copy._advance()
+        if self.used + size > self.capacity:
+            raise Error(
+                MPI.ERR_BUFFER,
+                f"a buffered send needs {size} bytes, with MPI.BSEND_OVERHEAD, but "
+                f"{self.capacity - self.used} of the attached {self.capacity} are free: {HOW_TO_ATTACH}",
+            )
+        with _packed(buffer).portable() as spec:
+            native = MPI.Comm.Isend(comm, spec, dest, tag)
+        if not native.Test():
+            Copy(self, size, native, describe_message("a buffered send", dest, tag, place))
+
+
+class Copy(NativeOperation):
+    """A message that takes room in a pool. The engine ends it, since it is freed at once."""
+
+    def __init__(self, pool: Pool, size: int, native: MPI.Request, description: str) -> None:
+        self._pool, self._size = pool, size
+        pool.used += size
+        pool.copies[self] = None
+        super().__init__(native, description)
+        self.Free()
+
+    def _release(self) -> None:
+        self._pool.used -= self._size
+        del self._pool.copies[self]
+
+
+class Flush(Request):
+    """Complete when the messages that are in a pool now have left it."""
+
+    def __init__(self, pool: Pool, operation: str) -> None:
+        self._pool, self._operation, self._awaited = pool, operation, list(pool.copies)
+        self._open(persistent=False, driven=False)
+        self._start()
+
+    def _poll(self) -> bool:
+        while self._awaited:
+            self._awaited[-1]._advance()
+            if self._awaited[-1] in self._pool.copies:
+                return False
+            self._awaited.pop()
+        return True
+
+    def _describe(self) -> str:
+        return describe((self._operation, self._awaited))
+
+
+def _packed(buffer: Buffer) -> Buffer:
+    datatype = buffer.datatype
+    copy = np.empty(buffer.nbytes, np.uint8)
+    if copy.size and buffer.on_host and datatype.is_predefined and datatype.size == datatype.extent:
+        copy[:] = np.frombuffer(buffer.memory, np.uint8, copy.size)
+        return Buffer(copy, buffer.count, datatype)
+    # A message to oneself packs any type from any memory, also past the 2**31 bytes of MPI_Pack.
+    packed = Buffer(copy, copy.size, MPI.PACKED)
+    with buffer.portable() as source, packed.portable() as target, on_private_self() as alone:
+        alone.Sendrecv(source, 0, 0, target, 0, 0)
+    return packed
+
+
+_process_pool = Pool()
+
+
+def bsend(comm: MPI.Comm, pool: Pool, buffer: Buffer, dest: int, tag: int, place: str) -> None:
+    """Use the communicator's buffer, else the one of `Attach_buffer`, else that of `MPI.Attach_buffer`."""
+    if dest == MPI.PROC_NULL:
+        return
+    for candidate in pool, _process_pool:
+        if candidate.attached is not None:
+            return candidate.send(comm, buffer, dest, tag, place)
+    native_bsend(comm, buffer, dest, tag)
+
+
+class BufferedSend(PersistentMessage):
+    """Each start copies the data, and is then complete."""
+
+    def __init__(self, comm: Any, buffer: Buffer, dest: int, tag: int) -> None:
+        self._buffer, self._pool, self._lease = buffer.with_own_datatype(), comm._pool, comm._lend()
+        self._free_datatype = on_drop(self, self._buffer.datatype.free)
+        super().__init__("Bsend_init", comm, dest, tag)
+
+    def _begin(self) -> None:
+        bsend(self._lease.comm, self._pool, self._buffer, *self._envelope[1:])
+
+    def _release(self) -> None:
+        self._free_datatype()
+        del self._buffer, self._lease
+
+
+def Attach_buffer(buf: Any) -> None:
+    """Give buffered sends room, on every wrapped communicator that has none of its own. Local.
+
+    `buf` is a writable buffer, whose size is the limit, or `MPI.BUFFER_AUTOMATIC` for no limit.
+    """
+    _process_pool.attach(buf)
+
+
+def Detach_buffer() -> Any:
+    """Wait until the process's buffer is empty, and return it; None if there is none. Local."""
+    return _process_pool.detach()
+
+
+def Flush_buffer() -> None:
+    """Wait until the messages now in the process's buffer have left it. Local."""
+    _process_pool.flush()
+
+
+def Iflush_buffer() -> Request:
+    """`Flush_buffer` as a request. Local."""
+    return _process_pool.iflush()

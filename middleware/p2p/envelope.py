@@ -1,0 +1,41 @@
+"""A message's peer and tag: their checks, and their words in a diagnosis."""
+
+from typing import Any
+
+from mpi4py import MPI
+
+from ..geometry.arguments import integer
+from ..runtime.errors import ArgumentError
+from .buffers import Buffer, parse_buffer
+
+
+def checked_message(comm: Any, buf: Any, peer: int, tag: int, receive: bool) -> tuple[Buffer, int, int]:
+    """The arguments of a send or a receive on a wrapped communicator. Local."""
+    name, upper_bound = "source" if receive else "dest", comm._context.tag_ub
+    peer, tag = integer(name, peer), integer("tag", tag)
+    if not (0 <= peer < comm.size or peer == MPI.PROC_NULL or (receive and peer == MPI.ANY_SOURCE)):
+        others = "MPI.ANY_SOURCE or MPI.PROC_NULL" if receive else "or MPI.PROC_NULL"
+        raise ArgumentError(MPI.ERR_RANK, f"{name}={peer}: pass a rank from 0 to {comm.size - 1}, {others}")
+    if not (0 <= tag <= upper_bound or (receive and tag == MPI.ANY_TAG)):
+        raise ArgumentError(MPI.ERR_TAG, f"tag={tag}: pass 0 to {upper_bound}{', or MPI.ANY_TAG' * receive}")
+    if peer == MPI.PROC_NULL:  # as in mpi4py, the buffer is ignored
+        buf = None, 0, MPI.BYTE
+    return parse_buffer(buf, writable=receive), peer, tag
+
+
+def describe_message(operation: str, peer: int, tag: int, place: str) -> str:
+    whom = (
+        "any rank" if peer == MPI.ANY_SOURCE else "MPI.PROC_NULL" if peer == MPI.PROC_NULL else f"rank {peer}"
+    )
+    return f"{operation} with {'any tag' if tag == MPI.ANY_TAG else f'tag {tag}'} waiting for {whom}{place}"
+
+
+def describe_collective(operation: str, place: str) -> str:
+    return f"{operation} waiting for the other ranks{place}"
+
+
+def describe_place(comm: MPI.Intracomm) -> str:
+    """What to add to a rank of `comm`, so that nobody takes it for one of COMM_WORLD. Local."""
+    if comm.Compare(MPI.COMM_WORLD) in (MPI.IDENT, MPI.CONGRUENT):
+        return ""
+    return f" of a communicator in which this is rank {comm.rank} of {comm.size}"

@@ -1,0 +1,75 @@
+"""Buffered sends for a program that gave its buffer to MPI itself, with `MPI.Attach_buffer`."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from mpi4py import MPI
+
+from ..runtime.errors import Error
+from ..runtime.lifetime import before_shutdown
+from .buffers import Buffer
+from .persistent import LARGEST_SILENT_CUT, is_open_mpi
+
+HOW_TO_ATTACH = "attach a larger buffer, or call comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)"
+
+_private_self: list[MPI.Intracomm] = []
+_lock = threading.RLock()
+
+
+@contextmanager
+def on_private_self() -> Iterator[MPI.Intracomm]:
+    """A communicator of this rank alone. It is replaced after an error, which may have spoiled it."""
+    with _lock:
+        if not _private_self:
+            _private_self.append(MPI.COMM_SELF.Dup())
+            _private_self[0].Set_errhandler(MPI.ERRORS_RETURN)
+        try:
+            yield _private_self[0]
+        except MPI.Exception:
+            _free_private_self()
+            raise
+
+
+def _free_private_self() -> None:
+    while _private_self:
+        _private_self.pop().Free()
+
+
+def native_bsend(comm: MPI.Comm, buffer: Buffer, dest: int, tag: int) -> None:
+    try:
+        if is_open_mpi():
+            _rehearse(buffer)
+        with buffer.portable() as spec:
+            MPI.Comm.Bsend(comm, spec, dest, tag)
+    except MPI.Exception as error:
+        if error.Get_error_class() != MPI.ERR_BUFFER:
+            raise
+        needed = f"a buffered send needs {buffer.nbytes + MPI.BSEND_OVERHEAD} bytes, with MPI.BSEND_OVERHEAD"
+        raise Error(MPI.ERR_BUFFER, f"{needed}, and no attached buffer has them: {HOW_TO_ATTACH}") from None
+
+
+def _rehearse(buffer: Buffer) -> None:
+    """Fail where it does no harm: Open MPI delivers nothing more to the peer of a Bsend that failed."""
+    with on_private_self() as alone:
+        if buffer.nbytes > LARGEST_SILENT_CUT:
+            scratch = Buffer(np.empty(buffer.nbytes, np.uint8), buffer.nbytes, MPI.PACKED)
+            with buffer.portable() as spec, scratch.portable() as target:
+                alone.Bsend(spec, 0)
+                alone.Recv(target, 0)
+        elif not _is_attached():  # a small message bypasses the buffer, even if there is none
+            raise MPI.Exception(MPI.ERR_BUFFER)
+
+
+def _is_attached() -> bool:
+    """MPI can only be asked by attaching another: detaching would wait for the receivers."""
+    try:
+        MPI.Attach_buffer(bytearray(8 * MPI.BSEND_OVERHEAD))
+    except MPI.Exception:
+        return True
+    MPI.Detach_buffer()
+    return False
+
+
+before_shutdown(_free_private_self)

@@ -1,0 +1,128 @@
+"""One look at one request, ours or mpi4py's: the step that every list call is made of."""
+
+import weakref
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
+
+from ..kernels import _core
+from .statuses import clear_status, copy_status
+
+
+class Mode(Enum):
+    BUFFERS = auto()
+    """Consume a finished request, as `Test` does."""
+    OBJECTS = auto()
+    """Consume it and return its object, as `test` does."""
+    PEEK = auto()
+    """Leave it active, as `Get_status` does."""
+
+
+PENDING, IDLE = object(), object()
+
+
+class _Outcome(NamedTuple):
+    request: weakref.ref[MPI.Request]
+    status: MPI.Status
+    error: MPI.Exception | None
+
+
+# MPICH's Get_status ends the round of a persistent request. Its outcome waits here, by id, for a test.
+_ended_early: dict[int, _Outcome] = {}
+_native_test = MPI.Request.Test
+
+
+def attempt(request: Any, status: MPI.Status | None, mode: Mode) -> Any:
+    """`PENDING`, `IDLE` if it is null or inactive, or else its object. Raises the request's error."""
+    if isinstance(request, _core.Request):
+        return _attempt_ours(request, status, mode)
+    if mode is Mode.PEEK:
+        return _peek_native(request, status)
+    earlier = _ended_early.pop(id(request), None)
+    if mode is Mode.OBJECTS:
+        index, over, value = MPI.Request.testany([request], status)
+    else:
+        (index, over), value = MPI.Request.Testany([request], status), None
+    return PENDING if not over else _recall(earlier, status) if index == MPI.UNDEFINED else value
+
+
+def is_over(request: Any) -> bool:
+    """Whether a wait would return now. It changes nothing that the user can see."""
+    if isinstance(request, _core.Request):
+        return request._advance()
+    with suppress(MPI.Exception):  # the test that consumes it raises again
+        return _peek_native(request, None) is not PENDING
+    return True
+
+
+def test_native(request: MPI.Request, status: MPI.Status | None) -> bool:
+    if _ended_early and id(request) in _ended_early:
+        return attempt(request, status, Mode.BUFFERS) is not PENDING
+    return _native_test(request, status)
+
+
+def peek_native(request: MPI.Request, status: MPI.Status | None) -> bool:
+    outcome = _peek_native(request, status)
+    if outcome is IDLE and status is not None:
+        clear_status(status)
+    return outcome is not PENDING
+
+
+def _attempt_ours(request: Any, status: MPI.Status | None, mode: Mode) -> Any:
+    if not request._settle():
+        return PENDING
+    if not request._is_active:
+        return IDLE
+    if mode is not Mode.PEEK:
+        request._consume(status)
+        return request._value
+    request._report(MPI.Status() if status is None else status)
+    if request._error is not None:
+        raise request._error.with_traceback(None)
+    return None
+
+
+def _peek_native(request: MPI.Request, status: MPI.Status | None) -> Any:
+    if not request:
+        return IDLE
+    if not isinstance(request, MPI.Prequest):
+        return None if MPI.Request.Get_status(request, status) else PENDING
+    key = id(request)
+    state, seen, error = _peek_persistent(request)
+    if state is IDLE:
+        return _recall(_ended_early.get(key), status)
+    _ended_early.pop(key, None)
+    if state is PENDING:
+        return PENDING
+    outcome = _Outcome(weakref.ref(request, lambda _: _ended_early.pop(key, None)), seen, error)
+    if _peek_persistent(request)[0] is IDLE:
+        _ended_early[key] = outcome
+    return _recall(outcome, status)
+
+
+def _peek_persistent(request: MPI.Prequest) -> tuple[object, MPI.Status, MPI.Exception | None]:
+    """Both MPIs write the empty status only for an inactive request; for a send, MPICH writes no tag."""
+    seen = MPI.Status()
+    seen.tag = 0
+    try:
+        if not MPI.Request.Get_status(request, seen):
+            return PENDING, seen, None
+    except MPI.Exception as error:
+        return None, seen, error.with_traceback(None)
+    empty = (seen.source, seen.tag, seen.cancelled) == (MPI.ANY_SOURCE, MPI.ANY_TAG, False)
+    return IDLE if empty else None, seen, None
+
+
+def _recall(outcome: _Outcome | None, status: MPI.Status | None) -> Any:
+    if outcome is None:
+        return IDLE
+    if status is not None:
+        copy_status(outcome.status, status)
+    if outcome.error is not None:
+        raise outcome.error
+    return None
+
+
+_core.introduce(MPI.Status, MPI.Request, test_native, peek_native)

@@ -1,0 +1,79 @@
+"""Completion counters: a request that is complete when its children are."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from mpi4py import MPI
+
+from ..kernels import _core
+from .attempts import Mode, is_over
+from .completion import conclude
+from .diagnosis import describe
+from .lifetime import require_mpi
+from .list_calls import Requests
+from .request import Request
+from .sleepers import sleep_through, sleepers
+from .statuses import check_statuses
+
+Round = tuple[Any, int | None]
+"""A request and, if it is ours, which of its rounds is meant."""
+
+
+def current_round(request: Any) -> Round:
+    return request, request._start_serial if isinstance(request, _core.Request) else None
+
+
+def request_of(round: Round) -> Any:
+    """The request, or a null one if that round has ended and another has begun."""
+    request, serial = round
+    return request if serial is None or request._start_serial == serial else MPI.REQUEST_NULL
+
+
+class Parent(Request):
+    def __init__(self, requests: Requests, statuses: list[MPI.Status] | None = None) -> None:
+        require_mpi("when_all")
+        check_statuses(statuses)
+        self._children = [current_round(request) for request in _core.checked_requests(requests)]
+        self._statuses = statuses
+        self._over = 0
+        self._open(persistent=False, driven=False)
+        self._start()
+
+    def Wait(self, status: Any = None) -> Literal[True]:
+        """Wait until all children are complete. Local."""
+        if sleepers and self:
+            sleep_through("Wait", [self])
+        return super().Wait(status)
+
+    def _requests(self) -> list[Any]:
+        return [request_of(child) for child in self._children]
+
+    def _poll(self) -> bool:
+        while self._over < len(self._children) and is_over(request_of(self._children[self._over])):
+            self._over += 1
+        return self._over == len(self._children)
+
+    def _finish(self) -> None:
+        self._value = conclude("when_all", self._requests(), self._statuses, Mode.OBJECTS)
+
+    def _release(self) -> None:
+        self._children = []
+
+    def _cancel(self) -> None:
+        for child in self._requests():
+            if not is_over(child):
+                child.Cancel()
+
+    def _parts(self) -> Iterable[Request]:
+        return [part for child in self._requests() if isinstance(child, Request) for part in child._parts()]
+
+    def _describe(self) -> str:
+        return describe(("when_all", self._requests()[self._over :]))
+
+
+def when_all(requests: Requests, statuses: list[MPI.Status] | None = None) -> Request:
+    """A request that is complete when all of `requests` are, which may be native ones. Local.
+
+    Completing it ends them as `waitall(requests, statuses)` does, and its `wait` returns their objects.
+    """
+    return Parent(requests, statuses)

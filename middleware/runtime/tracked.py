@@ -1,0 +1,199 @@
+"""mpi4py's own requests, as a wrapped communicator returns them.
+
+Other libraries can complete them. Their own methods wait in our loop, and their buffers outlive them.
+"""
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, Literal
+
+from mpi4py import MPI
+
+from ..kernels import _core
+from .attempts import IDLE, PENDING, Mode, attempt, is_over, peek_native, test_native
+from .awaiting import until_complete
+from .lifetime import before_shutdown, require_mpi
+from .waiting import NativeOperation
+
+
+def overwrite_handle(target: MPI.Request | MPI.Comm, source: MPI.Request | MPI.Comm) -> None:
+    """Make `target` stand for the same MPI object as `source`. What it stood for is not freed."""
+    target_memory, source_memory = (
+        MPI.buffer.fromaddress(MPI._addressof(each), MPI._sizeof(each)) for each in (target, source)
+    )
+    target_memory[:] = source_memory
+
+
+def _held_by(request: MPI.Request) -> list[object]:
+    return [each for each in gc.get_referents(request) if each is not None and not isinstance(each, type)]
+
+
+class _Holder(bytearray):
+    held: object
+
+
+def holding(request: MPI.Request, arguments: object) -> MPI.Request:
+    """`request`, made to keep `arguments` alive until it is complete. mpi4py's reductions keep nothing.
+
+    Its place for that can be filled only by a send or a receive, which then hands over its handle.
+    """
+    if _held_by(request):
+        return request
+    holder = _Holder()
+    holder.held = arguments
+    carrier = MPI.COMM_SELF.Send_init(holder, 0)
+    carrier.Free()
+    overwrite_handle(carrier, request)
+    return carrier
+
+
+class Tracked(MPI.Request):
+    """An `MPI.Request` that is safe to drop or free in flight. All methods are local."""
+
+    _call: tuple[Any, ...] = (str, "request")
+    """A function and its arguments, which describe the operation. Most are never described."""
+
+    def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
+        """As mpi4py's, but all our requests advance, and Ctrl-C and the timeout apply. Local."""
+        if _core.is_closed():
+            require_mpi("Wait")
+        _core.wait_until(partial(test_native, self, status), self)
+        return True
+
+    def wait(self, status: MPI.Status | None = None) -> Any:
+        """As `Wait`, and return the request's object. Local."""
+        require_mpi("wait")
+        _core.wait_until(partial(is_over, self), self)
+        return self.test(status)[1]
+
+    def Test(self, status: MPI.Status | None = None) -> bool:
+        """As mpi4py's, but all our requests advance. Local."""
+        return self._look("Test", test_native, status)
+
+    def test(self, status: MPI.Status | None = None) -> tuple[bool, Any]:
+        """As `Test`, and also return the request's object. Local."""
+        require_mpi("test")
+        _core.progress()
+        value = attempt(self, status, Mode.OBJECTS)
+        if value is PENDING:
+            _core.give_way()
+        return value is not PENDING, None if value is PENDING or value is IDLE else value
+
+    def Get_status(self, status: MPI.Status | None = None) -> bool:
+        """As mpi4py's, but all our requests advance. Local."""
+        return self._look("Get_status", peek_native, status)
+
+    def Cancel(self) -> None:
+        """As mpi4py's. Local."""
+        require_mpi("Cancel")
+        super().Cancel()
+
+    def Free(self) -> None:
+        """Make the request null. The operation still finishes, and its buffer lives until then. Local."""
+        require_mpi("Free")
+        if not self:
+            return super().Free()
+        orphan = Orphan(MPI.Request(self), str(self))
+        overwrite_handle(self, MPI.REQUEST_NULL)
+        super().Test()  # on a null request, this only lets go of the buffer
+        orphan.Free()
+
+    def free(self) -> None:
+        """Call `Free`, unless the request is null or MPI has ended. Local."""
+        if self and not _core.is_closed():
+            self.Free()
+
+    get_status, cancel = Get_status, Cancel
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return until_complete(self).__await__()
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Tracked) and self:  # an MPI may give all finished sends one handle
+            return other is self
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = object.__hash__
+
+    def __str__(self) -> str:
+        return self._describe()
+
+    def __del__(self, is_closed: Any = _core.is_closed, keep_forever: Any = _core.keep_forever) -> None:
+        if not self:
+            return
+        if is_closed():  # MPI's Finalize may yet move the data. Module globals may be gone by now
+            keep_forever(self)
+        elif self._needs_an_heir():
+            Orphan(self, str(self))
+
+    def _needs_an_heir(self) -> bool:
+        """Not if `MPI.Request(self)` made a copy, which shares the buffer and will end the operation."""
+        copy = MPI.Request(self)
+        held, unshared = _held_by(copy), [object()]
+        return bool(held) and sys.getrefcount(held[0]) <= sys.getrefcount(unshared[0]) + 2
+
+    @property
+    def _is_active(self) -> bool:
+        return bool(self)
+
+    def _describe(self) -> str:
+        return str(self._call[0](*self._call[1:]))
+
+    def _look(self, action: str, look: Callable[[Any, Any], bool], status: MPI.Status | None) -> bool:
+        require_mpi(action)
+        _core.progress()
+        over = look(self, status)
+        if not over:
+            _core.give_way()
+        return over
+
+
+class TrackedPersistent(MPI.Prequest, Tracked):
+    """A persistent collective. It is freed when it is dropped, or at exit."""
+
+    def __init__(self, request: MPI.Request) -> None:
+        _persistent.add(self)
+
+    def Start(self) -> None:
+        """As mpi4py's. Collective over the request's communicator."""
+        require_mpi("Start")
+        super().Start()
+
+    def __enter__(self) -> "TrackedPersistent":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+    @property
+    def _is_active(self) -> bool:
+        return False  # only MPI could tell, and a report must not call it
+
+
+class Orphan(NativeOperation):
+    """Sees the operation of a dropped or freed request to its end."""
+
+    def __init__(self, native: MPI.Request, description: str) -> None:
+        self._native = native
+        super().__init__(native, description)
+
+    def __del__(self) -> None:
+        if self._native and not _core.is_closed():  # it is persistent
+            MPI.Request.Free(self._native)
+
+
+_persistent: weakref.WeakSet[TrackedPersistent] = weakref.WeakSet()
+
+
+def _free_persistent() -> None:
+    for request in list(_persistent):
+        request.free()
+
+
+before_shutdown(_free_persistent)

@@ -1,0 +1,118 @@
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import middleware as mw
+from support.requests import SIZES, payload, raises_mpi, ring
+
+pytestmark = pytest.mark.mpi_ranks(1, 2)
+
+LARGE = SIZES[1]
+
+
+def room_for(messages, length):
+    return bytearray(messages * (8 * length + MPI.BSEND_OVERHEAD))
+
+
+def owner_of(place, comm):
+    return {"communicator": comm, "process": mw, "mpi4py": MPI}[place]
+
+
+@contextmanager
+def attached(owner, buffer):
+    owner.Attach_buffer(buffer)
+    yield
+    assert owner.Detach_buffer() is buffer
+
+
+def receive(comm, length):
+    comm.Recv(values := np.zeros(length), ring(comm)[0])
+    return values
+
+
+@pytest.mark.parametrize("length", SIZES)
+@pytest.mark.parametrize("place", ["communicator", "process", "mpi4py"])
+def test_each_start_copies_and_completes_with_no_receiver(comm, place, length):
+    left, right = ring(comm)
+    sent = np.zeros(length)
+    # Open MPI's own allocator needs more than the standard says.
+    room = room_for(3 if place != "mpi4py" else 12, length)
+    with attached(owner_of(place, comm), room), comm.Bsend_init(sent, right) as send:
+        for round in range(3):
+            sent[:] = payload(comm.rank, length, round)
+            send.Start()
+            sent[:] = -1
+            assert send.Test()
+        comm.Barrier()
+        for round in range(3):
+            assert np.array_equal(receive(comm, length), payload(left, length, round))
+
+
+@pytest.mark.parametrize("length", [1, 300, LARGE])
+@pytest.mark.parametrize("place", ["communicator", "process", "mpi4py"])
+def test_too_little_room_raises_and_leaves_the_request_usable(comm, place, length):
+    left, right = ring(comm)
+    owner = owner_of(place, comm)
+    with comm.Bsend_init(payload(comm.rank, length), right) as send:
+        with raises_mpi(MPI.ERR_BUFFER, "Attach_buffer"):
+            send.Start()
+        if place != "mpi4py" or length > 1:  # MPI's own accounting is not exact
+            short = length // 4 if place == "mpi4py" else length - 1
+            with attached(owner, room_for(1, short)), raises_mpi(MPI.ERR_BUFFER):
+                send.Start()
+        assert send.Wait()
+        with attached(owner, room_for(4, length)):
+            send.Start()
+            send.Wait()
+            assert np.array_equal(receive(comm, length), payload(left, length))
+
+
+def test_room_returns_when_a_message_has_left(comm):
+    right = ring(comm)[1]
+    with attached(comm, room_for(2, LARGE)):
+        for _ in range(2):
+            comm.Bsend(np.zeros(LARGE), right)
+            comm.Ibsend(np.zeros(LARGE), right).Wait()
+            with raises_mpi(MPI.ERR_BUFFER, "0 of the attached"):
+                comm.Bsend(b"", right)
+            flush = comm.Iflush_buffer()
+            assert not flush.Test()
+            comm.Barrier()
+            receive(comm, LARGE), receive(comm, LARGE)
+            flush.Wait()
+            comm.Barrier()
+
+
+@pytest.mark.parametrize("place", ["communicator", "process"])
+def test_an_automatic_buffer_has_no_limit(comm, place):
+    left, right = ring(comm)
+    owner = owner_of(place, comm)
+    with attached(owner, MPI.BUFFER_AUTOMATIC):
+        with raises_mpi(MPI.ERR_BUFFER, "already"):
+            owner.Attach_buffer(bytearray(10))
+        for round in range(20):
+            comm.Bsend(payload(comm.rank, LARGE, round), right)
+        comm.bsend({"from": comm.rank}, right, tag=1)
+        request = comm.ibsend("again", right, tag=1)
+        assert MPI.Request.Waitany([request]) == 0
+        assert [comm.recv(source=left, tag=1) for _ in range(2)] == [{"from": left}, "again"]
+        for round in range(20):
+            assert np.array_equal(receive(comm, LARGE), payload(left, LARGE, round))
+        owner.Flush_buffer()
+        assert owner.Iflush_buffer().Test()
+    assert owner.Detach_buffer() is None
+
+
+def test_the_buffer_of_a_communicator_comes_first_and_is_its_own(comm):
+    other = comm.Dup()
+    with attached(comm, bytearray(8)):
+        with raises_mpi(MPI.ERR_BUFFER, "no attached buffer"):
+            other.Bsend(b"x", comm.rank)
+        with attached(mw, MPI.BUFFER_AUTOMATIC):
+            with raises_mpi(MPI.ERR_BUFFER):
+                mw.Comm(comm).Bsend(b"x", comm.rank)
+            other.bsend("x", comm.rank)
+            assert other.recv() == "x"
+    other.Free()

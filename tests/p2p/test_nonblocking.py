@@ -1,0 +1,149 @@
+import weakref
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import middleware as mw
+from support.requests import HAS_PERSISTENT_COLLECTIVES, SIZES, payload, raises_mpi, ring
+
+pytestmark = pytest.mark.mpi_ranks(1, 2, 4)
+
+
+def test_mpi4py_completes_them_as_its_own(comm):
+    left, right = ring(comm)
+    received, total = np.zeros(SIZES[1]), np.zeros(1)
+    requests = [
+        comm.Irecv(received, source=left, tag=1),
+        comm.irecv(source=left, tag=2),
+        comm.Isend(payload(comm.rank, SIZES[1]), dest=right, tag=1),
+        comm.isend(obj=comm.rank, dest=right, tag=2),
+        comm.Iallreduce(np.ones(1), total, op=MPI.SUM),
+    ]
+    assert MPI.Request.waitall(requests)[1] == left
+    assert not any(requests) and requests == [MPI.REQUEST_NULL] * 5
+    assert np.array_equal(received, payload(left, SIZES[1])) and total == comm.size
+
+
+def test_different_requests_differ(comm):
+    requests = [comm.Isend(b"", MPI.PROC_NULL) for _ in range(3)]
+    assert len(set(requests)) == 3 and requests.index(requests[2]) == 2 and requests[0] != requests[1]
+    mw.Request.Waitall(requests)
+
+
+@pytest.mark.parametrize("call", ["Wait", "wait", "Test", "test", "Get_status"])
+def test_their_own_methods_advance_our_requests(comm, call):
+    def send_then_complete(request):
+        comm.send("late", comm.rank)
+        request.Complete()
+
+    receive, sender = comm.irecv(source=comm.rank), mw.Grequest.Start(poll_fn=send_then_complete)
+    while (result := getattr(receive, call)()) in (False, (False, None)):
+        pass
+    assert result == {"wait": "late", "test": (True, "late")}.get(call, True)
+    mw.Request.Waitall([receive, sender])
+
+
+def test_a_dropped_receive_still_fills_its_buffer(comm):
+    left, right = ring(comm)
+    whole = np.zeros(4)
+    view = whole[1:]
+    alive = weakref.ref(view)
+    comm.Irecv(view, left)
+    del view
+    assert alive() is not None
+    comm.Barrier()
+    comm.Send(np.ones(3), right)
+    while alive() is not None:
+        mw.Request().Test()
+    assert whole.tolist() == [0, 1, 1, 1]
+
+
+def test_a_copy_of_the_request_takes_over(comm):
+    class Theirs(MPI.Request):
+        pass
+
+    copies = [Theirs(comm.irecv(source=comm.rank)), Theirs(comm.Ibarrier())]
+    comm.send("kept", comm.rank)
+    comm.Barrier()
+    assert all(mw.Request().Test() for _ in range(10))
+    assert MPI.Request.waitall(copies) == ["kept", None]
+
+
+def test_persistent_collectives(comm):
+    if not HAS_PERSISTENT_COLLECTIVES:
+        pytest.skip("this MPI has no persistent collectives")
+    total = np.zeros(1)
+    with comm.Allreduce_init(np.ones(1), total) as request:
+        for start in request.Start, lambda: MPI.Prequest.Startall([request]):
+            total[:] = 0
+            start()
+            with raises_mpi(MPI.ERR_REQUEST):
+                request.Start()
+            assert request.Wait() and request and total == comm.size
+    assert not request
+
+
+def test_idup_is_complete_without_a_further_call_on_other_ranks(comm):
+    cart = comm.Create_cart([comm.size])
+    made, request = cart.Idup()
+    for turn in range(comm.size):
+        if turn == comm.rank:
+            request.Wait()
+            assert made._context.size == comm.size
+        comm.Ibarrier().Wait()
+    assert isinstance(made, mw.Comm) and made.dims == [comm.size] and made.allreduce(1) == comm.size
+    made.Free()
+    cart.Free()
+
+
+def test_freeing_the_wrapper_makes_the_wrapped_communicator_null():
+    plain = MPI.COMM_WORLD.Dup()
+    mw.Comm(plain).Free()
+    assert plain == MPI.COMM_NULL
+
+
+@pytest.mark.parametrize("form", ["", "v", "v of counts", "w"])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_neighbour_all_to_alls_do_not_swap_sides(comm, form, persistent):
+    if persistent and not HAS_PERSISTENT_COLLECTIVES:
+        pytest.skip("this MPI has no persistent collectives")
+    cart = comm.Create_cart(MPI.Compute_dims(comm.size, 3), [True, True, False])
+    sent, received = payload(cart.rank, 12), np.full(12, -1.0)
+    expected = received.copy()
+    for axis in range(3):
+        for side, peer in enumerate(cart.Shift(axis, 1)):
+            if peer != MPI.PROC_NULL:
+                expected.reshape(3, 2, 2)[axis, side] = payload(peer, 12).reshape(3, 2, 2)[axis, 1 - side]
+    rest = {
+        "": [],
+        "v": [([2] * 6, range(0, 12, 2)), MPI.DOUBLE],
+        "v of counts": [[2] * 6],
+        "w": [[2] * 6, range(0, 96, 16), [MPI.DOUBLE] * 6],
+    }[form]
+    start = getattr(
+        cart, ("Neighbor_alltoall{}_init" if persistent else "Ineighbor_alltoall{}").format(form[:1])
+    )
+    request = start(*([values, *rest] if rest else values for values in (sent, received)))
+    if persistent:
+        request.Start()
+    request.Wait()
+    request.free()
+    cart.Free()
+    assert np.array_equal(received, expected)
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_a_reduction_keeps_its_buffers(comm, dropped):
+    mine, total = np.ones(SIZES[1]), np.zeros(SIZES[1])
+    alive = weakref.ref(mine)
+    request = comm.Iallreduce(mine, total)
+    del mine
+    assert alive() is not None
+    if dropped:
+        del request
+    else:
+        assert MPI.Request.waitall([request]) == [None]
+    while alive() is not None:
+        mw.Request().Test()
+    assert (total == comm.size).all()
