@@ -11,6 +11,7 @@ from ..geometry.halo_options import selected_widths
 from ..geometry.layout import Width
 from ..geometry.overlap import Box, boundary_boxes, inner_box
 from ..geometry.selection import Selection
+from ..kernels.devices import assign, device_name, device_of
 from ..kernels.replay import Action, Replayer, replayed
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
@@ -19,6 +20,7 @@ from .checkpoints import Path, load, save
 from .creation import create, template_of_blocks
 from .gathering import gather, scatter
 from .halo import REDUCE_SHADOW, REFLECT, bind_halos
+from .memory import as_array, is_array
 from .nodes import Nodes
 from .onesided import expose
 from .queries import Distributed
@@ -32,21 +34,23 @@ class Array(Distributed, Subscriptable, Replayer):
     """An array spread as `template` says (or evenly, given a shape), with shadow cells around each block.
 
     `shadow` is an integer, or an entry per axis: an integer, `(lo, hi)` or "full". `data` is this rank's
-    block with its shadows, which is used in place, whatever its strides. Without it, zeros of `dtype` and
-    `order` are allocated. Collective over the template's nodes; other executing nodes get an empty array.
+    block with its shadows, which is used in place, whatever its strides: a NumPy array, a CuPy array or a
+    PyTorch tensor. Without it, zeros of `dtype` and `order` are allocated on `device`: "cpu" (the default),
+    "cuda" or "cuda:N". Collective over the template's nodes; other executing nodes get an empty array.
     """
 
     def __init__(
         self,
         template: Any,
         shadow: Any = 0,
-        data: NDArray[Any] | None = None,
+        data: Any = None,
         *,
         dtype: DTypeLike | None = None,
         order: str = "C",
+        device: Any = None,
     ) -> None:
         self._template = as_template(template)
-        self._halo = create(self._template, shadow, data, dtype, order)
+        self._halo = create(self._template, shadow, data, dtype, order, device)
         self._layout, self._nodes = self._halo.layout, self._halo.nodes
         self._schedules = Schedules(self._halo)
         self._window: Window | None = None
@@ -55,7 +59,7 @@ class Array(Distributed, Subscriptable, Replayer):
         self._local = None if None in cuts else self.padded[tuple(cuts)]
 
     @classmethod
-    def from_local(cls, padded: NDArray[Any], shadow: Any, nodes: Nodes | MPI.Comm | None = None) -> "Array":
+    def from_local(cls, padded: Any, shadow: Any, nodes: Nodes | MPI.Comm | None = None) -> "Array":
         """Adopt each rank's block, shadows included, and work out the template from their sizes.
 
         The axes of `nodes`, which may be a `Cartcomm`, split the leading axes; by default the executing nodes
@@ -84,19 +88,24 @@ class Array(Distributed, Subscriptable, Replayer):
         return self.padded.dtype
 
     @property
+    def device(self) -> str:
+        """Where this rank's cells are: "cpu" or "cuda:N". Local."""
+        return device_name(device_of(self.padded))
+
+    @property
     def shadow(self) -> tuple[Width, ...]:
         """For each axis, `(lo, hi)` or "full". Local."""
         return self._layout.shadow
 
     @property
     def padded(self) -> NDArray[Any]:
-        """This rank's cells with their shadows, as a plain ndarray. Assigning writes into it. Local."""
+        """This rank's cells with their shadows, as a NumPy or CuPy array. Assigning writes into it. Local."""
         return self._halo.padded
 
     @padded.setter
     def padded(self, values: ArrayLike) -> None:
         if values is not self.padded:
-            self.padded[...] = values
+            _store(self.padded, values)
 
     @property
     def local(self) -> NDArray[Any]:
@@ -111,7 +120,7 @@ class Array(Distributed, Subscriptable, Replayer):
     @local.setter
     def local(self, values: ArrayLike) -> None:
         if values is not self.local:
-            self.local[...] = values
+            _store(self.local, values)
 
     @replayed
     def reflect(
@@ -202,9 +211,16 @@ class Array(Distributed, Subscriptable, Replayer):
         return f"Array({self.shape}, dtype={self.dtype}, shadow={self.shadow}, {self._placement()})"
 
 
-def zeros(template_or_shape: Any, dtype: DTypeLike = float, shadow: Any = 0, order: str = "C") -> Array:
+def _store(cells: NDArray[Any], values: object) -> None:
+    is_plain = isinstance(values, np.ndarray) or not is_array(values)
+    assign(cells, values if is_plain else as_array("the value", values))
+
+
+def zeros(
+    template_or_shape: Any, dtype: DTypeLike = float, shadow: Any = 0, order: str = "C", device: Any = None
+) -> Array:
     """An `Array` of zeros. A shape is spread evenly over the executing nodes. Collective over the nodes."""
-    return Array(template_or_shape, shadow, dtype=dtype, order=order)
+    return Array(template_or_shape, shadow, dtype=dtype, order=order, device=device)
 
 
 def reflect_init(

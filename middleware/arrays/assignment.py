@@ -15,7 +15,7 @@ from ..geometry.layout import Layout
 from ..geometry.selection import Selection
 from ..runtime.request import Prequest
 from ..transfer.exchange import Label
-from .memory import checked_array
+from .memory import as_array, checked_array, is_array
 from .nodes import Nodes
 from .queries import Distributed
 from .sections import ArraySection, Subscriptable
@@ -102,7 +102,7 @@ def assignment_of(operation: str, nodes: Nodes, target: object, source: object) 
     """Check the arguments of a gmove among its `parties`, and plan it."""
     if isinstance(target, Subscriptable):
         taker = Operand.distributed(target._as_section(), nodes)
-    elif isinstance(target, np.ndarray):
+    elif is_array(target):
         taker = Operand.local(checked_array("target", target), nodes._grid)
     else:
         raise TypeError(
@@ -121,9 +121,10 @@ def local_values(name: str, value: object, dtype: np.dtype[Any]) -> NDArray[Any]
     """An ndarray as it is, if it can be cast to `dtype`; scalars and lists as NumPy assigns them."""
     if value is None or isinstance(value, Distributed | np.ma.MaskedArray):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a plain NumPy array")
-    if isinstance(value, np.ndarray):
-        _require_castable(name, value.dtype, dtype)
-        return np.asarray(value)
+    if is_array(value):
+        array = np.asarray(value) if isinstance(value, np.ndarray) else as_array(name, value)
+        _require_castable(name, array.dtype, dtype)
+        return array
     try:
         return np.array(value, dtype)
     except (TypeError, ValueError, OverflowError) as error:

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 from ..geometry.plan import Loop, Move, Plan, Section
+from ..kernels.devices import to_host
 from ..kernels.programs import Cells, Step, build_program
 from ..runtime.agreement import difference
 from ..runtime.request import Prequest, Request
@@ -75,15 +77,19 @@ class SourceWatch(Watched):
     """Raises at the wait if a cell that `plan` reads has changed since the start."""
 
     def __init__(self, request: Prequest, plan: Plan, sources: Arrays) -> None:
-        read = [Cells(sources[move.source.slot], move.source) for move in (*plan.sends, *plan.copies)]
-        self._pack = build_program([Step(None, cells) for cells in read])
-        self._before, self._after = np.empty((2, sum(cells.nbytes for cells in read)), np.uint8)
-        self._pack(self._before)
+        self._sources, self._sections = sources, [move.source for move in (*plan.sends, *plan.copies)]
+        self._before = self._snapshot()
         super().__init__(request)
 
+    def _snapshot(self) -> NDArray[np.uint8]:
+        arrays = [to_host(source) for source in self._sources]
+        read = [Cells(arrays[section.slot], section) for section in self._sections]
+        packed = np.empty(sum(cells.nbytes for cells in read), np.uint8)
+        build_program([Step(None, cells) for cells in read])(packed)
+        return packed
+
     def _verify(self) -> None:
-        self._pack(self._after)
-        if not np.array_equal(self._before, self._after):
+        if not np.array_equal(self._before, self._snapshot()):
             raise RuntimeError(
                 f"{self}: rank {MPI.COMM_WORLD.rank} wrote to a source cell before the wait; "
                 "until then, write only to cells that fill no shadow, or to another array"

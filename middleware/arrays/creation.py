@@ -7,15 +7,18 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..geometry.distributions import GBlock
 from ..geometry.layout import Layout, widths
+from ..kernels.devices import allocate, checked_device, device_of
 from ..runtime.agreement import agree, gather_objects
 from .halo import Halo
-from .memory import adopt, allocate, checked_array, checked_dtype, runs_fortran_way
+from .memory import adopt, as_array, checked_array, checked_dtype, is_array, require_on, runs_fortran_way
 from .nodes import Nodes, as_nodes
 from .tasks import executing, require_members
 from .template import Template
 
 
-def create(template: Template, shadow: object, data: object, dtype: DTypeLike | None, order: str) -> Halo:
+def create(
+    template: Template, shadow: object, data: object, dtype: DTypeLike | None, order: str, device: object
+) -> Halo:
     nodes, layout = template.nodes, template._layout.with_shadow(shadow)
     wanted = None if dtype is None else checked_dtype(dtype)
     if order not in ("C", "F"):
@@ -27,8 +30,8 @@ def create(template: Template, shadow: object, data: object, dtype: DTypeLike | 
     serial = nodes._context.next_serial(sets)
     if nodes.is_member:
         try:
-            padded = _memory(layout.padded_shape(nodes.coords), data, wanted, order)
-        except (TypeError, ValueError, MemoryError) as error:
+            padded = _memory(layout.padded_shape(nodes.coords), data, wanted, order, device)
+        except (TypeError, ValueError, MemoryError, ImportError, RuntimeError) as error:
             agree(nodes._private_comm(), "making an array", {}, error)
             raise
         arguments = _described(layout, padded.dtype) | {
@@ -37,18 +40,30 @@ def create(template: Template, shadow: object, data: object, dtype: DTypeLike | 
         }
         fortran = agree(nodes._private_comm(), "making an array", arguments, vote=runs_fortran_way(padded))
     else:
-        padded, fortran = _memory_outside(layout.padded_shape(None), data, wanted), False
+        padded, fortran = _memory_outside(layout.padded_shape(None), data, wanted, device), False
     subject = f"array {serial} ({' x '.join(map(str, layout.shape))} {padded.dtype})"
     return Halo(layout, nodes, padded, (*sets, serial), "F" if fortran else "C", subject)
 
 
-def _memory(shape: tuple[int, ...], data: object, dtype: np.dtype[Any] | None, order: str) -> NDArray[Any]:
-    return allocate(shape, np.dtype(dtype), order) if data is None else adopt(data, shape, dtype)
+def _memory(
+    shape: tuple[int, ...], data: object, dtype: np.dtype[Any] | None, order: str, device: object
+) -> NDArray[Any]:
+    if data is None:
+        return allocate(shape, np.dtype(dtype), order, checked_device(device))
+    array = adopt(data, shape, dtype)
+    if device is not None:
+        require_on(checked_device(device), array)
+    return array
 
 
-def _memory_outside(shape: tuple[int, ...], data: object, dtype: np.dtype[Any] | None) -> NDArray[Any]:
-    """A rank that is none of the nodes holds nothing, so its `data` only tells the dtype."""
-    return allocate(shape, data.dtype if isinstance(data, np.ndarray) else np.dtype(dtype), "C")
+def _memory_outside(
+    shape: tuple[int, ...], data: object, dtype: np.dtype[Any] | None, device: object
+) -> NDArray[Any]:
+    """A rank that is none of the nodes holds nothing, so its `data` only tells the dtype and the device."""
+    if not is_array(data):
+        return allocate(shape, np.dtype(dtype), "C", checked_device(device))
+    array = as_array("data", data)
+    return allocate(shape, array.dtype, "C", device_of(array))
 
 
 def _described(layout: Layout, dtype: np.dtype[Any]) -> dict[str, object]:
@@ -71,7 +86,7 @@ def template_of_blocks(padded: object, shadow: object, onto: object) -> Template
     comm = nodes._private_comm()
     try:
         mine = _owned_shape(checked_array("padded", padded).shape, shadow, nodes)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, ImportError) as error:
         agree(comm, "from_local", {}, error)
         raise
     agree(comm, "from_local", {"number of axes": len(mine), "nodes": nodes.shape})

@@ -1,9 +1,12 @@
 """The memory behind an array: allocating it, and checking what the user hands in."""
 
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from ..kernels.devices import device_name, device_of, load_cupy, on_device, require_device_dtype
 
 
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -17,18 +20,52 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return found
 
 
-def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], order: str) -> NDArray[Any]:
-    return np.zeros(shape, dtype, order="F" if order == "F" else "C")
+def is_array(value: object) -> bool:
+    """Whether `value` has memory that can be used in place."""
+    return isinstance(value, np.ndarray) or on_device(value) or _is_tensor(value)
 
 
-def checked_array(name: str, data: object) -> NDArray[Any]:
-    """`data` itself, if halos can be written into it."""
-    if not isinstance(data, np.ndarray) or isinstance(data, np.ma.MaskedArray):
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def as_array(name: str, value: Any) -> NDArray[Any]:
+    """A NumPy or CuPy array as it is, or a view of a PyTorch tensor's memory as one of those."""
+    array = _view_of_tensor(name, value) if _is_tensor(value) else value
+    if not is_array(array) or isinstance(array, np.ma.MaskedArray):
         raise TypeError(
-            f"{name} is a {type(data).__name__}; pass a plain NumPy array, which is used in place"
+            f"{name} is a {type(value).__name__}; "
+            "pass a plain NumPy array, a CuPy array or a PyTorch tensor, which is used in place"
         )
+    checked: NDArray[Any] = array
+    if on_device(checked):
+        require_device_dtype(checked.dtype)
+    return checked
+
+
+def _view_of_tensor(name: str, tensor: Any) -> Any:
+    if tensor.requires_grad:
+        raise ValueError(f"{name} requires grad, but autograd would not see its use; pass {name}.detach()")
+    if tensor.is_neg() or tensor.is_conj():
+        raise ValueError(f"{name} is a lazy view; pass {name}.resolve_conj().resolve_neg()")
+    try:
+        if not tensor.is_cuda:
+            return tensor.numpy()
+        cupy = load_cupy()
+        with cupy.cuda.Device(tensor.device.index):
+            return cupy.from_dlpack(tensor)
+    except (TypeError, BufferError, RuntimeError) as error:
+        raise TypeError(
+            f"{name}, a {tensor.dtype} tensor on {tensor.device}, cannot be used in place ({error}); "
+            "pass a dense CPU or CUDA tensor of a dtype that NumPy has"
+        ) from None
+
+
+def checked_array(name: str, value: object) -> NDArray[Any]:
+    """The memory of `value`, if halos can be written into it."""
+    data = as_array(name, value)
     checked_dtype(data.dtype)
-    if not data.flags.writeable:
+    if not on_device(data) and not data.flags.writeable:
         raise ValueError(f"{name} is read-only; pass a writable array, such as {name}.copy()")
     if data.size and any(n > 1 and stride == 0 for n, stride in zip(data.shape, data.strides, strict=True)):
         raise ValueError(f"{name} has strides {data.strides}, so its cells share memory; pass {name}.copy()")
@@ -45,6 +82,13 @@ def adopt(data: object, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> 
     if dtype is not None and dtype != array.dtype:
         raise TypeError(f"data has dtype {array.dtype}, not dtype={dtype}; it is never converted")
     return array
+
+
+def require_on(device: int | None, array: NDArray[Any]) -> None:
+    if device != device_of(array):
+        raise ValueError(
+            f"data is on {device_name(device_of(array))}, not device={device_name(device)!r}; move it first"
+        )
 
 
 def runs_fortran_way(array: NDArray[Any]) -> bool:

@@ -1,5 +1,7 @@
 """What gmove does on this rank around an exchange: casting before it, and broadcasting after it."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,11 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from ..geometry.plan import Loop, Move, Plan, Section
+from ..kernels.devices import allocate, device_of, may_share_memory, on_device, strided_view
+from ..kernels.streams import Queue
 from ..runtime.context import Context
 from ..runtime.request import Prequest
+from ..transfer.device_staging import common_device
 from ..transfer.exchange import Label, bind
 
 Copy = tuple[NDArray[Any], NDArray[Any]]
@@ -27,7 +32,7 @@ def bind_staged(
 
     Cells travel in the target's dtype, and one that fills many travels once.
     """
-    disjoint = disjoint or not np.may_share_memory(source, target)
+    disjoint = disjoint or not may_share_memory(source, target)
     sources, targets = [source], [target]
     before: list[Copy] = []
     after: list[Copy] = []
@@ -36,7 +41,7 @@ def bind_staged(
         if source.dtype == target.dtype:
             return section
         cells = view_of(source, _once(section))
-        sources.append(np.empty(cells.shape, target.dtype))
+        sources.append(allocate(cells.shape, target.dtype, "C", device_of(source)))
         before.append((sources[-1], cells))
         return _all_of(len(sources) - 1, section.loops)
 
@@ -48,12 +53,12 @@ def bind_staged(
         once = move.source if add else _once(move.source)
         if once == move.source:
             return move
-        targets.append(np.empty((1, *once.shape), target.dtype))
+        targets.append(allocate((1, *once.shape), target.dtype, "C", device_of(target)))
         after.append((view_of(target, move.target), targets[-1]))
         return move._replace(target=_all_of(len(targets) - 1, once.loops))
 
     copies = plan.copies
-    if disjoint and not add and source.dtype != target.dtype:
+    if disjoint and not add and source.dtype != target.dtype and device_of(source) == device_of(target):
         before += [(view_of(target, move.target), view_of(source, move.source)) for move in copies]
         copies = ()
     staged = Plan(
@@ -62,7 +67,9 @@ def bind_staged(
         copies=tuple(move._replace(source=read(move.source)) for move in copies),
     )
     exchange = bind(staged, context, sources, targets, label, add, disjoint or source.dtype != target.dtype)
-    return StagedExchange(exchange, before, after) if before or after else exchange
+    if not before and not after:
+        return exchange
+    return StagedExchange(exchange, before, after, common_device(label.operation, [source, target]))
 
 
 def _once(section: Section) -> Section:
@@ -74,6 +81,8 @@ def view_of(array: NDArray[Any], section: Section) -> NDArray[Any]:
     """An axis for each loop, after one of length 1 that keeps a single cell an array."""
     first = array[tuple(slice(start, start + 1) for start in section.origin)]
     strides = [loop.step * array.strides[loop.axis] for loop in section.loops]
+    if on_device(array):
+        return strided_view(first, 0, (1, *section.shape), (0, *strides), array.dtype)
     return as_strided(first, (1, *section.shape), (0, *strides))
 
 
@@ -84,15 +93,20 @@ def _all_of(slot: int, loops: tuple[Loop, ...]) -> Section:
 
 
 class StagedExchange(Prequest):
-    """An exchange with NumPy assignments before each start and after each completion."""
+    """An exchange with NumPy's or CuPy's assignments before each start and after each completion."""
 
-    def __init__(self, exchange: Prequest, before: list[Copy], after: list[Copy]) -> None:
+    def __init__(self, exchange: Prequest, before: list[Copy], after: list[Copy], device: int | None) -> None:
         self._exchange, self._before, self._after = exchange, before, after
+        self._turn: Callable[[], AbstractContextManager[None]] = nullcontext
+        if device is not None:
+            queue = Queue(device)
+            queue.memory += before, after
+            self._turn = queue.turn
         self._open(persistent=True, driven=True)
 
     def _begin(self) -> None:
         # An error for an overflow would come on this rank alone, and leave the others waiting.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), self._turn():
             _assign(self._before)
         self._exchange.Start()
 
@@ -101,10 +115,11 @@ class StagedExchange(Prequest):
 
     def _finish(self) -> None:
         self._exchange.Wait()
-        _assign(self._after)
+        with self._turn():
+            _assign(self._after)
 
     def _release(self) -> None:
-        self._before, self._after = [], []
+        self._before, self._after, self._turn = [], [], nullcontext
         if self._exchange:
             self._exchange.Free()
 

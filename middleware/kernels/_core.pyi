@@ -146,6 +146,7 @@ class Exchange(Request):
         stream: int,
         signature: int,
         in_order: bool,
+        before: Callable[[Any], None] | None,
         at_start: Callable[[Any], None] | None,
         at_end: tuple[Callable[[Any], None], ...],
         staging: Any,

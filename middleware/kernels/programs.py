@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ..geometry.plan import Section
 from . import _core
+from .devices import address_of
 
 Program = Callable[[Any], None]
 
@@ -19,6 +20,17 @@ class Cells(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.section.size * self.array.itemsize
+
+    @property
+    def address(self) -> int:
+        """Of the first cell."""
+        steps = zip(self.section.origin, self.array.strides, strict=True)
+        return address_of(self.array) + sum(index * stride for index, stride in steps)
+
+    @property
+    def strides(self) -> list[int]:
+        """Of each loop, in bytes."""
+        return [step and step * self.array.strides[axis] for axis, step, _ in self.section.loops]
 
 
 class Step(NamedTuple):

@@ -9,6 +9,7 @@ from functools import cache
 @dataclass(frozen=True)
 class Settings:
     shared_memory: bool
+    gpu_aware_mpi: bool
     check: bool
     timeout: float | None
 
@@ -37,6 +38,7 @@ def _read_seconds(name: str) -> float | None:
 def settings() -> Settings:
     return Settings(
         shared_memory=_read_switch("MIDDLEWARE_SHARED_MEMORY", True),
+        gpu_aware_mpi=_read_switch("MIDDLEWARE_GPU_AWARE_MPI", False),
         check=_read_switch("MIDDLEWARE_CHECK", False),
         timeout=_read_seconds("MIDDLEWARE_TIMEOUT"),
     )

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays.array import Array
+from ..kernels.devices import to_host
 from ..runtime.agreement import agree, gather_objects
 
 
@@ -44,7 +45,7 @@ def compare(actual: Array, expected: Any, rtol: float, atol: float) -> str | Non
 def _whole(expected: Any, shape: tuple[int, ...]) -> NDArray[Any]:
     if expected is None:
         raise TypeError("assert_array_equal: expected is None; pass the whole array on every rank")
-    whole = np.asarray(expected)
+    whole = np.asarray(to_host(expected))
     if whole.shape not in (shape, ()):
         raise ValueError(f"assert_array_equal: expected has shape {whole.shape}; pass {shape} or a scalar")
     return np.broadcast_to(whole, shape)
@@ -70,7 +71,7 @@ def _owned_cells(array: Array) -> NDArray[Any]:
         index.ravel() if width == "full" else np.arange(index.size) + width[0]
         for index, width in zip(array.indices(), array.shadow, strict=True)
     ]
-    cells: NDArray[Any] = array.padded[np.ix_(*positions)]
+    cells: NDArray[Any] = to_host(array.padded)[np.ix_(*positions)]
     return cells
 
 

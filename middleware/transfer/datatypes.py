@@ -32,17 +32,11 @@ def bytes_type(nbytes: int, gap: tuple[int, int] = (0, 0)) -> Iterator[tuple[int
 
 def byte_loops(cells: Cells) -> tuple[int, int, list[tuple[int, int]]]:
     """The first cell's address, the bytes in a run, and (length, stride) of each loop around the runs."""
-    array, section = cells
-    address = array.ctypes.data + sum(
-        i * stride for i, stride in zip(section.origin, array.strides, strict=True)
-    )
-    loops = [
-        (length, step and step * array.strides[axis]) for axis, step, length in section.loops if length > 1
-    ]
-    run = array.itemsize
+    loops = [loop for loop in zip(cells.section.shape, cells.strides, strict=True) if loop[0] > 1]
+    run = cells.array.itemsize
     while loops and loops[-1][1] == run:
         run *= loops.pop()[0]
-    return address, run, loops
+    return cells.address, run, loops
 
 
 def cells_type(pieces: Sequence[Cells], trailer: NDArray[Any]) -> MPI.Datatype:

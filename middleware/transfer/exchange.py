@@ -7,8 +7,9 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..geometry.plan import Fill, Loop, Move, Plan, Section
+from ..geometry.plan import Fill, Loop, Plan, Section
 from ..kernels import _core
+from ..kernels.devices import may_share_memory, on_device
 from ..kernels.programs import Cells, Program, Step, build_program
 from ..runtime.agreement import digest
 from ..runtime.context import Context
@@ -16,6 +17,7 @@ from ..runtime.diagnosis import name_ranks
 from ..runtime.errors import Error
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest
+from .device_staging import DeviceStaging, common_device
 from .hosts import Host
 from .messages import Message, Messages
 
@@ -44,9 +46,12 @@ class Leg(NamedTuple):
     program: Program | None
     neighbour: int
     message: Message | None
+    relay: Program | None = None
+    """Takes the signature to a message on a GPU before it is sent, or from it once it has landed."""
 
 
 class LocalWork(NamedTuple):
+    before: Program | None
     at_start: Program | None
     at_end: tuple[Program, ...]
     staging: NDArray[Any]
@@ -64,17 +69,24 @@ def bind(
     """An inactive request that copies, or adds, as `plan` says. Local.
 
     Sources are read before any target is written; `disjoint` promises that no cell is both, which
-    saves a copy. Sums are made at the wait, in a fixed order. Fills come last.
+    saves a copy. Sums are made at the wait, in a fixed order. Fills come last. Any array may be on
+    this rank's GPU.
     """
     require_mpi(label.operation)
-    disjoint = disjoint or not any(np.may_share_memory(a, b) for a in sources for b in targets)
+    disjoint = disjoint or not any(may_share_memory(a, b) for a in sources for b in targets)
     host = context.existing_service(Host)
     messages = Messages(context.comm, digest(label.stream) % (context.tag_ub + 1))
     exchange = Exchange(context, label, messages, [*sources, *targets])
+    device = common_device(label.operation, [*sources, *targets])
+    gpu = None if device is None else DeviceStaging(device, add)
 
     def leg(peer: int, pieces: list[Cells], receive: bool) -> Leg:
         nbytes = sum(cells.nbytes for cells in pieces)
         neighbour = host.neighbour(peer, nbytes) if host else None
+        if gpu and any(on_device(cells.array) for cells in pieces):
+            if neighbour is not None:
+                return Leg(peer, nbytes, gpu.through_mailbox(pieces, receive), neighbour, None)
+            return Leg(peer, nbytes, None, -1, *gpu.by_message(messages, peer, pieces, receive))
         steps = [Step(cells, None) if receive else Step(None, cells) for cells in pieces]
         program = build_program(steps, add and receive)
         if neighbour is not None:
@@ -86,6 +98,8 @@ def bind(
     sent = _by_peer((move.peer, _cells(sources, move.source)) for move in plan.sends)
     received = _by_peer((move.peer, _cells(targets, move.target)) for move in plan.receives)
     legs = [leg(*each, receive=False) for each in sent] + [leg(*each, receive=True) for each in received]
+    copies = [Step(_cells(targets, move.target), _cells(sources, move.source)) for move in plan.copies]
+    fills = [_fill_step(fill, targets) for fill in plan.fills]
     exchange._bind(
         tuple(legs),
         len(sent),
@@ -93,7 +107,7 @@ def bind(
         digest(label.stream),
         digest((label.stream, label.operation, label.arguments)),
         add,
-        *_local_work(plan.copies, plan.fills, sources, targets, add, disjoint),
+        *(_device_work(gpu, copies, fills, disjoint) if gpu else _local_work(copies, fills, add, disjoint)),
     )
     exchange._open(persistent=True, driven=True)
     return exchange
@@ -110,22 +124,26 @@ def _by_peer(pieces: Iterable[tuple[int, Cells]]) -> list[tuple[int, list[Cells]
     return [(peer, grouped[peer]) for peer in sorted(grouped)]
 
 
-def _local_work(
-    copies: Sequence[Move], fills: Sequence[Fill], sources: Arrays, targets: Arrays, add: bool, disjoint: bool
+def _device_work(
+    gpu: DeviceStaging, steps: Sequence[Step], fills: Sequence[Step], disjoint: bool
 ) -> LocalWork:
-    steps = [Step(_cells(targets, move.target), _cells(sources, move.source)) for move in copies]
-    filling = (build_program([_fill_step(fill, targets) for fill in fills]),) if fills else ()
+    before, after = gpu.programs(steps, fills, disjoint)
+    return LocalWork(before, None, (after,), np.empty(0, np.uint8))
+
+
+def _local_work(steps: Sequence[Step], fills: Sequence[Step], add: bool, disjoint: bool) -> LocalWork:
+    filling = (build_program(fills),) if fills else ()
     nothing = np.empty(0, np.uint8)
     if not steps:
-        return LocalWork(None, filling, nothing)
+        return LocalWork(None, None, filling, nothing)
     if disjoint and add:
-        return LocalWork(None, (build_program(steps, add), *filling), nothing)
+        return LocalWork(None, None, (build_program(steps, add), *filling), nothing)
     if disjoint:
-        return LocalWork(build_program(steps), filling, nothing)
+        return LocalWork(None, build_program(steps), filling, nothing)
     pack = build_program([Step(None, source) for _, source in steps])
     unpack = build_program([Step(target, None) for target, _ in steps], add)
     staging = np.empty(sum(source.nbytes for _, source in steps if source), np.uint8)
-    return LocalWork(pack, (unpack, *filling), staging)
+    return LocalWork(None, pack, (unpack, *filling), staging)
 
 
 def _fill_step(fill: Fill, targets: Arrays) -> Step:

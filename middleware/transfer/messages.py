@@ -40,6 +40,12 @@ def prefers_datatype(pieces: Sequence[Cells]) -> bool:
     return nbytes >= max(_FEWEST_BYTES_FOR_DATATYPE, runs * _SHORTEST_MEAN_RUN_FOR_DATATYPE)
 
 
+def buffer_bytes(nbytes: int, receive: bool) -> int:
+    # Given too long a message, Open MPI writes past a contiguous buffer, but not past one with a gap.
+    gap = SIGNATURE_BYTES if receive and IS_OPEN_MPI else 0
+    return nbytes + gap + SIGNATURE_BYTES
+
+
 class Messages:
     """Makes the messages of one exchange, and frees them."""
 
@@ -48,12 +54,22 @@ class Messages:
         self._sends: list[Message] = []
         self._receives: list[Message] = []
 
-    def packed(self, peer: int, nbytes: int, receive: bool) -> Message:
-        # Given too long a message, Open MPI writes past a contiguous buffer, but not past one with a gap.
-        gap = SIGNATURE_BYTES if receive and IS_OPEN_MPI else 0
-        buffer = np.empty(nbytes + gap + SIGNATURE_BYTES, np.uint8)
+    def packed(self, peer: int, nbytes: int, receive: bool, buffer: NDArray[Any] | None = None) -> Message:
+        """A message in a new buffer, or in the caller's, which has `buffer_bytes`."""
+        if buffer is None:
+            buffer = np.empty(buffer_bytes(nbytes, receive), np.uint8)
+        gap = buffer.size - nbytes - SIGNATURE_BYTES
         with bytes_type(nbytes + SIGNATURE_BYTES, (nbytes, gap)) as (count, datatype):
             return self._add(peer, (buffer, count, datatype), buffer, receive)
+
+    def at_address(
+        self, peer: int, address: int, nbytes: int, signature: NDArray[Any], receive: bool
+    ) -> Message:
+        """A message that only MPI can reach. It has no gap, which would take it off MPI's fast GPU paths."""
+        with bytes_type(nbytes) as (count, datatype):
+            return self._add(
+                peer, (MPI.buffer.fromaddress(address, nbytes), count, datatype), signature, receive
+            )
 
     def in_place(self, peer: int, pieces: Sequence[Cells], receive: bool) -> Message | None:
         """A message that needs no packing, if that is the faster."""

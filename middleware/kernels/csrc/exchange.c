@@ -14,6 +14,7 @@ typedef struct {
     int peer, neighbour; /* `neighbour` is the peer's place in the mailbox, or -1 */
     Py_ssize_t bytes;
     PyObject *program;      /* packs or unpacks; None where an MPI datatype does that */
+    PyObject *relay;        /* carries the signature to or from a message on a GPU; else NULL */
     PyObject *request;      /* mpi4py's, which owns `handle` */
     void *handle;
     Py_buffer buffer;       /* of the MPI request; it ends with the signature */
@@ -28,11 +29,13 @@ typedef struct {
 typedef struct {
     Request base;
     PyObject *mailbox, *fault;
+    PyObject *before;            /* runs before any message starts: a GPU packs them all here; else NULL */
     PyObject *at_start, *at_end; /* the programs that stay on this rank */
     Py_buffer staging;           /* their buffer */
     uint64_t stream, signature;
     bool in_order; /* unpack at the wait, in the order of the peers, so that sums repeat bit for bit */
     bool in_lockstep; /* `at_start` and some sends read the source together */
+    bool spoiled;  /* `before` failed in this round, so the peers must not trust our messages */
     Py_ssize_t sends, count;
     Leg *legs; /* the sends, then the receives */
 } Exchange;
@@ -51,7 +54,7 @@ static struct {
 
 /* Odd, so that it differs from a trailer that was never written. */
 static uint64_t signature_of(const Exchange *self, const Leg *leg) {
-    return (self->signature + (uint64_t)leg->bytes) * 2 + 1;
+    return self->spoiled ? 0 : (self->signature + (uint64_t)leg->bytes) * 2 + 1;
 }
 
 static char *trailer_of(const Leg *leg) { return (char *)leg->buffer.buf + leg->buffer.len - sizeof(uint64_t); }
@@ -113,6 +116,7 @@ static int attach_message(Leg *leg, PyObject *message) {
 }
 
 static PyObject *still_to_pack(const Leg *leg) { return leg->packed ? NULL : leg->program; }
+static int relay_signature(Leg *leg) { return leg->relay ? run_program(leg->relay, trailer_of(leg), sizeof(uint64_t)) : 0; }
 
 static void post_to_mailbox(Exchange *self, Leg *leg) {
     Note note = {.stream = self->stream, .signature = signature_of(self, leg), .bytes = (uint64_t)leg->bytes};
@@ -142,7 +146,8 @@ static void send_leg(Exchange *self, Leg *leg) {
     if (leg->neighbour >= 0) return post_to_mailbox(self, leg);
     const uint64_t signature = signature_of(self, leg);
     memcpy(trailer_of(leg), &signature, sizeof signature);
-    if (run_program(still_to_pack(leg), leg->buffer.buf, leg->buffer.len) < 0 || start_message(leg) < 0)
+    if (run_program(still_to_pack(leg), leg->buffer.buf, leg->buffer.len) < 0 || relay_signature(leg) < 0 ||
+        start_message(leg) < 0)
         fail(self, leg);
 }
 
@@ -180,6 +185,8 @@ static bool pack_in_lockstep(Exchange *self) {
 
 static int exchange_begin(Request *request) {
     Exchange *self = (Exchange *)request;
+    self->spoiled = self->before && run_program(self->before, NULL, 0) < 0;
+    if (self->spoiled) fail(self, NULL);
     EACH_RECEIVE(leg, self) expect_leg(self, leg);
     PyObject *local = self->in_lockstep && pack_in_lockstep(self) ? NULL : self->at_start;
     /* Other hosts first: their messages take longest. */
@@ -232,7 +239,7 @@ static void unpack(Exchange *self, Leg *leg) {
 static void advance_receive(Exchange *self, Leg *leg) {
     const int landed = has_landed(self, leg);
     if (landed == 0) return;
-    if (landed < 0 || !is_signed(self, leg)) {
+    if (landed < 0 || relay_signature(leg) < 0 || !is_signed(self, leg)) {
         fail(self, leg);
         close_receive(leg);
     } else if (self->in_order)
@@ -278,12 +285,13 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *keyw
 }
 
 static int bind_leg(Exchange *self, Leg *leg, PyObject *description) {
-    PyObject *program, *message;
+    PyObject *program, *message, *relay;
     int neighbour;
     *leg = (Leg){.neighbour = -1, .expectation.stream = self->stream};
-    if (!PyArg_Parse(description, "(inOiO)", &leg->peer, &leg->bytes, &program, &neighbour, &message)) return -1;
+    if (!PyArg_Parse(description, "(inOiOO)", &leg->peer, &leg->bytes, &program, &neighbour, &message, &relay)) return -1;
     leg->program = Py_NewRef(program);
     if (neighbour < 0) {
+        leg->relay = relay == Py_None ? NULL : Py_NewRef(relay);
         if (attach_message(leg, message) < 0) return -1;
         if (leg->buffer.len >= (Py_ssize_t)sizeof(uint64_t)) return 0;
     } else if (self->mailbox && neighbour < mailbox_size(MAILBOX(self)) && leg->bytes >= 0) {
@@ -296,13 +304,14 @@ static int bind_leg(Exchange *self, Leg *leg, PyObject *description) {
 }
 
 static PyObject *bind(Exchange *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"legs", "sends", "mailbox", "stream", "signature", "in_order", "at_start", "at_end", "staging", NULL};
-    PyObject *legs, *mailbox, *at_start, *at_end, *staging;
+    static char *names[] = {"legs", "sends", "mailbox", "stream", "signature", "in_order",
+                            "before", "at_start", "at_end", "staging", NULL};
+    PyObject *legs, *mailbox, *before, *at_start, *at_end, *staging;
     Py_ssize_t sends;
     unsigned long long stream, signature;
     int in_order;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!nOKKpOO!O", names, &PyTuple_Type, &legs, &sends, &mailbox, &stream,
-                                     &signature, &in_order, &at_start, &PyTuple_Type, &at_end, &staging))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!nOKKpOOO!O", names, &PyTuple_Type, &legs, &sends, &mailbox, &stream,
+                                     &signature, &in_order, &before, &at_start, &PyTuple_Type, &at_end, &staging))
         return NULL;
     const Py_ssize_t count = PyTuple_Size(legs);
     if (self->legs || !mpi.exception || sends < 0 || sends > count || (mailbox != Py_None && Py_TYPE(mailbox) != MailboxType))
@@ -310,6 +319,7 @@ static PyObject *bind(Exchange *self, PyObject *args, PyObject *keywords) {
     if (PyObject_GetBuffer(staging, &self->staging, PyBUF_WRITABLE) < 0) return NULL;
     if (!(self->legs = PyMem_Calloc((size_t)count, sizeof(Leg)))) return PyErr_NoMemory();
     self->mailbox = mailbox == Py_None ? NULL : Py_NewRef(mailbox);
+    self->before = before == Py_None ? NULL : Py_NewRef(before);
     self->at_start = Py_NewRef(at_start);
     self->at_end = Py_NewRef(at_end);
     self->stream = stream;
@@ -334,6 +344,7 @@ static void unbind(Exchange *self) {
     for (Leg *leg = legs; leg < legs + count; leg++) {
         if (leg < legs + sends && leg->neighbour >= 0) mailbox_count_user(MAILBOX(self), (size_t)leg->bytes, -1);
         Py_XDECREF(leg->program);
+        Py_XDECREF(leg->relay);
         Py_XDECREF(leg->request);
         PyBuffer_Release(&leg->buffer);
     }
@@ -341,6 +352,7 @@ static void unbind(Exchange *self) {
     PyBuffer_Release(&self->staging);
     Py_CLEAR(self->mailbox);
     Py_CLEAR(self->fault);
+    Py_CLEAR(self->before);
     Py_CLEAR(self->at_start);
     Py_CLEAR(self->at_end);
 }
@@ -365,8 +377,12 @@ static PyObject *awaited(Exchange *self, PyObject *unused) {
 static PyObject *get_fault(Exchange *self, void *unused) { return Py_NewRef(self->fault ? self->fault : Py_None); }
 
 static int exchange_traverse(Exchange *self, visitproc visit, void *arg) {
-    for (Leg *leg = self->legs; leg < self->legs + self->count; leg++) Py_VISIT(leg->program);
+    for (Leg *leg = self->legs; leg < self->legs + self->count; leg++) {
+        Py_VISIT(leg->program);
+        Py_VISIT(leg->relay);
+    }
     Py_VISIT(self->fault);
+    Py_VISIT(self->before);
     Py_VISIT(self->at_start);
     Py_VISIT(self->at_end);
     return request_traverse(&self->base, visit, arg);

@@ -1,0 +1,135 @@
+"""Arrays that may be on a GPU. CuPy is imported only when the program asks for one."""
+
+import re
+import sys
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .streams import on_current_stream
+
+_DEVICE_NAME = re.compile(r"cuda(?::(\d+))?")
+
+
+def load_cupy() -> Any:
+    try:
+        return import_module("cupy")
+    except ImportError as error:
+        raise ImportError(
+            "GPU arrays need CuPy, which could not be imported; "
+            "install mpi4py-middleware[cuda12] or mpi4py-middleware[cuda13], to match your driver"
+        ) from error
+
+
+def on_device(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def device_of(array: Any) -> int | None:
+    """The number of the array's GPU, or None for host memory."""
+    return int(array.device.id) if on_device(array) else None
+
+
+def device_name(device: int | None) -> str:
+    return "cpu" if device is None else f"cuda:{device}"
+
+
+def checked_device(device: object) -> int | None:
+    """The number of the GPU that the user named, or None for the host."""
+    if device is None or str(device) == "cpu":
+        return None
+    number = getattr(device, "id", device)
+    match = _DEVICE_NAME.fullmatch(f"cuda:{number}" if isinstance(number, int | np.integer) else str(device))
+    if not match:
+        raise ValueError(f"device={device!r}: pass 'cpu', 'cuda', 'cuda:N', a number or a device object")
+    runtime = load_cupy().cuda.runtime
+    try:
+        count, current = runtime.getDeviceCount(), runtime.getDevice()
+    except RuntimeError as error:
+        raise RuntimeError(f"device={device!r}: CUDA finds no GPU ({error}); pass device='cpu'") from None
+    chosen = int(match[1] or current)
+    if chosen >= count:
+        raise ValueError(f"device={device!r}: this rank sees {count} GPU(s); pass 0 to {count - 1}")
+    return chosen
+
+
+def address_of(array: Any) -> int:
+    return int(array.data.ptr if on_device(array) else array.ctypes.data)
+
+
+def may_share_memory(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    if on_device(one) and on_device(other):
+        return device_of(one) == device_of(other) and bool(load_cupy().may_share_memory(one, other))
+    return not on_device(one) and not on_device(other) and np.may_share_memory(one, other)
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], order: str, device: int | None) -> NDArray[Any]:
+    """Zeros, on the host or on a GPU."""
+    if device is None:
+        return np.zeros(shape, dtype, order="F" if order == "F" else "C")
+    require_device_dtype(dtype)
+    with on_current_stream(device):
+        zeros: NDArray[Any] = load_cupy().zeros(shape, dtype, order)
+        return zeros
+
+
+def require_device_dtype(dtype: np.dtype[Any]) -> None:
+    if dtype.char not in "?bhilqBHILQefdFD" or not dtype.isnative:
+        raise TypeError(
+            f"dtype={dtype} cannot be on a GPU; use a native boolean, integer, float or complex type "
+            "of at most double precision"
+        )
+
+
+def require_host(operation: str, array: object) -> None:
+    if on_device(array):
+        raise TypeError(
+            f"{operation} does not take an array on a GPU; gmove it into one made with device='cpu'"
+        )
+
+
+def pinned_bytes(nbytes: int) -> NDArray[np.uint8]:
+    """Host memory that kernels can read and write, at the same address."""
+    return np.frombuffer(load_cupy().cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+
+def uploaded(values: NDArray[Any]) -> NDArray[Any]:
+    """A copy on the current GPU, which is complete, so any stream may read it."""
+    copy: NDArray[Any] = load_cupy().asarray(values, blocking=True)
+    return copy
+
+
+def strided_view(
+    array: NDArray[Any], offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    """Cells from `offset` bytes after the array's first. The caller keeps them within its memory."""
+    if on_device(array):
+        memory: Any = array.data
+        view: NDArray[Any] = load_cupy().ndarray(shape, dtype, memory + offset, strides)
+        return view
+    return np.ndarray(shape, dtype, array, offset, strides)
+
+
+def to_host(array: Any) -> NDArray[Any]:
+    """An ndarray as it is, or a copy of a GPU array, made after the work that is queued for it."""
+    device = device_of(array)
+    if device is not None:
+        with on_current_stream(device):
+            array = array.get(order="A")
+    host: NDArray[Any] = array
+    return host
+
+
+def assign(target: NDArray[Any], values: Any) -> None:
+    """`target[...] = values`, wherever each is."""
+    device = device_of(target)
+    if device is None:
+        target[...] = to_host(values)
+        return
+    with on_current_stream(device):
+        if device_of(values) != device:
+            values = np.asarray(to_host(values), target.dtype)
+            values = uploaded(values) if values.ndim else values[()]
+        target[...] = values

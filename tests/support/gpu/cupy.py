@@ -1,0 +1,102 @@
+"""The module that stands in for `cupy`. Its arrays offer no buffer, and all that they do is queued."""
+
+import ctypes
+from math import prod
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from middleware.kernels.device_programs import KERNEL_NAME, kernel_source
+
+from . import cuda
+from .machine import machine
+
+
+class ndarray:
+    def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
+        self.dtype, self.shape, self.ndim, self.size = np.dtype(dtype), tuple(shape), len(shape), prod(shape)
+        if self.dtype.kind not in "biufc" or not self.dtype.isnative or self.dtype.char in "gG":
+            raise ValueError(f"Unsupported dtype {self.dtype}")
+        self.itemsize = self.dtype.itemsize
+        self.data = memptr or cuda.MemoryPointer(cuda.Memory(self.size * self.itemsize), 0)
+        self.device = cuda.Device(self.data.mem.device_id)
+        memory = (ctypes.c_char * self.data.mem.size).from_address(self.data.mem.ptr)
+        offset = self.data.ptr - self.data.mem.ptr if self.size else 0
+        self._cells = np.ndarray(shape, dtype, memory, offset, strides, order)  # checks the bounds
+        self.strides = self._cells.strides
+
+    def __getitem__(self, key):
+        key = key if isinstance(key, tuple) else (key,)
+        if not all(each is None or each is ... or isinstance(each, int | np.integer | slice) for each in key):
+            raise NotImplementedError("the stand-in has only basic indexing")
+        view = self._cells[key if ... in key else (*key, ...)]
+        moved = view.ctypes.data - self._cells.ctypes.data if view.size else 0
+        return ndarray(view.shape, self.dtype, self.data + moved, view.strides)
+
+    def __setitem__(self, key, value):
+        if isinstance(value, np.ndarray | list | tuple):
+            raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
+        target = self[key]
+        source = value._on_this_device() if isinstance(value, ndarray) else value
+        cells = target._on_this_device()
+        np.broadcast_to(source, np.broadcast_shapes(np.shape(source), cells.shape))
+        cuda.get_current_stream()._queue(lambda: np.copyto(cells, source, "unsafe"))
+
+    def _on_this_device(self):
+        if self.device.id != cuda.runtime.getDevice():
+            raise ValueError("The device where the array resides is different from the current device")
+        return self._cells
+
+    def get(self, stream=None, order="C", out=None, blocking=True):
+        cuda.get_current_stream(self.device.id).synchronize()
+        with machine().reachable():
+            return self._cells.copy(order)
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+
+def zeros(shape, dtype=float, order="C"):
+    array = ndarray(shape, dtype, order=order)
+    array[...] = 0
+    return array
+
+
+def asarray(a, dtype=None, order=None, *, blocking=False):
+    values = np.array(a, dtype)
+    array = ndarray(values.shape, values.dtype)
+    cells = array._cells
+    cuda.get_current_stream()._queue(lambda: np.copyto(cells, values))
+    if blocking:
+        cuda.get_current_stream().synchronize()
+    return array
+
+
+def may_share_memory(a, b, max_work=None):
+    (low, high), (other_low, other_high) = byte_bounds(a._cells), byte_bounds(b._cells)
+    return low < other_high and other_low < high
+
+
+def from_dlpack(array):
+    array = array.__dlpack__(stream=cuda.get_current_stream().ptr or 1)
+    array._on_this_device()
+    return array
+
+
+class RawKernel:
+    launches = 0
+
+    def __init__(self, code, name, options=()):
+        if (code, name) != (kernel_source(), KERNEL_NAME):
+            raise NotImplementedError("the stand-in runs only the library's kernel")
+
+    def compile(self, log_stream=None):
+        machine()
+
+    def __call__(self, grid, block, args):
+        (blocks,), (threads,), (table, count) = grid, block, args
+        if not (0 < blocks < 2**31 and 0 < threads <= 1024 and type(count) is np.int64):
+            raise RuntimeError("CUDA_ERROR_INVALID_VALUE")
+        RawKernel.launches += 1
+        address = table._on_this_device().ctypes.data  # a launch keeps nothing alive
+        cuda.get_current_stream()._queue(lambda: machine().launch(blocks, threads, address, int(count)))
