@@ -44,7 +44,7 @@ def agree(
     largest = np.array([mine, -mine, error is not None, vote], np.int64)
     description = f"{operation} waiting for all of its {comm.size} ranks to call it"
     if comm.size > 1:
-        wait_native(comm.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX), description)
+        wait_native(comm.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX), description, largest)
     if largest[2]:
         errors = gather_objects(comm, (MPI.COMM_WORLD.rank, _portable(error)), description)
         if error is not None:
