@@ -50,19 +50,26 @@ def open_lane(nbytes: int, partitions: int, secret: int, segment: int = ..., /) 
     """Make a lane, or attach to the sender's `segment`. None if that is not possible."""
 
 class Psend(Request):
-    """Its hooks are `_poll`, `_check_peer`, `_refuse_ready`, `_send_due` and `_watch`."""
+    """Its hooks are `_begin`, `_poll`, `_check_peer`, `_refuse_ready`, `_flush` and `_watch`."""
 
     _round: int
     _unready: int
-    _has_untaken: bool
+    _held: int
+    _starting: int  # threads that are starting a group
     _in_lane: bool
     _holds: int  # how often it has begun to hold partitions back
     def Pready(self, partition: int) -> None:
         """Mark a partition ready to be sent. Local; it never blocks."""
     def _ready_all(self, partitions: tuple[int, ...], /) -> None: ...
-    def _take(self, flush: bool, /) -> tuple[list[int], list[int], list[int]]:
-        """What must be sent now: whole groups, single partitions, and the split groups that those end."""
-    def _divide(self, data: memoryview, partitions: int, per_group: int, aggregates: bool, /) -> None: ...
+    def _take_held(self) -> tuple[list[int], list[int]]:
+        """The partitions held back, whose groups are split from now on, and the groups that they end."""
+    def _use_groups(
+        self, starts: tuple[Callable[[], object], ...] = ..., all_sent: Callable[[], bool] = ..., /
+    ) -> None:
+        """Send whole groups with these, or with no arguments, split every group."""
+    def _divide(
+        self, data: memoryview, partitions: int, per_group: int, aggregates: bool, only_thread: int, /
+    ) -> None: ...
     def _offer_lane(self, lane: Lane, /) -> None:
         """Use `lane` from the first `Start` after the receiver has joined it."""
     def _unwatch(self) -> bool:
@@ -78,6 +85,8 @@ class Precv(Request):
         """Those bytes are present; an empty partition counts as one."""
     def _has_arrived(self, partition: int, /) -> bool: ...
     def _arrival(self, place: int, /) -> int: ...
+    def _use_groups(self, count: int = ..., nbytes: int = ..., tools: tuple[Any, ...] = ..., /) -> None:
+        """Receive that many groups with `tools` (see precv.c), or with no arguments, stop doing so."""
     def _divide(self, data: memoryview, partitions: int, unpacks: bool, /) -> None: ...
     def _join_lane(self, lane: Lane, /) -> None: ...
     def _forget(self) -> None: ...

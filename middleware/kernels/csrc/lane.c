@@ -5,23 +5,34 @@
 #include <sys/shm.h>
 
 /* Small chunks let the two copies overlap. Segments are few (4,096 a host by default), so take a share. */
-enum { CHUNK_BYTES = 16384, MOST_LANES = 64, ALIGNMENT = 128 };
+enum { CHUNK_BYTES = 16384, MOST_LANES = 64, MOST_BYTES = 128 << 20, ALIGNMENT = 128 };
 
 PyTypeObject *LaneType;
-static int live_lanes;
+static size_t live_lanes, live_bytes;
 
 static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
 static _Atomic uint64_t *log_of(Lane *lane, uint64_t round) {
-    return (_Atomic uint64_t *)((char *)(lane->header + 1) + round % 2 * lane->slot_bytes);
+    return (_Atomic uint64_t *)((char *)(lane->header + 1) + round % 2 * lane->log_bytes);
 }
 
+static char *slot_of(Lane *lane, uint64_t slot) {
+    return (char *)(lane->header + 1) + 2 * lane->log_bytes + slot * lane->slot_bytes;
+}
+
+void lane_begin_writing(Lane *lane, uint64_t round) {
+    lane->slot = atomic_load(&lane->header->rounds_read) + 1 == round ? 0 : !lane->slot;
+    lane->logged = 0;
+}
+
+/* An entry is the slot, the end and the beginning, in 1, 31 and 32 bits. */
 void lane_write(Lane *lane, uint64_t round, const char *data, size_t begin, size_t end) {
     _Atomic uint64_t *log = log_of(lane, round);
     for (size_t stop; begin < end; begin = stop) {
         stop = end - begin > CHUNK_BYTES ? begin + CHUNK_BYTES : end;
-        memcpy((char *)log + lane->log_bytes + begin, data + begin, stop - begin);
-        atomic_store_explicit(log + lane->logged++, (uint64_t)stop << 32 | begin, memory_order_release);
+        memcpy(slot_of(lane, lane->slot) + begin, data + begin, stop - begin);
+        const uint64_t entry = lane->slot << 63 | (uint64_t)stop << 32 | begin;
+        atomic_store_explicit(log + lane->logged++, entry, memory_order_release);
     }
 }
 
@@ -31,13 +42,14 @@ bool lane_read(Lane *lane, uint64_t round, char *data, size_t *begin, size_t *en
     const size_t first = lane->logged;
     for (; lane->logged < lane->log_length; lane->logged++) {
         const uint64_t entry = atomic_load_explicit(log + lane->logged, memory_order_acquire);
-        const size_t from = (uint32_t)entry, to = entry >> 32;
+        const size_t from = (uint32_t)entry, to = entry >> 32 & INT32_MAX;
         if (from >= to || to > lane->size || (lane->logged > first && from != *end)) break;
         if (lane->logged == first) *begin = from;
         *end = to;
+        lane->slot = entry >> 63;
     }
     if (lane->logged == first) return false;
-    memcpy(data + *begin, (char *)log + lane->log_bytes + *begin, *end - *begin);
+    memcpy(data + *begin, slot_of(lane, lane->slot) + *begin, *end - *begin);
     for (size_t k = first; k < lane->logged; k++) atomic_store_explicit(log + k, 0, memory_order_relaxed);
     return true;
 }
@@ -51,13 +63,14 @@ int lane_adopt(Lane **field, PyObject *lane, Py_ssize_t size) {
     return 0;
 }
 
-static size_t segment_bytes(Lane *lane) { return sizeof(LaneHeader) + 2 * lane->slot_bytes; }
+static size_t segment_bytes(Lane *lane) { return sizeof(LaneHeader) + 2 * (lane->log_bytes + lane->slot_bytes); }
 
 static bool attach(Lane *lane) {
     void *address = shmat(lane->segment, NULL, 0);
     if (address == (void *)-1) return false;
     lane->header = address;
     live_lanes++;
+    live_bytes += lane->size;
     return true;
 }
 
@@ -81,15 +94,15 @@ static PyObject *open_lane(PyObject *module, PyObject *args) {
     unsigned long long secret;
     int segment = -1;
     if (!PyArg_ParseTuple(args, "nnK|i", &size, &partitions, &secret, &segment)) return NULL;
-    if (size > INT32_MAX || partitions < 1 || partitions > size || (segment < 0 && live_lanes >= MOST_LANES))
-        Py_RETURN_NONE;
+    if (size > INT32_MAX || partitions < 1 || partitions > size) Py_RETURN_NONE;
+    if (segment < 0 && (live_lanes >= MOST_LANES || live_bytes + (size_t)size > MOST_BYTES)) Py_RETURN_NONE;
     Lane *lane = (Lane *)PyType_GenericAlloc(LaneType, 0);
     if (!lane) return NULL;
     lane->size = (size_t)size;
     lane->segment = segment;
     lane->log_length = (size_t)(partitions + size / CHUNK_BYTES);
     lane->log_bytes = aligned(lane->log_length * sizeof(uint64_t));
-    lane->slot_bytes = lane->log_bytes + aligned(lane->size);
+    lane->slot_bytes = aligned(lane->size);
     if (segment < 0 ? create(lane, secret) : join(lane, secret)) return (PyObject *)lane;
     Py_DECREF((PyObject *)lane);
     Py_RETURN_NONE;
@@ -99,6 +112,7 @@ static void lane_dealloc(Lane *lane) {
     if (lane->header) {
         shmdt(lane->header);
         live_lanes--;
+        live_bytes -= lane->size;
     }
     PyObject_Free(lane);
     Py_DECREF((PyObject *)LaneType);

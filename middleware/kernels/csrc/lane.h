@@ -1,7 +1,8 @@
 /* Shared memory that carries the rounds of one partitioned transfer between two ranks of a host.
  *
- * Rounds alternate between two slots, each with room for all the data and a log of the byte ranges written.
- * The sender copies a range in and logs it (release); the receiver reads the entry (acquire) and clears it. */
+ * The sender copies a byte range into a slot and logs it (release); the receiver reads the entry (acquire),
+ * copies the range out and clears the entry. Rounds alternate between two logs. A slot has room for all the
+ * data, and the second is touched only by a sender that is a round ahead. */
 #pragma once
 #include "core.h"
 
@@ -14,6 +15,7 @@ typedef struct {
     _Atomic uint64_t joined;      /* by the receiver */
     _Atomic uint64_t first_round; /* that the sender put here; 0 until then */
     _Alignas(128) _Atomic uint64_t rounds_read;
+    _Alignas(128) _Atomic uint64_t rounds_written;
 } LaneHeader;
 
 typedef struct {
@@ -22,10 +24,12 @@ typedef struct {
     int segment;
     size_t size, log_length, log_bytes, slot_bytes;
     size_t logged; /* entries that this side has written or read in its round */
+    uint64_t slot; /* that holds this round */
 } Lane;
 
 extern PyTypeObject *LaneType;
 
+void lane_begin_writing(Lane *, uint64_t round);
 void lane_write(Lane *, uint64_t round, const char *data, size_t begin, size_t end);
 bool lane_read(Lane *, uint64_t round, char *data, size_t *begin, size_t *end);
 int lane_adopt(Lane **field, PyObject *lane, Py_ssize_t size);

@@ -1,6 +1,14 @@
 /* The receiving side of a partitioned transfer: how much of each partition is missing, and the order of arrival.
- * Python receives the messages; a round that goes through a lane runs here alone. */
+ * A round that goes through a lane, or in whole groups, runs here alone. Python receives pieces. */
 #include "lane.h"
+
+#include <time.h>
+
+/* Reading right behind a sender of small partitions takes away the cache lines that it is writing. */
+enum { SMALL_READ = 4096, QUIET_NANOSECONDS = 3000 };
+
+/* The order of the tuple that `_use_groups` takes. */
+enum { START_ALL, TEST_ANY, STATUS, PROBE, PIECES, NOTE_ARRIVING, GROUP_TOOLS };
 
 typedef struct {
     Request base;
@@ -9,7 +17,9 @@ typedef struct {
     bool unpacks;
     Lane *lane;
     bool in_lane;
-    uint64_t round, idle_polls;
+    PyObject *tools;
+    Py_ssize_t group_bytes, group_count, posted;
+    uint64_t round, idle_polls, quiet_until;
     Py_ssize_t *missing, *order, arrived;
 } Precv;
 
@@ -18,13 +28,22 @@ static bool sender_uses_lane(Precv *self) {
     return first && first <= self->round;
 }
 
+static PyObject *tool(Precv *self, int which) { return PyTuple_GetItem(self->tools, which); }
+
 static int precv_begin(Request *request) {
     Precv *self = (Precv *)request;
     for (Py_ssize_t k = 0; k < self->partitions; k++) self->missing[k] = self->each;
     self->arrived = 0;
+    self->posted = self->quiet_until = 0;
+    if (self->in_lane) {
+        self->lane->logged = 0;
+    } else {
+        if (!self->tools && call_hook(request, "_begin", NULL) < 0) return -1;
+        if (self->tools && discard(PyObject_CallNoArgs(tool(self, START_ALL))) < 0) return -1;
+        if (self->tools) self->posted = self->group_count;
+    }
     self->round++;
-    if (self->in_lane) return self->lane->logged = 0;
-    return call_hook(request, "_begin", NULL);
+    return 0;
 }
 
 static Py_ssize_t overlap(Precv *self, Py_ssize_t partition, Py_ssize_t begin, Py_ssize_t end) {
@@ -46,13 +65,57 @@ static int arrive(Precv *self, Py_ssize_t begin, Py_ssize_t end) {
     return 0;
 }
 
+static uint64_t nanoseconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}
+
 static int poll_lane(Precv *self) {
+    const bool all_written = atomic_load(&self->lane->header->rounds_written) >= self->round;
+    if (!all_written && self->quiet_until && nanoseconds() < self->quiet_until) return 0;
+    self->quiet_until = 0;
     size_t begin, end;
-    while (self->arrived < self->partitions && lane_read(self->lane, self->round, self->data.buf, &begin, &end))
+    while (!self->quiet_until && self->arrived < self->partitions &&
+           lane_read(self->lane, self->round, self->data.buf, &begin, &end)) {
         if (arrive(self, (Py_ssize_t)begin, (Py_ssize_t)end) < 0) return -1;
+        if (!all_written && end - begin < SMALL_READ) self->quiet_until = nanoseconds() + QUIET_NANOSECONDS;
+    }
     if (self->arrived < self->partitions) return 0;
     atomic_store_explicit(&self->lane->header->rounds_read, self->round, memory_order_release);
     return 1;
+}
+
+/* 1 if a group's receive has ended. An empty message says that the group comes in pieces. */
+static int collect_group(Precv *self) {
+    PyObject *found = PyObject_CallNoArgs(tool(self, TEST_ANY));
+    if (!found) return -1;
+    const Py_ssize_t group = PyLong_AsSsize_t(PyTuple_GetItem(found, 0));
+    Py_DECREF(found);
+    if (group < 0) return PyErr_Occurred() ? -1 : 0;
+    self->posted--;
+    PyObject *count = PyObject_GetAttrString(tool(self, STATUS), "count");
+    if (!count) return -1;
+    const bool whole = PyObject_IsTrue(count);
+    Py_DECREF(count);
+    const Py_ssize_t begin = group * self->group_bytes, end = Py_MIN(begin + self->group_bytes, self->data.len);
+    return whole && begin < end && arrive(self, begin, end) < 0 ? -1 : 1;
+}
+
+static int has_notes(Precv *self) {
+    if (!self->tools || PyObject_IsTrue(tool(self, PIECES)) || PyObject_IsTrue(tool(self, NOTE_ARRIVING))) return 1;
+    return call_for_truth(tool(self, PROBE), NULL);
+}
+
+static int poll_messages(Precv *self) {
+    engine.called_mpi = true;
+    int result = 1;
+    while (self->posted && self->tools && result > 0) result = collect_group(self);
+    if (result < 0) return -1;
+    /* The offer of a lane comes just before the data of the second round. */
+    result = self->round == 2 ? 1 : self->arrived < self->partitions ? has_notes(self) : 0;
+    if (result < 0 || (result && call_hook(&self->base, "_poll", NULL) < 0)) return -1;
+    return self->arrived == self->partitions && !self->posted;
 }
 
 static int precv_poll(Request *request) {
@@ -61,7 +124,7 @@ static int precv_poll(Request *request) {
         if (call_hook(request, "_leave_messages", NULL) < 0) return -1;
         self->in_lane = true;
     }
-    const int over = self->in_lane ? poll_lane(self) : call_hook(request, "_poll", NULL);
+    const int over = self->in_lane ? poll_lane(self) : poll_messages(self);
     if (over || ++self->idle_polls % IDLE_POLLS_PER_PEER_CHECK) return over;
     return call_hook(request, "_check_peer", NULL);
 }
@@ -91,10 +154,19 @@ static PyObject *arrival(Precv *self, PyObject *place) {
     return k < 0 ? NULL : PyLong_FromSsize_t(self->order[k]);
 }
 
+static PyObject *use_groups(Precv *self, PyObject *args) {
+    PyObject *tools = NULL;
+    if (!PyArg_ParseTuple(args, "|nnO!", &self->group_count, &self->group_bytes, &PyTuple_Type, &tools)) return NULL;
+    if (tools && PyTuple_Size(tools) != GROUP_TOOLS) return PyErr_Format(PyExc_ValueError, "pass %d tools", GROUP_TOOLS);
+    replace(&self->tools, tools);
+    Py_RETURN_NONE;
+}
+
 static void forget(Precv *self) {
     self->partitions = self->arrived = 0;
     self->in_lane = false;
     Py_CLEAR(self->lane);
+    Py_CLEAR(self->tools);
     PyBuffer_Release(&self->data);
     PyMem_Free(self->missing);
     self->missing = NULL;
@@ -140,6 +212,7 @@ int init_precv(PyObject *module) {
         {"_has_arrived", METHOD(has_arrived), METH_O, NULL},
         {"_arrival", METHOD(arrival), METH_O, NULL},
         {"_divide", METHOD(divide), METH_VARARGS, NULL},
+        {"_use_groups", METHOD(use_groups), METH_VARARGS, NULL},
         {"_join_lane", METHOD(join_lane), METH_O, NULL},
         {"_forget", METHOD(forget_method), METH_NOARGS, NULL},
         {NULL},

@@ -1,5 +1,5 @@
 /* The sending side of a partitioned transfer: which partitions are ready, and which of them are due to leave.
- * Python sends the messages; a round that goes through a lane runs here alone. */
+ * A round that goes through a lane, or in whole groups, runs here alone. Python sends pieces. */
 #include "lane.h"
 
 #include <string.h>
@@ -10,22 +10,35 @@ typedef struct {
     bool whole;
 } Group;
 
+/* Each round appends to `items`, and takes them in order. */
+typedef struct {
+    Py_ssize_t *items, length, taken;
+} Queue;
+
 typedef struct {
     Request base;
     Py_buffer data;
-    Py_ssize_t partitions, per_group, group_count;
+    Py_ssize_t partitions, each, per_group, group_count;
     bool aggregates;
+    unsigned long only_thread; /* that may call MPI, or 0 for any */
     Lane *lane;
     bool in_lane;
+    PyObject *starts, *all_sent; /* start each group's send; test them all */
     uint64_t round, idle_polls;
     char *is_ready;
     Group *groups;
-    Py_ssize_t *queue, marked, taken; /* the partitions in the order of their Pready */
-    Py_ssize_t *full, full_count;     /* groups that are all ready, and not yet taken */
-    Py_ssize_t held;                  /* ready, not taken, and not part of a whole group */
-    uint64_t holds;                   /* how often `held` has left zero */
-    bool watched, due;
+    Queue ready;         /* partitions */
+    Queue whole, closed; /* groups that are all ready: intact ones, and split ones */
+    Py_ssize_t held;     /* partitions that are ready, not taken, and not part of a whole group */
+    Py_ssize_t starting; /* threads inside one of `starts` */
+    uint64_t holds;      /* how often `held` has left zero */
+    bool watched, has_pieces;
 } Psend;
+
+static bool waiting(const Queue *queue) { return queue->taken < queue->length; }
+static void push(Queue *queue, Py_ssize_t item) { queue->items[queue->length++] = item; }
+static Py_ssize_t pop(Queue *queue) { return queue->items[queue->taken++]; }
+static void empty(Queue *queue) { queue->length = queue->taken = 0; }
 
 static Py_ssize_t group_size(Psend *self, Py_ssize_t group) {
     return Py_MIN(self->per_group, self->partitions - group * self->per_group);
@@ -33,59 +46,90 @@ static Py_ssize_t group_size(Psend *self, Py_ssize_t group) {
 
 static int psend_begin(Request *request) {
     Psend *self = (Psend *)request;
-    memset(self->is_ready, 0, (size_t)self->partitions);
-    self->round++;
-    self->marked = self->taken = self->full_count = self->held = 0;
+    const uint64_t round = self->round + 1;
     if (!self->in_lane && self->lane && atomic_load(&self->lane->header->joined)) {
-        atomic_store(&self->lane->header->rounds_read, self->round - 1);
-        atomic_store(&self->lane->header->first_round, self->round);
+        atomic_store(&self->lane->header->rounds_read, round - 1);
+        atomic_store(&self->lane->header->first_round, round);
         self->in_lane = true;
     }
-    if (self->in_lane) return self->lane->logged = 0;
-    /* The receiver has posted nothing in the first round, and an empty message means a split group. */
-    for (Py_ssize_t k = 0; k < self->group_count; k++)
-        self->groups[k] = (Group){.unready = group_size(self, k), .split = self->round == 1 || !self->data.len};
+    if (!self->in_lane && !self->starts && call_hook(request, "_begin", NULL) < 0) return -1;
+    memset(self->is_ready, 0, (size_t)self->partitions);
+    self->round = round;
+    self->held = 0;
+    empty(&self->ready), empty(&self->whole), empty(&self->closed);
+    self->has_pieces = !self->starts;
+    if (self->in_lane) lane_begin_writing(self->lane, round);
+    for (Py_ssize_t k = 0; !self->in_lane && k < self->group_count; k++)
+        self->groups[k] = (Group){.unready = group_size(self, k), .split = !self->starts};
     return 0;
+}
+
+/* An error is kept for the wait, which may be another thread's. */
+static int start_whole_groups(Psend *self) {
+    while (waiting(&self->whole) && self->starts) {
+        PyObject *start = Py_NewRef(PyTuple_GetItem(self->starts, pop(&self->whole)));
+        self->starting++;
+        const int result = discard(PyObject_CallNoArgs(start));
+        self->starting--;
+        Py_DECREF(start);
+        if (result < 0 && keep_first_error(&self->base.error) < 0) return -1;
+    }
+    return 0;
+}
+
+static int poll_messages(Psend *self) {
+    if (start_whole_groups(self) < 0) return -1;
+    if (self->base.error) return 1;
+    if (self->has_pieces || self->held) {
+        const int over = call_hook(&self->base, "_poll", NULL);
+        if (over <= 0 || !self->starts) return over;
+    }
+    if (self->ready.length < self->partitions || self->starting || waiting(&self->whole)) return 0;
+    engine.called_mpi = true;
+    return self->all_sent ? call_for_truth(self->all_sent, NULL) : 0;
+}
+
+/* The next round will reuse the log of the previous one. */
+static int poll_lane(Psend *self) {
+    return self->ready.length == self->partitions && atomic_load(&self->lane->header->rounds_read) + 1 >= self->round;
 }
 
 static int psend_poll(Request *request) {
     Psend *self = (Psend *)request;
-    int over;
-    if (self->in_lane) /* the next round needs the other slot */
-        over = self->marked == self->partitions && atomic_load(&self->lane->header->rounds_read) + 1 >= self->round;
-    else
-        over = call_hook(request, "_poll", NULL);
+    const int over = self->in_lane ? poll_lane(self) : poll_messages(self);
     if (over || ++self->idle_polls % IDLE_POLLS_PER_PEER_CHECK) return over;
     return call_hook(request, "_check_peer", NULL);
 }
 
+static Py_ssize_t group_of(Psend *self, Py_ssize_t partition) { return (uint32_t)partition / (uint32_t)self->per_group; }
+
 static void enqueue(Psend *self, Py_ssize_t partition) {
-    const Py_ssize_t number = partition / self->per_group;
+    const Py_ssize_t number = group_of(self, partition);
     Group *group = self->groups + number;
-    self->queue[self->marked++] = partition;
+    push(&self->ready, partition);
     self->holds += self->held++ == 0;
     if (--group->unready > 0) return;
-    self->full[self->full_count++] = number;
-    self->due = true;
-    if ((group->whole = !group->split)) self->held -= group_size(self, number);
+    group->whole = !group->split;
+    push(group->whole ? &self->whole : &self->closed, number);
+    if (group->whole) self->held -= group_size(self, number);
 }
 
 /* For partitions first..stop that have just been claimed. */
 static void mark(Psend *self, Py_ssize_t first, Py_ssize_t stop) {
-    if (self->in_lane) {
-        const size_t each = (size_t)(self->data.len / self->partitions);
-        lane_write(self->lane, self->round, self->data.buf, (size_t)first * each, (size_t)stop * each);
-        self->marked += stop - first;
-    } else {
+    if (!self->in_lane) {
         for (Py_ssize_t k = first; k < stop; k++) enqueue(self, k);
+        return;
     }
+    lane_write(self->lane, self->round, self->data.buf, (size_t)(first * self->each), (size_t)(stop * self->each));
+    if ((self->ready.length += stop - first) == self->partitions)
+        atomic_store_explicit(&self->lane->header->rounds_written, self->round, memory_order_release);
 }
 
 static PyObject *dispatch(Psend *self) {
-    if (self->due || (self->held && !self->aggregates)) {
-        self->due = false;
-        if (call_hook(&self->base, "_send_due", NULL) < 0) return NULL;
-    }
+    if (self->in_lane || (self->only_thread && self->only_thread != PyThread_get_thread_ident())) Py_RETURN_NONE;
+    if (start_whole_groups(self) < 0) return NULL;
+    if (self->held && (waiting(&self->closed) || !self->aggregates) && call_hook(&self->base, "_flush", NULL) < 0)
+        return NULL;
     if (!self->held || self->watched) Py_RETURN_NONE;
     self->watched = true;
     return none_or_error(call_hook(&self->base, "_watch", NULL));
@@ -140,33 +184,44 @@ static int append_index(PyObject *list, Py_ssize_t index) {
     return result;
 }
 
-static PyObject *take(Psend *self, PyObject *flush) {
-    PyObject *whole = PyList_New(0), *loose = PyList_New(0), *closed = PyList_New(0), *result = NULL;
-    if (!whole || !loose || !closed) goto out;
-    for (Py_ssize_t k = 0; k < self->full_count; k++)
-        if (append_index(self->groups[self->full[k]].whole ? whole : closed, self->full[k]) < 0) goto out;
-    self->full_count = 0;
-    if (flush == Py_True || PyList_Size(closed)) {
-        for (; self->held; self->taken++) {
-            Group *group = self->groups + self->queue[self->taken] / self->per_group;
-            if (group->whole) continue;
-            if (append_index(loose, self->queue[self->taken]) < 0) goto out;
-            group->split = true;
-            self->held--;
-        }
+static PyObject *take_held(Psend *self, PyObject *unused) {
+    PyObject *loose = PyList_New(0), *closed = PyList_New(0), *result = NULL;
+    if (!loose || !closed) goto out;
+    self->has_pieces |= self->held > 0;
+    while (self->held) {
+        const Py_ssize_t partition = pop(&self->ready);
+        Group *group = self->groups + group_of(self, partition);
+        if (group->whole) continue;
+        group->split = true;
+        self->held--;
+        if (append_index(loose, partition) < 0) goto out;
     }
-    result = PyTuple_Pack(3, whole, loose, closed);
+    while (waiting(&self->closed))
+        if (append_index(closed, pop(&self->closed)) < 0) goto out;
+    result = PyTuple_Pack(2, loose, closed);
 out:
-    Py_XDECREF(whole);
     Py_XDECREF(loose);
     Py_XDECREF(closed);
     return result;
 }
 
+static PyObject *use_groups(Psend *self, PyObject *args) {
+    PyObject *starts = NULL, *all_sent = NULL;
+    if (!PyArg_ParseTuple(args, "|O!O", &PyTuple_Type, &starts, &all_sent)) return NULL;
+    if (starts && (!all_sent || PyTuple_Size(starts) != self->group_count))
+        return PyErr_Format(PyExc_ValueError, "pass a start for each group, and a test");
+    replace(&self->starts, starts);
+    replace(&self->all_sent, all_sent);
+    Py_RETURN_NONE;
+}
+
 static void forget(Psend *self) {
-    self->partitions = self->group_count = self->full_count = self->held = 0;
+    self->partitions = self->group_count = self->held = 0;
+    empty(&self->whole), empty(&self->closed);
     self->in_lane = false;
     Py_CLEAR(self->lane);
+    Py_CLEAR(self->starts);
+    Py_CLEAR(self->all_sent);
     PyBuffer_Release(&self->data);
     PyMem_Free(self->groups);
     self->groups = NULL;
@@ -176,17 +231,19 @@ static PyObject *divide(Psend *self, PyObject *args) {
     PyObject *data;
     Py_ssize_t partitions, per_group;
     int aggregates;
-    if (!PyArg_ParseTuple(args, "Onnp", &data, &partitions, &per_group, &aggregates)) return NULL;
-    if (partitions < 1 || partitions > INT32_MAX || per_group < 1 || self->groups)
+    if (!PyArg_ParseTuple(args, "Onnpk", &data, &partitions, &per_group, &aggregates, &self->only_thread)) return NULL;
+    if (per_group < 1 || per_group > partitions || partitions > INT32_MAX || self->groups)
         return PyErr_Format(PyExc_ValueError, "cannot divide into %zd partitions", partitions);
     if (PyObject_GetBuffer(data, &self->data, PyBUF_SIMPLE) < 0) return NULL;
     const size_t count = (size_t)partitions, groups = (count - 1) / (size_t)per_group + 1;
-    self->groups = PyMem_Calloc(1, groups * sizeof(Group) + (groups + count) * sizeof(Py_ssize_t) + count);
+    self->groups = PyMem_Calloc(1, groups * sizeof(Group) + (2 * groups + count) * sizeof(Py_ssize_t) + count);
     if (!self->groups) return forget(self), PyErr_NoMemory();
-    self->full = (Py_ssize_t *)(self->groups + groups);
-    self->queue = self->full + groups;
-    self->is_ready = (char *)(self->queue + count);
+    self->whole.items = (Py_ssize_t *)(self->groups + groups);
+    self->closed.items = self->whole.items + groups;
+    self->ready.items = self->closed.items + groups;
+    self->is_ready = (char *)(self->ready.items + count);
     self->partitions = partitions;
+    self->each = self->data.len / partitions;
     self->per_group = per_group;
     self->group_count = (Py_ssize_t)groups;
     self->aggregates = aggregates;
@@ -201,8 +258,9 @@ static PyObject *forget_method(Psend *self, PyObject *unused) { return forget(se
 static PyObject *unwatch(Psend *self, PyObject *unused) { return PyBool_FromLong(!(self->watched = self->held)); }
 static PyObject *get_round(Psend *self, void *unused) { return PyLong_FromUnsignedLongLong(self->round); }
 static PyObject *get_holds(Psend *self, void *unused) { return PyLong_FromUnsignedLongLong(self->holds); }
-static PyObject *get_unready(Psend *self, void *unused) { return PyLong_FromSsize_t(self->partitions - self->marked); }
-static PyObject *has_untaken(Psend *self, void *unused) { return PyBool_FromLong(self->held || self->full_count); }
+static PyObject *get_unready(Psend *self, void *unused) { return PyLong_FromSsize_t(self->partitions - self->ready.length); }
+static PyObject *get_held(Psend *self, void *unused) { return PyLong_FromSsize_t(self->held); }
+static PyObject *get_starting(Psend *self, void *unused) { return PyLong_FromSsize_t(self->starting); }
 static PyObject *get_in_lane(Psend *self, void *unused) { return PyBool_FromLong(self->in_lane); }
 static int psend_finish(Request *request) { return 0; }
 
@@ -218,7 +276,8 @@ int init_psend(PyObject *module) {
         {"Pready", METHOD(pready), METH_FASTCALL | METH_KEYWORDS,
          "Pready($self, /, partition)\n--\n\nMark a partition ready to be sent. Local; it never blocks."},
         {"_ready_all", METHOD(ready_all), METH_O, NULL},
-        {"_take", METHOD(take), METH_O, NULL},
+        {"_take_held", METHOD(take_held), METH_NOARGS, NULL},
+        {"_use_groups", METHOD(use_groups), METH_VARARGS, NULL},
         {"_divide", METHOD(divide), METH_VARARGS, NULL},
         {"_offer_lane", METHOD(offer_lane), METH_O, NULL},
         {"_unwatch", METHOD(unwatch), METH_NOARGS, NULL},
@@ -226,8 +285,13 @@ int init_psend(PyObject *module) {
         {NULL},
     };
     static PyGetSetDef properties[] = {
-        {"_round", (getter)get_round},         {"_holds", (getter)get_holds},     {"_unready", (getter)get_unready},
-        {"_has_untaken", (getter)has_untaken}, {"_in_lane", (getter)get_in_lane}, {NULL},
+        {"_round", (getter)get_round},
+        {"_holds", (getter)get_holds},
+        {"_unready", (getter)get_unready},
+        {"_held", (getter)get_held},
+        {"_starting", (getter)get_starting},
+        {"_in_lane", (getter)get_in_lane},
+        {NULL},
     };
     PyType_Slot slots[] = {{Py_tp_new, psend_new},     {Py_tp_traverse, request_traverse},
                            {Py_tp_clear, psend_clear}, {Py_tp_dealloc, collectable_dealloc},

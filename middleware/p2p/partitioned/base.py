@@ -17,8 +17,8 @@ from .pairing import Terms
 from .staging import Staging
 
 MOST_PARTITIONS = 2**31 - 1
-# Above this, one copy by MPI is as fast as two through a lane, which also takes twice the buffer's size.
-LARGEST_LANE = 1 << 20
+# A lane copies twice, which pays while the copies stay in the cache and overlap with the filling of partitions.
+LARGEST_LANE, LARGEST_UNDIVIDED_LANE = 16 << 20, 64 << 10
 
 
 class Partitioned(Prequest):
@@ -26,6 +26,7 @@ class Partitioned(Prequest):
 
     _round: Any
     _forget: Any
+    _use_groups: Any
 
     def _take_arguments(
         self, office: Office, buf: Any, partitions: int, peer: int, tag: int, sends: bool
@@ -39,7 +40,8 @@ class Partitioned(Prequest):
             buf = [None, 0, MPI.BYTE]
         self._staging = Staging(parse_buffer(buf, writable=not sends, parts=partitions), partitions)
         nbytes = len(self._staging.data)
-        shares = settings().shared_memory and 0 < nbytes <= LARGEST_LANE and not self._staging.packs
+        largest = LARGEST_UNDIVIDED_LANE if sends and partitions == 1 else LARGEST_LANE
+        shares = settings().shared_memory and 0 < nbytes <= largest and not self._staging.packs
         self._terms = Terms(sends, tag, partitions, nbytes, _host() if shares else 0)
 
     def Free(self) -> None:
@@ -105,6 +107,7 @@ class Connected(Partitioned):
             raise failure.with_traceback(None)
 
     def _leave_messages(self) -> None:
+        self._use_groups()
         self._link.end_messages(self._pairing, self._staging)
 
     def _describe_partner(self) -> str:

@@ -21,9 +21,13 @@ class Terms(NamedTuple):
     per_group: int = 0  # the sender's partitions that travel as one message
     group_tags: tuple[int, ...] = ()
 
+    @property
+    def group_bytes(self) -> int:
+        return self.per_group * (self.nbytes // self.partitions)
+
     def groups(self) -> Iterator[tuple[int, int, int]]:
         """The tag, first byte and end of each of a sender's groups."""
-        step = self.per_group * (self.nbytes // self.partitions)
+        step = self.group_bytes
         for k, tag in enumerate(self.group_tags):
             yield tag, k * step, min((k + 1) * step, self.nbytes)
 

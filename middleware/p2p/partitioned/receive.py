@@ -12,6 +12,7 @@ from ...runtime.lifetime import require_mpi
 from .base import Connected, Partitioned
 from .office import Office
 from .pairing import Terms
+from .wire import NOTE_TAG
 
 
 class Receive(_core.Precv, Partitioned):
@@ -87,41 +88,28 @@ class Receive(_core.Precv, Partitioned):
 class ConnectedReceive(Receive, Connected):
     def _prepare(self, office: Office) -> None:
         self._connect(office)
-        self._posted = 0
-        self._statuses: list[MPI.Status] = []
-        self._bounds: list[tuple[int, int]] = []
         self._empty_ready = bytearray()
 
     def _begin(self) -> None:
         """From the second round on, we know the sender's groups, and MPI can receive them by itself."""
-        pairing, sender = self._pairing, self._pairing.theirs
-        self._posted = 0
-        self._empty_ready.clear()
-        if self._round == 1 or sender is None or self._link.failure(pairing, self._round):
+        pairing, sender, wire = self._pairing, self._pairing.theirs, self._link.wire
+        if self._round == 0 or sender is None or self._link.failure(pairing, self._round + 1):
             return
-        if not pairing.groups:
-            self._make_groups(sender, self._link.wire.comm.Recv_init)
-            self._bounds = [(begin, end) for _, begin, end in sender.groups()]
-        MPI.Prequest.Startall(pairing.groups)
-        self._posted = len(pairing.groups)
+        self._make_groups(sender, wire.comm.Recv_init)
+        start_all = partial(MPI.Prequest.Startall, pairing.groups)
+        test_any = partial(MPI.Request.Testany, pairing.groups, status := MPI.Status())
+        probe = partial(wire.comm.Iprobe, self._peer, NOTE_TAG)
+        tools = start_all, test_any, status, probe, pairing.pieces, wire.arriving
+        self._use_groups(len(pairing.groups), sender.group_bytes, tools)
 
     def _poll(self) -> bool:
-        if self._posted:
-            self._collect_groups()
-        # The offer of shared memory comes just before the second round's data.
-        if self._arrived < self._terms.partitions or self._round == 2:
-            self._check_peer()
-            if sender := self._pairing.theirs:
-                self._collect_pieces(sender)
-                if self._pairing.lane:
-                    self._accept_shared_memory(sender)
-        return self._arrived == self._terms.partitions and not self._posted
-
-    def _collect_groups(self) -> None:
-        for k, group in enumerate(MPI.Request.Testsome(self._pairing.groups, self._statuses) or ()):
-            self._posted -= 1
-            if self._statuses[k].count:  # or else it comes in pieces
-                self._arrive(*self._bounds[group])
+        """Read the sender's notes. The compiled part sees for itself when the round is over."""
+        self._check_peer()
+        if sender := self._pairing.theirs:
+            self._collect_pieces(sender)
+            if self._pairing.lane:
+                self._accept_shared_memory(sender)
+        return False
 
     def _collect_pieces(self, sender: Terms) -> None:
         pieces, data = self._pairing.pieces, self._staging.data
@@ -142,6 +130,8 @@ class ConnectedReceive(Receive, Connected):
         for k in range(first * ours // theirs, -(-stop * ours // theirs)):
             if ready.find(0, k * theirs // ours, -(-(k + 1) * theirs // ours)) < 0:
                 self._arrive(k, k + 1)
+        if self._arrived == ours:
+            ready.clear()
 
     def _accept_shared_memory(self, sender: Terms) -> None:
         (secret, segment), self._pairing.lane = self._pairing.lane, ()

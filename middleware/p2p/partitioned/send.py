@@ -7,7 +7,9 @@ first round, are copied into pieces. Neither way needs an answer, or any call of
 
 import secrets
 import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from mpi4py import MPI
@@ -35,7 +37,9 @@ class Send(_core.Psend, Partitioned):
     ) -> None:
         self._take_arguments(office, buf, partitions, dest, tag, sends=True)
         self._prepare(office, aggregate)
-        self._divide(self._staging.data, self._terms.partitions, self._terms.per_group or 1, aggregate > 0)
+        partitions, per_group = self._terms.partitions, self._terms.per_group or self._terms.partitions
+        only_thread = threading.get_ident() if MPI.Query_thread() < MPI.THREAD_SERIALIZED else 0
+        self._divide(self._staging.data, partitions, per_group, aggregate > 0, only_thread)
         self._open(persistent=True, driven=True)
 
     def Pready_range(self, partition_low: int, partition_high: int) -> None:
@@ -66,7 +70,9 @@ class Send(_core.Psend, Partitioned):
             raise Error(MPI.ERR_REQUEST, f"Pready of partition {index} twice in one round: mark each once")
 
     def _prepare(self, office: Office, aggregate: int) -> None: ...
-    def _send_due(self) -> None: ...
+    def _flush(self) -> None:
+        self._take_held()
+
     def _watch(self) -> None: ...
 
     def _poll(self) -> bool:
@@ -84,14 +90,22 @@ class ConnectedSend(Send, Connected):
         per_group = min(partitions, max(1, -(-aggregate // each))) if each else partitions
         self._terms = self._terms._replace(per_group=per_group)
         self._connect(office, min(MOST_GROUPS, -(-partitions // per_group)))
-        self._each, self._aggregates = each, aggregate > 0
+        self._each = each
         self._lock = threading.RLock()
         self._holds_seen = 0
-        self._only_main_thread = MPI.Query_thread() < MPI.THREAD_SERIALIZED
 
-    def _send_due(self) -> None:
-        if not self._only_main_thread or MPI.Is_thread_main():
-            self._send(flush=not self._aggregates)
+    def _begin(self) -> None:
+        """In the first round the receiver has posted nothing, and an empty group would pass for a split one."""
+        if self._round == 0 or not self._each or self._link.failure(self._pairing, self._round + 1):
+            return
+        self._make_groups(self._terms, self._link.wire.comm.Send_init)
+        groups, size = self._pairing.groups, self._terms.per_group
+        starts: list[Callable[[], object]] = [group.Start for group in groups]
+        if self._staging.packs:
+            for k, first in enumerate(range(0, self._terms.partitions, size)):
+                pack = partial(self._staging.pack, first, min(first + size, self._terms.partitions))
+                starts[k] = partial(_in_turn, pack, starts[k])
+        self._use_groups(tuple(starts), partial(MPI.Request.Testall, groups))
 
     def _watch(self) -> None:
         sweeper.watch(self._sweep)
@@ -101,34 +115,22 @@ class ConnectedSend(Send, Connected):
         if self._holds_seen != self._holds:
             self._holds_seen = self._holds
             return True
-        self._send(flush=True)
+        self._flush()
         return not self._unwatch()
 
-    def _send(self, flush: bool) -> None:
-        pairing = self._pairing
+    def _flush(self) -> None:
         with self._lock:
-            if flush and self._unready and len(self._link.wire.leaving) > MOST_NOTES_LEAVING:
-                flush = False
-            whole, loose, closed = self._take(flush)
-            if self._link.failure(pairing, self._round):
+            if self._unready and len(self._link.wire.leaving) > MOST_NOTES_LEAVING:
+                return
+            loose, closed = self._take_held()
+            if not loose or self._link.failure(self._pairing, self._round):
                 return
             try:
-                for group in whole:
-                    self._send_whole(group)
-                if loose:
-                    self._send_pieces(loose)
-                if closed and self._round > 1:
+                self._send_pieces(loose)
+                if self._round > 1:
                     self._close(closed)
             except Exception as error:  # for the wait, whichever thread is sending
-                pairing.error = error
-
-    def _send_whole(self, group: int) -> None:
-        if not self._pairing.groups:
-            self._make_groups(self._terms, self._link.wire.comm.Send_init)
-        if self._staging.packs:
-            first = group * self._terms.per_group
-            self._staging.pack(first, min(first + self._terms.per_group, self._terms.partitions))
-        self._pairing.groups[group].Start()
+                self._pairing.error = error
 
     def _send_pieces(self, partitions: list[int]) -> None:
         runs = list(_runs(partitions))
@@ -149,9 +151,10 @@ class ConnectedSend(Send, Connected):
         self._pairing.closers += [send(_NOTHING, self._peer, tags[group]) for group in groups]
 
     def _poll(self) -> bool:
+        """Whether the handshake and the round's pieces are done with."""
         pairing = self._pairing
-        if self._has_untaken:
-            self._send(flush=True)
+        if self._held:
+            self._flush()
         if pairing.theirs is None or self._link.wire.leaving:
             self._check_peer()
         if self._unready or pairing.theirs is None:
@@ -159,7 +162,7 @@ class ConnectedSend(Send, Connected):
             return False
         with self._lock:  # the last Pready may still be sending
             self._raise_failure()
-            if self._has_untaken or not MPI.Request.Testall(pairing.groups + pairing.closers):
+            if self._held or not MPI.Request.Testall(pairing.closers):
                 return False
             pairing.closers.clear()
         if self._round == 1 and self._terms.host and self._terms.host == pairing.theirs.host:
@@ -173,6 +176,9 @@ class ConnectedSend(Send, Connected):
             self._link.tell(self._pairing, Kind.LANE, secret, lane.segment)
 
     def _leave_messages(self) -> None:
+        self._use_groups()
+        while self._starting:
+            time.sleep(0)
         with self._lock:
             super()._leave_messages()
 
@@ -181,6 +187,11 @@ class ConnectedSend(Send, Connected):
             self._unready
         )
         return f"partitioned send with tag {self._terms.tag} {self._describe_partner()}{unready}"
+
+
+def _in_turn(*steps: Callable[[], object]) -> None:
+    for step in steps:
+        step()
 
 
 def _runs(partitions: list[int]) -> Iterator[tuple[int, int]]:

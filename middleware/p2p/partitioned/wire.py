@@ -23,7 +23,7 @@ class Wire:
         self.error: MPI.Exception | None = None  # of a send, such as one to a failed rank
         self.leaving: deque[tuple[MPI.Request, bytes]] = deque()
         self._reaping = threading.Lock()
-        self._arriving: tuple[MPI.Request, memoryview] | None = None
+        self.arriving: list[tuple[MPI.Request, memoryview]] = []  # at most one
         self._status = MPI.Status()
 
     def send(self, words: Sequence[int], payload: Iterable[memoryview] = ()) -> None:
@@ -51,20 +51,20 @@ class Wire:
 
     def receive(self) -> Note | None:
         """The next note, if it is here. For one thread at a time."""
-        if self._arriving is None:
+        if not self.arriving:
             message = self.comm.Improbe(self.peer, NOTE_TAG, self._status)
             if message is None:
                 return None
             note = np.empty(self._status.count, np.uint8).data
-            self._arriving = message.Irecv((note, MPI.BYTE)), note
-        request, note = self._arriving
+            self.arriving.append((message.Irecv((note, MPI.BYTE)), note))
+        request, note = self.arriving[0]
         if not request.Test():
             return None
-        self._arriving = None
+        self.arriving.clear()
         (length,) = struct.unpack_from("q", note)
         return struct.unpack_from(f"{length}q", note, 8), note[8 * (length + 1) :]
 
     def abandon(self) -> None:
         """Give up the handles as MPI ends. It may still touch the notes, so they stay."""
-        for request, _ in [*self.leaving, *([self._arriving] if self._arriving else [])]:
+        for request, _ in [*self.leaving, *self.arriving]:
             request.free()

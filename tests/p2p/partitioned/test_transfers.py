@@ -199,10 +199,9 @@ def test_a_burst_is_aggregated_unless_the_setting_says_otherwise(monkeypatch):
         with Transfer(1024, 64, aggregate=aggregate) as t:
             t.run()
             if t.send:
-                t.send._send_whole = whole = Mock(wraps=t.send._send_whole)
                 t.send._send_pieces = pieces = Mock(wraps=t.send._send_pieces)
             t.run()
-            assert not t.send or (whole.call_count, pieces.call_count) == (messages, 0)
+            assert not t.send or (len(t.send._pairing.groups), pieces.call_count) == (messages, 0)
 
 
 def test_shared_memory_takes_over_unless_it_is_off():
