@@ -3,9 +3,13 @@
 
 #include <string.h>
 #include <sys/shm.h>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 /* Small chunks let the two copies overlap. Segments are few (4,096 a host by default), so take a share. */
 enum { CHUNK_BYTES = 16384, MOST_LANES = 64, MOST_BYTES = 128 << 20, ALIGNMENT = 128 };
+enum { FEWEST_BYTES_STREAMED = 8192, LARGEST_CACHED_LANE = 65536 };
 
 PyTypeObject *LaneType;
 static size_t live_lanes, live_bytes;
@@ -25,12 +29,28 @@ void lane_begin_writing(Lane *lane, uint64_t round) {
     lane->logged = 0;
 }
 
+/* Large rounds bypass the cache: between distant cores, memory is quicker than taking over dirty lines. */
+static void copy_in(Lane *lane, char *to, const char *from, size_t bytes) {
+#if defined(__x86_64__)
+    if (bytes >= FEWEST_BYTES_STREAMED && lane->size > LARGEST_CACHED_LANE) {
+        size_t done = -(uintptr_t)to % 64;
+        memcpy(to, from, done);
+        for (; done + 64 <= bytes; done += 64)
+            for (size_t k = done; k < done + 64; k += 16)
+                _mm_stream_si128((__m128i *)(to + k), _mm_loadu_si128((const __m128i *)(from + k)));
+        _mm_sfence();
+        to += done, from += done, bytes -= done;
+    }
+#endif
+    memcpy(to, from, bytes);
+}
+
 /* An entry is the slot, the end and the beginning, in 1, 31 and 32 bits. */
 void lane_write(Lane *lane, uint64_t round, const char *data, size_t begin, size_t end) {
     _Atomic uint64_t *log = log_of(lane, round);
     for (size_t stop; begin < end; begin = stop) {
         stop = end - begin > CHUNK_BYTES ? begin + CHUNK_BYTES : end;
-        memcpy(slot_of(lane, lane->slot) + begin, data + begin, stop - begin);
+        copy_in(lane, slot_of(lane, lane->slot) + begin, data + begin, stop - begin);
         const uint64_t entry = lane->slot << 63 | (uint64_t)stop << 32 | begin;
         atomic_store_explicit(log + lane->logged++, entry, memory_order_release);
     }

@@ -16,33 +16,22 @@ from .office import Office
 from .pairing import Terms
 from .staging import Staging
 
-MOST_PARTITIONS = 2**31 - 1
-# A lane copies twice, which pays while the copies stay in the cache and overlap with the filling of partitions.
-LARGEST_LANE, LARGEST_UNDIVIDED_LANE = 16 << 20, 64 << 10
+# A lane copies twice, which pays while the buffer is small, or the copies overlap with its filling.
+LARGEST_LANE, LARGEST_UNDIVIDED_LANE = 16 << 20, 1 << 20
 
 
 class Partitioned(Prequest):
-    """The calls and checks that need no partner. With them alone, a request is one to `PROC_NULL`."""
+    """The rules of every request that has partitions."""
 
     _round: Any
     _forget: Any
     _use_groups: Any
 
-    def _take_arguments(
-        self, office: Office, buf: Any, partitions: int, peer: int, tag: int, sends: bool
-    ) -> None:
-        partitions = integer("partitions", partitions, 1)
-        if partitions > MOST_PARTITIONS:
-            raise ValueError(f"partitions={partitions}: pass at most {MOST_PARTITIONS}")
-        self._peer = _checked_peer("dest" if sends else "source", peer, office.size)
-        tag = _checked_tag(tag, office.tag_ub)
-        if self._peer == MPI.PROC_NULL:  # as in mpi4py, the buffer is ignored
-            buf = [None, 0, MPI.BYTE]
-        self._staging = Staging(parse_buffer(buf, writable=not sends, parts=partitions), partitions)
-        nbytes = len(self._staging.data)
-        largest = LARGEST_UNDIVIDED_LANE if sends and partitions == 1 else LARGEST_LANE
-        shares = settings().shared_memory and 0 < nbytes <= largest and not self._staging.packs
-        self._terms = Terms(sends, tag, partitions, nbytes, _host() if shares else 0)
+    def _take_partitions(self, partitions: int, most: int) -> int:
+        self._partitions = integer("partitions", partitions, 1)
+        if self._partitions > most:
+            raise ValueError(f"partitions={partitions}: pass at most {most}")
+        return self._partitions
 
     def Free(self) -> None:
         """Make the request null. It must be inactive. Local."""
@@ -66,8 +55,8 @@ class Partitioned(Prequest):
 
     def _index(self, partition: int) -> int:
         index = partition if type(partition) is int else integer("partition", partition)
-        if not 0 <= index < self._terms.partitions:
-            raise IndexError(f"partition={index}: pass 0 to {self._terms.partitions - 1}")
+        if not 0 <= index < self._partitions:
+            raise IndexError(f"partition={index}: pass 0 to {self._partitions - 1}")
         return index
 
     def _check_peer(self) -> None:
@@ -75,10 +64,31 @@ class Partitioned(Prequest):
 
     def _release(self) -> None:
         self._forget()
+
+
+class Buffered(Partitioned):
+    """A partitioned request for a buffer. Unless it is also `Connected`, its peer is `PROC_NULL`."""
+
+    def _take_arguments(
+        self, office: Office, buf: Any, partitions: int, peer: int, tag: int, sends: bool
+    ) -> None:
+        partitions = self._take_partitions(partitions, 2**31 - 1)
+        self._peer = _checked_peer("dest" if sends else "source", peer, office.size)
+        tag = _checked_tag(tag, office.tag_ub)
+        if self._peer == MPI.PROC_NULL:  # as in mpi4py, the buffer is ignored
+            buf = [None, 0, MPI.BYTE]
+        self._staging = Staging(parse_buffer(buf, writable=not sends, parts=partitions), partitions)
+        nbytes = len(self._staging.data)
+        largest = LARGEST_UNDIVIDED_LANE if sends and partitions == 1 else LARGEST_LANE
+        shares = settings().shared_memory and 0 < nbytes <= largest and not self._staging.packs
+        self._terms = Terms(sends, tag, partitions, nbytes, _host() if shares else 0)
+
+    def _release(self) -> None:
+        super()._release()
         del self._staging
 
 
-class Connected(Partitioned):
+class Connected(Buffered):
     """A partitioned request with a partner."""
 
     def _connect(self, office: Office, wanted_groups: int = 0) -> None:

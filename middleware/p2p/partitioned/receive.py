@@ -9,18 +9,18 @@ from mpi4py import MPI
 from ...kernels import _core
 from ...runtime.errors import Error
 from ...runtime.lifetime import require_mpi
-from .base import Connected, Partitioned
+from .base import Buffered, Connected
 from .office import Office
 from .pairing import Terms
 from .wire import NOTE_TAG
 
 
-class Receive(_core.Precv, Partitioned):
+class Receive(_core.Precv, Buffered):
     """The calls of a partitioned receive; by itself, one from `PROC_NULL`."""
 
     def __init__(self, office: Office, buf: Any, partitions: int, source: int, tag: int) -> None:
         self._take_arguments(office, buf, partitions, source, tag, sends=False)
-        self._divide(self._staging.data, self._terms.partitions, self._staging.packs)
+        self._divide(self._staging.data, self._partitions, self._staging.packs)
         self._prepare(office)
         self._open(persistent=True, driven=True)
 
@@ -48,7 +48,7 @@ class Receive(_core.Precv, Partitioned):
         return self._each_arrival(self._round)
 
     def _each_arrival(self, round_number: int) -> Iterator[int]:
-        for place in range(self._terms.partitions):
+        for place in range(self._partitions):
             if not self._can_tell(place, round_number):
                 require_mpi("arrivals")
                 _core.wait_until(partial(self._can_tell, place, round_number), self)
@@ -70,7 +70,7 @@ class Receive(_core.Precv, Partitioned):
     def _prepare(self, office: Office) -> None: ...
 
     def _poll(self) -> bool:
-        self._arrive(0, self._terms.partitions)
+        self._arrive(0, self._partitions)
         return True
 
     def _report(self, status: MPI.Status | None) -> None:
@@ -126,7 +126,7 @@ class ConnectedReceive(Receive, Connected):
         """Empty partitions arrive as if they were not: ours do when all that they would overlap are ready."""
         ready = self._empty_ready = self._empty_ready or bytearray(theirs)
         ready[first:stop] = b"\1" * (stop - first)
-        ours = self._terms.partitions
+        ours = self._partitions
         for k in range(first * ours // theirs, -(-stop * ours // theirs)):
             if ready.find(0, k * theirs // ours, -(-(k + 1) * theirs // ours)) < 0:
                 self._arrive(k, k + 1)
@@ -142,5 +142,5 @@ class ConnectedReceive(Receive, Connected):
         self._staging.unpack(first, stop)
 
     def _describe(self) -> str:
-        missing = f"{self._terms.partitions - self._arrived} of {self._terms.partitions} partitions missing"
+        missing = f"{self._partitions - self._arrived} of {self._partitions} partitions missing"
         return f"partitioned receive with tag {self._terms.tag} {self._describe_partner()}, with {missing}"

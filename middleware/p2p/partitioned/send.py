@@ -15,11 +15,10 @@ from typing import Any
 from mpi4py import MPI
 
 from ...kernels import _core
-from ...runtime.errors import Error
-from ...runtime.lifetime import require_mpi
 from . import sweeper
-from .base import Connected, Partitioned
+from .base import Buffered, Connected
 from .link import LARGEST_PIECE, Kind
+from .marking import Marking
 from .office import Office
 
 MOST_GROUPS = 1024  # MPI searches posted receives one by one
@@ -27,47 +26,15 @@ MOST_NOTES_LEAVING = 1024  # beyond that the receiver is not reading, so partiti
 _NOTHING = (None, 0, MPI.BYTE)
 
 
-class Send(_core.Psend, Partitioned):
+class Send(Marking, Buffered):
     """The calls of a partitioned send; by itself, one to `PROC_NULL`."""
-
-    _ended_early = False
 
     def __init__(
         self, office: Office, buf: Any, partitions: int, dest: int, tag: int, aggregate: int
     ) -> None:
         self._take_arguments(office, buf, partitions, dest, tag, sends=True)
         self._prepare(office, aggregate)
-        partitions, per_group = self._terms.partitions, self._terms.per_group or self._terms.partitions
-        only_thread = threading.get_ident() if MPI.Query_thread() < MPI.THREAD_SERIALIZED else 0
-        self._divide(self._staging.data, partitions, per_group, aggregate > 0, only_thread)
-        self._open(persistent=True, driven=True)
-
-    def Pready_range(self, partition_low: int, partition_high: int) -> None:
-        """Mark the partitions from `partition_low` to `partition_high` ready, both included. Local."""
-        low, high = self._index(partition_low), self._index(partition_high)
-        if low > high:
-            raise ValueError(f"partition_low={low} is above partition_high={high}: swap them")
-        self._ready_all(tuple(range(low, high + 1)))
-
-    def Pready_list(self, partitions: Iterable[int]) -> None:
-        """Mark each of `partitions` ready; if one is refused, none is marked. Local."""
-        if not isinstance(partitions, Iterable):
-            raise TypeError(f"partitions={partitions!r}: pass a list of integers")
-        self._require_round()
-        self._ready_all(tuple(partitions))
-
-    def _require_round(self) -> None:
-        require_mpi("Pready")
-        if self._is_null:
-            self._refuse("Pready")
-        if not (self._is_active or self._ended_early):
-            raise Error(MPI.ERR_REQUEST, "Pready on a request that is not active: Start it first")
-
-    def _refuse_ready(self, partition: int) -> None:
-        index = self._index(partition)
-        self._require_round()
-        if not self._ended_early:
-            raise Error(MPI.ERR_REQUEST, f"Pready of partition {index} twice in one round: mark each once")
+        self._open_with(self._staging.data, self._terms.per_group or self._partitions, aggregate > 0)
 
     def _prepare(self, office: Office, aggregate: int) -> None: ...
     def _flush(self) -> None:
@@ -86,7 +53,7 @@ class Send(_core.Psend, Partitioned):
 
 class ConnectedSend(Send, Connected):
     def _prepare(self, office: Office, aggregate: int) -> None:
-        partitions, each = self._terms.partitions, self._terms.nbytes // self._terms.partitions
+        partitions, each = self._partitions, self._terms.nbytes // self._partitions
         per_group = min(partitions, max(1, -(-aggregate // each))) if each else partitions
         self._terms = self._terms._replace(per_group=per_group)
         self._connect(office, min(MOST_GROUPS, -(-partitions // per_group)))
@@ -95,15 +62,17 @@ class ConnectedSend(Send, Connected):
         self._holds_seen = 0
 
     def _begin(self) -> None:
-        """In the first round the receiver has posted nothing, and an empty group would pass for a split one."""
-        if self._round == 0 or not self._each or self._link.failure(self._pairing, self._round + 1):
+        """In round 1 the receiver has posted nothing, and an empty group would pass for a split one."""
+        if self._pairing.groups or self._round == 0 or not self._each:
+            return
+        if self._link.failure(self._pairing, self._round + 1):
             return
         self._make_groups(self._terms, self._link.wire.comm.Send_init)
         groups, size = self._pairing.groups, self._terms.per_group
         starts: list[Callable[[], object]] = [group.Start for group in groups]
         if self._staging.packs:
-            for k, first in enumerate(range(0, self._terms.partitions, size)):
-                pack = partial(self._staging.pack, first, min(first + size, self._terms.partitions))
+            for k, first in enumerate(range(0, self._partitions, size)):
+                pack = partial(self._staging.pack, first, min(first + size, self._partitions))
                 starts[k] = partial(_in_turn, pack, starts[k])
         self._use_groups(tuple(starts), partial(MPI.Request.Testall, groups))
 
@@ -171,7 +140,7 @@ class ConnectedSend(Send, Connected):
 
     def _offer_shared_memory(self) -> None:
         secret = secrets.randbits(63)
-        if lane := _core.open_lane(self._terms.nbytes, self._terms.partitions, secret):
+        if lane := _core.open_lane(self._terms.nbytes, self._partitions, secret):
             self._offer_lane(lane)
             self._link.tell(self._pairing, Kind.LANE, secret, lane.segment)
 
@@ -183,9 +152,7 @@ class ConnectedSend(Send, Connected):
             super()._leave_messages()
 
     def _describe(self) -> str:
-        unready = f", with {self._unready} of {self._terms.partitions} partitions not ready" * bool(
-            self._unready
-        )
+        unready = f", with {self._unready} of {self._partitions} partitions not ready" * bool(self._unready)
         return f"partitioned send with tag {self._terms.tag} {self._describe_partner()}{unready}"
 
 
