@@ -29,6 +29,7 @@ __all__ = [
     "gmove",
     "gmove_init",
     "join_async",
+    "partitioned_reflect_init",
     "post",
     "reduction",
     "reflect_init",

@@ -10,6 +10,7 @@ from .arrays.gmove import gmove as gmove
 from .arrays.gmove import gmove_init as gmove_init
 from .arrays.nodes import Nodes as Nodes
 from .arrays.reductions import reduction as reduction
+from .arrays.slabs import partitioned_reflect_init as partitioned_reflect_init
 from .arrays.synchronization import post as post
 from .arrays.synchronization import sync_all as sync_all
 from .arrays.synchronization import sync_images as sync_images

@@ -1,11 +1,9 @@
 /* System V segments need no name, descriptor or room in /dev/shm, and vanish with their last user. */
 #include "lane.h"
+#include "program.h"
 
 #include <string.h>
 #include <sys/shm.h>
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
 
 /* Small chunks let the two copies overlap. Segments are few (4,096 a host by default), so take a share. */
 enum { CHUNK_BYTES = 16384, MOST_LANES = 64, MOST_BYTES = 128 << 20, ALIGNMENT = 128 };
@@ -31,18 +29,10 @@ void lane_begin_writing(Lane *lane, uint64_t round) {
 
 /* Large rounds bypass the cache: between distant cores, memory is quicker than taking over dirty lines. */
 static void copy_in(Lane *lane, char *to, const char *from, size_t bytes) {
-#if defined(__x86_64__)
-    if (bytes >= FEWEST_BYTES_STREAMED && lane->size > LARGEST_CACHED_LANE) {
-        size_t done = -(uintptr_t)to % 64;
-        memcpy(to, from, done);
-        for (; done + 64 <= bytes; done += 64)
-            for (size_t k = done; k < done + 64; k += 16)
-                _mm_stream_si128((__m128i *)(to + k), _mm_loadu_si128((const __m128i *)(from + k)));
-        _mm_sfence();
-        to += done, from += done, bytes -= done;
-    }
-#endif
-    memcpy(to, from, bytes);
+    if (bytes >= FEWEST_BYTES_STREAMED && lane->size > LARGEST_CACHED_LANE)
+        stream_bytes(to, from, (Py_ssize_t)bytes);
+    else
+        memcpy(to, from, bytes);
 }
 
 /* An entry is the slot, the end and the beginning, in 1, 31 and 32 bits. */

@@ -31,6 +31,7 @@ void run_box(const Box *, char *buffer);
 /* streams.c: a sweep for a copy of `bytes` in all, or NULL. Other cores see its stores after `finish_streaming`. */
 Sweep *choose_streaming_sweep(const Box *, Py_ssize_t bytes);
 void finish_streaming(void);
+void stream_bytes(char *to, const char *from, Py_ssize_t bytes); /* finished when it returns */
 
 /* lockstep.c */
 typedef struct {

@@ -27,6 +27,11 @@ INLINE void stream_row(char *to, const char *from, Py_ssize_t bytes, Py_ssize_t 
     if (at < bytes) memcpy(to + at, from + at, (size_t)(bytes - at));
 }
 
+void stream_bytes(char *to, const char *from, Py_ssize_t bytes) {
+    stream_row(to, from, bytes, BYTES_AHEAD);
+    finish_streaming();
+}
+
 static void stream_rows(const Box *box, char *to, const char *from) {
     const Stride outer = box->loops[box->depth - 2], inner = box->loops[box->depth - 1];
     const Py_ssize_t run = box->run, ahead = run > 2 * BYTES_AHEAD ? BYTES_AHEAD : inner.from * ((BYTES_AHEAD + run - 1) / run);
@@ -75,6 +80,7 @@ Sweep *choose_streaming_sweep(const Box *box, Py_ssize_t bytes) {
 
 void finish_streaming(void) { _mm_sfence(); }
 #else
+void stream_bytes(char *to, const char *from, Py_ssize_t bytes) { memcpy(to, from, (size_t)bytes); }
 Sweep *choose_streaming_sweep(const Box *box, Py_ssize_t bytes) { return NULL; }
 void finish_streaming(void) {}
 #endif
