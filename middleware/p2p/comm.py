@@ -81,7 +81,7 @@ class Comm(Messaging):
 
         It pairs with the `Precv_init` on `dest` that has the same tag and place in the order of inits.
         """
-        return psend_init(self._context.service(Office), buf, partitions, dest, tag, info)
+        return psend_init(self, buf, partitions, dest, tag, info)
 
     def Precv_init(  # type: ignore[override]
         self,
@@ -95,7 +95,7 @@ class Comm(Messaging):
 
         The defaults are mpi4py's, but wildcards are refused: pass `source` and `tag`.
         """
-        return precv_init(self._context.service(Office), buf, partitions, source, tag, info)
+        return precv_init(self, buf, partitions, source, tag, info)
 
     Clone = _wrapping_result(MPI.Intracomm.Clone)
     Dup = _wrapping_result(MPI.Intracomm.Dup)

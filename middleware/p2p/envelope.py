@@ -9,7 +9,9 @@ from ..runtime.errors import ArgumentError
 from .buffers import Buffer, parse_buffer
 
 
-def checked_message(comm: Any, buf: Any, peer: int, tag: int, receive: bool) -> tuple[Buffer, int, int]:
+def checked_message(
+    comm: Any, buf: Any, peer: int, tag: int, receive: bool, parts: int = 1
+) -> tuple[Buffer, int, int]:
     """The arguments of a send or a receive on a wrapped communicator. Local."""
     name, upper_bound = "source" if receive else "dest", comm._context.tag_ub
     peer, tag = integer(name, peer), integer("tag", tag)
@@ -20,7 +22,7 @@ def checked_message(comm: Any, buf: Any, peer: int, tag: int, receive: bool) -> 
         raise ArgumentError(MPI.ERR_TAG, f"tag={tag}: pass 0 to {upper_bound}{', or MPI.ANY_TAG' * receive}")
     if peer == MPI.PROC_NULL:  # as in mpi4py, the buffer is ignored
         buf = None, 0, MPI.BYTE
-    return parse_buffer(buf, writable=receive), peer, tag
+    return parse_buffer(buf, writable=receive, parts=parts), peer, tag
 
 
 def describe_message(operation: str, peer: int, tag: int, place: str) -> str:

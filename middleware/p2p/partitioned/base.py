@@ -8,10 +8,10 @@ from mpi4py import MPI
 
 from ...geometry.arguments import integer
 from ...runtime.agreement import digest
-from ...runtime.errors import Error
 from ...runtime.request import Prequest
 from ...runtime.settings import settings
-from ..buffers import Buffer, parse_buffer
+from ..buffers import Buffer
+from ..envelope import checked_message, describe_message
 from .office import Office
 from .pairing import Terms
 from .staging import Staging
@@ -39,16 +39,6 @@ class Partitioned(Prequest):
             self._refuse("Free")
         super().Free()
 
-    def Cancel(self) -> None:
-        """Always raises: a partitioned request cannot be cancelled. Local."""
-        raise Error(MPI.ERR_REQUEST, "Cancel on a partitioned request: complete its round, then Free it")
-
-    def Pready(self, partition: int) -> None:
-        raise Error(MPI.ERR_REQUEST, "Pready needs a request from Psend_init")
-
-    def Parrived(self, partition: int) -> bool:
-        raise Error(MPI.ERR_REQUEST, "Parrived needs a request from Precv_init")
-
     def __exit__(self, *error: object) -> None:
         if not (error and error[0] and self._is_active):  # a refused Free would hide the cause
             super().__exit__(*error)
@@ -69,15 +59,18 @@ class Partitioned(Prequest):
 class Buffered(Partitioned):
     """A partitioned request for a buffer. Unless it is also `Connected`, its peer is `PROC_NULL`."""
 
-    def _take_arguments(
-        self, office: Office, buf: Any, partitions: int, peer: int, tag: int, sends: bool
-    ) -> None:
+    def _take_arguments(self, comm: Any, buf: Any, partitions: int, peer: int, tag: int, sends: bool) -> None:
         partitions = self._take_partitions(partitions, 2**31 - 1)
-        self._peer = _checked_peer("dest" if sends else "source", peer, office.size)
-        tag = _checked_tag(tag, office.tag_ub)
-        if self._peer == MPI.PROC_NULL:  # as in mpi4py, the buffer is ignored
-            buf = [None, 0, MPI.BYTE]
-        self._staging = Staging(parse_buffer(buf, writable=not sends, parts=partitions), partitions)
+        for name, value, wildcard in (
+            ("dest" if sends else "source", peer, MPI.ANY_SOURCE),
+            ("tag", tag, MPI.ANY_TAG),
+        ):
+            if integer(name, value) == wildcard:
+                raise ValueError(
+                    f"{name}={value} is a wildcard, which partitioned calls do not take: pass a {name}"
+                )
+        buffer, self._peer, tag = checked_message(comm, buf, peer, tag, not sends, partitions)
+        self._staging = Staging(buffer, partitions)
         nbytes = len(self._staging.data)
         largest = LARGEST_UNDIVIDED_LANE if sends and partitions == 1 else LARGEST_LANE
         shares = settings().shared_memory and 0 < nbytes <= largest and not self._staging.packs
@@ -91,9 +84,9 @@ class Buffered(Partitioned):
 class Connected(Buffered):
     """A partitioned request with a partner."""
 
-    def _connect(self, office: Office, wanted_groups: int = 0) -> None:
-        self._office = office  # kept alive
-        self._link = office.link(self._peer)
+    def _connect(self, comm: Any, wanted_groups: int = 0) -> None:
+        self._office: Office = comm._context.service(Office)
+        self._link, self._place = self._office.link(self._peer), self._office.place
         self._pairing = self._link.open(self._terms, wanted_groups)
         self._pairing.datatypes += self._staging.datatypes
         self._terms = self._pairing.mine or self._terms
@@ -121,8 +114,9 @@ class Connected(Buffered):
         self._link.end_messages(self._pairing, self._staging)
 
     def _describe_partner(self) -> str:
-        missing = "Precv_init" if self._terms.sends else "Psend_init"
-        return f"waiting for rank {self._peer}" + ("" if self._pairing.theirs else f" to call {missing}")
+        side, missing = ("send", "Precv_init") if self._terms.sends else ("receive", "Psend_init")
+        waiting = describe_message(f"partitioned {side}", self._peer, self._terms.tag, self._place)
+        return waiting if self._pairing.theirs else f"{waiting} to call {missing}"
 
     def _release(self) -> None:
         self._link.close(self._pairing, self._round)
@@ -137,23 +131,3 @@ class Connected(Buffered):
 @cache
 def _host() -> int:
     return digest(MPI.Get_processor_name()) | 1
-
-
-def _checked_peer(name: str, peer: int, size: int) -> int:
-    peer = integer(name, peer)
-    if peer == MPI.ANY_SOURCE:
-        raise ValueError(f"{name}=MPI.ANY_SOURCE ({peer}): partitioned calls take no wildcard; pass a rank")
-    if peer != MPI.PROC_NULL and not 0 <= peer < size:
-        raise ValueError(f"{name}={peer}: pass a rank from 0 to {size - 1}, or MPI.PROC_NULL")
-    return peer
-
-
-def _checked_tag(tag: int, upper_bound: int) -> int:
-    tag = integer("tag", tag)
-    if tag == MPI.ANY_TAG:
-        raise ValueError(
-            f"tag=MPI.ANY_TAG ({tag}): partitioned calls take no wildcard; pass the sender's tag"
-        )
-    if not 0 <= tag <= upper_bound:
-        raise ValueError(f"tag={tag}: pass 0 to {upper_bound}")
-    return tag

@@ -6,22 +6,21 @@ from typing import Any
 
 from mpi4py import MPI
 
-from .office import Office
 from .receive import ConnectedReceive, Receive
 from .send import ConnectedSend, Send
 
 DEFAULT_AGGREGATE = 256 << 10
 
 
-def psend_init(office: Office, buf: Any, partitions: int, dest: int, tag: int, info: MPI.Info) -> Send:
+def psend_init(comm: Any, buf: Any, partitions: int, dest: int, tag: int, info: MPI.Info) -> Send:
     text = _checked(info).get("aggregate")
     aggregate = _default_aggregate() if text is None else _byte_count('info["aggregate"]', text)
-    return (Send if dest == MPI.PROC_NULL else ConnectedSend)(office, buf, partitions, dest, tag, aggregate)
+    return (Send if dest == MPI.PROC_NULL else ConnectedSend)(comm, buf, partitions, dest, tag, aggregate)
 
 
-def precv_init(office: Office, buf: Any, partitions: int, source: int, tag: int, info: MPI.Info) -> Receive:
+def precv_init(comm: Any, buf: Any, partitions: int, source: int, tag: int, info: MPI.Info) -> Receive:
     _checked(info)
-    return (Receive if source == MPI.PROC_NULL else ConnectedReceive)(office, buf, partitions, source, tag)
+    return (Receive if source == MPI.PROC_NULL else ConnectedReceive)(comm, buf, partitions, source, tag)
 
 
 def _checked(info: MPI.Info) -> MPI.Info:

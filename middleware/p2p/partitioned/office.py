@@ -9,6 +9,7 @@ from mpi4py import MPI
 from ...kernels import _core
 from ...runtime.context import Context, duplicate
 from ...runtime.lifetime import before_shutdown, on_drop
+from ..envelope import describe_place
 from . import sweeper
 from .link import Link
 from .wire import NOTE_TAG
@@ -23,7 +24,7 @@ class Office:
     def __init__(self, context: Context) -> None:
         _register_farewell()
         _retire_unused()
-        self.size, self.tag_ub = context.size, context.tag_ub
+        self.place = describe_place(context.comm)
         self._links = Links(duplicate(context.comm), context.tag_ub)
         _live.add(self._links)
         on_drop(self, partial(_unused.append, self._links))

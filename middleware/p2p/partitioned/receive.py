@@ -10,7 +10,6 @@ from ...kernels import _core
 from ...runtime.errors import Error
 from ...runtime.lifetime import require_mpi
 from .base import Buffered, Connected
-from .office import Office
 from .pairing import Terms
 from .wire import NOTE_TAG
 
@@ -18,10 +17,10 @@ from .wire import NOTE_TAG
 class Receive(_core.Precv, Buffered):
     """The calls of a partitioned receive; by itself, one from `PROC_NULL`."""
 
-    def __init__(self, office: Office, buf: Any, partitions: int, source: int, tag: int) -> None:
-        self._take_arguments(office, buf, partitions, source, tag, sends=False)
+    def __init__(self, comm: Any, buf: Any, partitions: int, source: int, tag: int) -> None:
+        self._take_arguments(comm, buf, partitions, source, tag, sends=False)
         self._divide(self._staging.data, self._partitions, self._staging.packs)
-        self._prepare(office)
+        self._prepare(comm)
         self._open(persistent=True, driven=True)
 
     def Parrived(self, partition: int) -> bool:
@@ -67,7 +66,7 @@ class Receive(_core.Precv, Buffered):
         if self._error:
             self.Wait()
 
-    def _prepare(self, office: Office) -> None: ...
+    def _prepare(self, comm: Any) -> None: ...
 
     def _poll(self) -> bool:
         self._arrive(0, self._partitions)
@@ -86,8 +85,8 @@ class Receive(_core.Precv, Buffered):
 
 
 class ConnectedReceive(Receive, Connected):
-    def _prepare(self, office: Office) -> None:
-        self._connect(office)
+    def _prepare(self, comm: Any) -> None:
+        self._connect(comm)
         self._empty_ready = bytearray()
 
     def _begin(self) -> None:
@@ -143,4 +142,4 @@ class ConnectedReceive(Receive, Connected):
 
     def _describe(self) -> str:
         missing = f"{self._partitions - self._arrived} of {self._partitions} partitions missing"
-        return f"partitioned receive with tag {self._terms.tag} {self._describe_partner()}, with {missing}"
+        return f"{self._describe_partner()}, with {missing}"

@@ -8,7 +8,7 @@ first round, are copied into pieces. Neither way needs an answer, or any call of
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,6 @@ from . import sweeper
 from .base import Buffered, Connected
 from .link import LARGEST_PIECE, Kind
 from .marking import Marking
-from .office import Office
 
 MOST_GROUPS = 1024  # MPI searches posted receives one by one
 MOST_NOTES_LEAVING = 1024  # beyond that the receiver is not reading, so partitions may as well gather here
@@ -29,14 +28,12 @@ _NOTHING = (None, 0, MPI.BYTE)
 class Send(Marking, Buffered):
     """The calls of a partitioned send; by itself, one to `PROC_NULL`."""
 
-    def __init__(
-        self, office: Office, buf: Any, partitions: int, dest: int, tag: int, aggregate: int
-    ) -> None:
-        self._take_arguments(office, buf, partitions, dest, tag, sends=True)
-        self._prepare(office, aggregate)
+    def __init__(self, comm: Any, buf: Any, partitions: int, dest: int, tag: int, aggregate: int) -> None:
+        self._take_arguments(comm, buf, partitions, dest, tag, sends=True)
+        self._prepare(comm, aggregate)
         self._open_with(self._staging.data, self._terms.per_group or self._partitions, aggregate > 0)
 
-    def _prepare(self, office: Office, aggregate: int) -> None: ...
+    def _prepare(self, comm: Any, aggregate: int) -> None: ...
     def _flush(self) -> None:
         self._take_held()
 
@@ -52,11 +49,11 @@ class Send(Marking, Buffered):
 
 
 class ConnectedSend(Send, Connected):
-    def _prepare(self, office: Office, aggregate: int) -> None:
+    def _prepare(self, comm: Any, aggregate: int) -> None:
         partitions, each = self._partitions, self._terms.nbytes // self._partitions
         per_group = min(partitions, max(1, -(-aggregate // each))) if each else partitions
         self._terms = self._terms._replace(per_group=per_group)
-        self._connect(office, min(MOST_GROUPS, -(-partitions // per_group)))
+        self._connect(comm, min(MOST_GROUPS, -(-partitions // per_group)))
         self._each = each
         self._lock = threading.RLock()
         self._holds_seen = 0
@@ -74,7 +71,9 @@ class ConnectedSend(Send, Connected):
             for k, first in enumerate(range(0, self._partitions, size)):
                 pack = partial(self._staging.pack, first, min(first + size, self._partitions))
                 starts[k] = partial(_in_turn, pack, starts[k])
-        self._use_groups(tuple(starts), partial(MPI.Request.Testall, groups))
+        self._use_groups(
+            tuple(starts), groups[0].Test if len(groups) == 1 else partial(_test_all, groups, [])
+        )
 
     def _watch(self) -> None:
         sweeper.watch(self._sweep)
@@ -131,7 +130,7 @@ class ConnectedSend(Send, Connected):
             return False
         with self._lock:  # the last Pready may still be sending
             self._raise_failure()
-            if self._held or not MPI.Request.Testall(pairing.closers):
+            if self._held or not _test_all(pairing.closers, []):
                 return False
             pairing.closers.clear()
         if self._round == 1 and self._terms.host and self._terms.host == pairing.theirs.host:
@@ -153,7 +152,18 @@ class ConnectedSend(Send, Connected):
 
     def _describe(self) -> str:
         unready = f", with {self._unready} of {self._partitions} partitions not ready" * bool(self._unready)
-        return f"partitioned send with tag {self._terms.tag} {self._describe_partner()}{unready}"
+        return f"{self._describe_partner()}{unready}"
+
+
+def _test_all(requests: Sequence[MPI.Request], statuses: list[MPI.Status]) -> bool:
+    """Raises the failed send's own error, such as `ERR_PROC_FAILED`, in place of `ERR_IN_STATUS`."""
+    try:
+        return MPI.Request.Testall(requests, statuses)
+    except MPI.Exception:
+        for status in statuses:
+            if status.error not in (MPI.SUCCESS, MPI.ERR_PENDING):
+                raise MPI.Exception(status.error) from None
+        raise
 
 
 def _in_turn(*steps: Callable[[], object]) -> None:

@@ -125,6 +125,24 @@ def test_a_round_whose_sender_is_freed_raises_instead_of_hanging(rounds):
         t.receive.Free()
 
 
+def test_an_error_among_many_leaves_the_partitioned_receive_right():
+    comm, statuses = mw.Comm(MPI.COMM_SELF), [MPI.Status() for _ in range(3)]
+    with (
+        Transfer(8, 2, comm=comm, tag=1) as t,
+        comm.Psend_init(DATA, 1, 0, 2) as long,
+        comm.Precv_init(np.zeros(4), 1, 0, 2) as short,
+    ):
+        t.start()
+        t.ready()
+        mw.Prequest.Startall([long, short])
+        with pytest.raises(MPI.Exception) as caught:
+            mw.Request.Waitall([short, long, t.receive], statuses)
+        assert caught.value.Get_error_class() == MPI.ERR_IN_STATUS
+        assert [MPI.Get_error_class(status.error) for status in statuses[:2]] == [MPI.ERR_TRUNCATE] * 2
+        assert statuses[2].error in (MPI.SUCCESS, MPI.ERR_PENDING)
+        t.finish()
+
+
 def test_a_request_says_what_it_waits_for():
     comm = mw.Comm(MPI.COMM_SELF)
     with comm.Precv_init(np.zeros(8), 4, 0, 6) as receive:

@@ -91,6 +91,20 @@ def test_arrivals_yields_each_partition_once_in_the_order_of_arrival():
             t.finish()
 
 
+def test_list_calls_mix_partitioned_and_other_requests():
+    with Transfer(12, 4) as t:
+        for _ in ROUNDS:
+            t.start()
+            assert not mw.Request.Testall(t.requests)
+            t.comm.Barrier()
+            t.ready()
+            requests = [*t.requests, MPI.COMM_WORLD.Ibarrier()]
+            found = {mw.Request.Waitany(requests) for _ in requests}
+            assert found == set(range(len(requests)))
+            assert mw.Request.Waitany(requests) == MPI.UNDEFINED
+            t.finish()
+
+
 def test_a_new_round_is_incomplete_and_a_finished_one_has_a_status():
     with Transfer(12, 4, 3, tag=9) as t:
         for _ in ROUNDS:
