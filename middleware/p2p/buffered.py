@@ -4,6 +4,7 @@ Open MPI lacks most of the standard's buffer calls, and after a send that did no
 nothing more to that peer.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Request
 from ..runtime.waiting import NativeOperation
 from .buffers import Buffer, parse_buffer
-from .envelope import describe_message
+from .envelope import describe_message, require_comm
 from .native_buffer import HOW_TO_ATTACH, native_bsend, on_private_self
 from .persistent import PersistentMessage
 
@@ -23,7 +24,7 @@ from .persistent import PersistentMessage
 class Pool:
     """The place for one attached buffer: a communicator's, or the process's."""
 
-    def __init__(self, *_: object) -> None:
+    def __init__(self) -> None:
         self.attached: Any = None
         self.capacity: float = 0
         self.used = 0
@@ -117,6 +118,16 @@ def _packed(buffer: Buffer) -> Buffer:
 
 
 _process_pool = Pool()
+_keyval = cache(MPI.Comm.Create_keyval)
+
+
+def pool_of(comm: MPI.Comm) -> Pool:
+    """The same for every wrapper of one communicator. A duplicate gets its own."""
+    require_comm(comm)
+    pool = comm.Get_attr(_keyval())
+    if not isinstance(pool, Pool):
+        comm.Set_attr(_keyval(), pool := Pool())
+    return pool
 
 
 def bsend(comm: MPI.Comm, pool: Pool, buffer: Buffer, dest: int, tag: int, place: str) -> None:

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from mpi4py import MPI
 
-from ..runtime.context import context_of, ready_duplicates
+from ..runtime.context import Context, context_of, ready_duplicates
+from ..runtime.errors import Error
 from ..runtime.lifetime import require_mpi
 from ..runtime.parent import Parent
 from ..runtime.request import Request
@@ -28,10 +29,12 @@ def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
     @wraps(make)
     def method(*args: Any, **kwargs: Any) -> "Comm":
         made = make(*args, **kwargs)
+        local = bool(args) and getattr(args[0], "_local", False)
         if isinstance(made, Comm):  # mpi4py keeps the class of a duplicate, but does not initialise it
+            made._local = local
             made._connect()
             return made
-        return Comm(made)
+        return Comm(made, local=local)
 
     method.__doc__ = f"As mpi4py's `{make.__name__}`, but the result is wrapped. Collective over the members."
     return method
@@ -41,9 +44,13 @@ class Comm(Messaging):
     """Wraps an mpi4py intracommunicator, and is one: same handle, same messages, same topology methods.
 
     Collective over `comm`. Wrapping `MPI.COMM_NULL` is local, and gives a null communicator.
+    With `local=True`, wrapping is local, so other ranks may be C or Fortran programs; such a
+    communicator, and those made from it, have no partitioned calls.
     """
 
-    def __new__(cls, comm: MPI.Comm | None = None) -> Self:
+    _local = False
+
+    def __new__(cls, comm: MPI.Comm | None = None, *, local: bool = False) -> Self:
         if comm is not None and not isinstance(comm, MPI.Comm):
             raise TypeError(f"comm={comm!r}: pass an mpi4py communicator, such as MPI.COMM_WORLD")
         if cls is Comm and comm:
@@ -55,19 +62,27 @@ class Comm(Messaging):
             raise ValueError("comm is an intercommunicator: wrap comm.Merge(), or use it unwrapped")
         return super().__new__(cls, comm)
 
-    def __init__(self, comm: MPI.Comm | None = None) -> None:
-        self._wrapped = comm
+    def __init__(self, comm: MPI.Comm | None = None, *, local: bool = False) -> None:
+        self._wrapped, self._local = comm, local
         self._connect()
 
     def _connect(self) -> None:
         """All the set-up that is collective, so that every `*_init` call can be local."""
         if self:
             self._place = describe_place(self)
-            context_of(self).service(Office)
+            if not self._local:
+                self._context.service(Office)
+
+    @property
+    def _context(self) -> Context:
+        if self._local:
+            raise Error(MPI.ERR_COMM, "this call needs a communicator that was wrapped without local=True")
+        return context_of(self)
 
     def Idup(self, info: MPI.Info | None = None) -> tuple[Self, Request]:  # type: ignore[override]
         """As mpi4py's; the duplicate is wrapped once the request is complete. Collective over the members."""
         made, request = super().Idup(info)
+        made._local = self._local
         return made, Duplication(MPI.Intracomm(self), made, request)
 
     def Idup_with_info(self, info: MPI.Info) -> tuple[Self, Request]:  # type: ignore[override]
@@ -117,10 +132,9 @@ class Duplication(Parent):
 
     def __init__(self, original: MPI.Intracomm, made: Comm, request: MPI.Request) -> None:
         self._made, self._size = made, original.size
-        self._ready, requests = map(
-            list, zip(*(original.Idup() for _ in range(DUPLICATES_PER_CONNECT)), strict=True)
-        )
-        super().__init__([request, *requests])
+        ahead = [original.Idup() for _ in range(0 if made._local else DUPLICATES_PER_CONNECT)]
+        self._ready = [copy for copy, _ in ahead]
+        super().__init__([request, *(each for _, each in ahead)])
 
     def _finish(self) -> None:
         super()._finish()

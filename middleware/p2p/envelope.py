@@ -6,14 +6,22 @@ from mpi4py import MPI
 
 from ..geometry.arguments import integer
 from ..runtime.errors import ArgumentError
+from ..runtime.lifetime import require_mpi
 from .buffers import Buffer, parse_buffer
+
+
+def require_comm(comm: MPI.Comm) -> None:
+    require_mpi("use of a communicator")
+    if not comm:
+        raise ArgumentError(MPI.ERR_COMM, "the communicator is null: it is freed, or this rank is not in it")
 
 
 def checked_message(
     comm: Any, buf: Any, peer: int, tag: int, receive: bool, parts: int = 1
 ) -> tuple[Buffer, int, int]:
     """The arguments of a send or a receive on a wrapped communicator. Local."""
-    name, upper_bound = "source" if receive else "dest", comm._context.tag_ub
+    require_comm(comm)
+    name, upper_bound = "source" if receive else "dest", MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
     peer, tag = integer(name, peer), integer("tag", tag)
     if not (0 <= peer < comm.size or peer == MPI.PROC_NULL or (receive and peer == MPI.ANY_SOURCE)):
         others = "MPI.ANY_SOURCE or MPI.PROC_NULL" if receive else "or MPI.PROC_NULL"

@@ -4,11 +4,10 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..runtime.context import Context, context_of
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest, Request
 from ..runtime.tracked import Tracked, overwrite_handle
-from .buffered import BufferedSend, Pool, bsend
+from .buffered import BufferedSend, Pool, bsend, pool_of
 from .envelope import checked_message
 from .nonblocking import track_requests
 from .persistent import recv_init, send_init
@@ -29,12 +28,8 @@ class Messaging(MPI.Intracomm):
     _wrapped: MPI.Comm | None = None
 
     @property
-    def _context(self) -> Context:
-        return context_of(self)
-
-    @property
     def _pool(self) -> Pool:
-        return self._context.service(Pool)
+        return pool_of(self)
 
     def _lend(self) -> Lease:
         self._lease = self._lease or Lease(self)
