@@ -1,4 +1,4 @@
-"""Exits non-zero unless the four ranks of this job lie on two hosts that share no memory."""
+"""Exits non-zero unless the ranks of this job lie evenly on two hosts that share no memory."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ host = world.Split_type(MPI.COMM_TYPE_SHARED)
 seen = world.allgather((MPI.Get_processor_name(), os.stat("/dev/shm").st_dev, host.size))
 host.Free()
 names, devices, sizes = zip(*seen, strict=True)
-if (len(set(names)), len(set(devices)), sizes) != (2, 2, (2, 2, 2, 2)):
-    sys.exit(f"Expected two hosts with two ranks each; (name, /dev/shm, ranks there) are {seen}")
+if (len(set(names)), len(set(devices)), sizes) != (2, 2, (world.size // 2,) * world.size):
+    sys.exit(f"Expected two hosts with half the ranks each; (name, /dev/shm, ranks there) are {seen}")
 if world.rank == 0:
     print("The ranks are on", ", ".join(names))
