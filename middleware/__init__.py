@@ -23,6 +23,8 @@ __all__ = [
     "Nodes",
     "Prequest",
     "Request",
+    "Tangent",
+    "Tape",
     "Template",
     "barrier",
     "bcast",

@@ -1,5 +1,7 @@
 """Where each public name lives. Loading this starts MPI."""
 
+from .adjoint.tangent import Tangent as Tangent
+from .adjoint.tape import Tape as Tape
 from .arrays.array import Array as Array
 from .arrays.array import reflect_init as reflect_init
 from .arrays.array import zeros as zeros

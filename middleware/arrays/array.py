@@ -1,6 +1,7 @@
 """Distributed arrays."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..runtime.window import Window
 from .checkpoints import Path, load, save
 from .creation import create, template_of_blocks
 from .gathering import gather, scatter
-from .halo import REDUCE_SHADOW, REFLECT, bind_halos
+from .halo import REDUCE_SHADOW, REFLECT, Halo, bind_halos
 from .memory import as_array, is_array
 from .nodes import Nodes
 from .onesided import expose
@@ -50,7 +51,18 @@ class Array(Distributed, Subscriptable, Replayer):
         device: Any = None,
     ) -> None:
         self._template = as_template(template)
-        self._halo = create(self._template, shadow, data, dtype, order, device)
+        self._take(create(self._template, shadow, data, dtype, order, device))
+
+    def _twin(self, role: str, padded: NDArray[Any]) -> "Array":
+        """An array like this one in other memory. Local, as every rank gives it the same `role`."""
+        twin = Array.__new__(Array)
+        twin._template = self._template
+        identity, subject = (self._identity, role), f"the {role} of {self._halo.subject}"
+        twin._take(replace(self._halo, padded=padded, identity=identity, subject=subject))
+        return twin
+
+    def _take(self, halo: Halo) -> None:
+        self._halo = halo
         self._layout, self._nodes = self._halo.layout, self._halo.nodes
         self._schedules = Schedules(self._halo)
         self._window: Window | None = None

@@ -99,13 +99,13 @@ def _scheduled(target: ArraySection, source: ArraySection) -> Prequest:
         require_members("gmove", section._array.nodes)
     if target._array not in _schedules:
         _schedules[target._array] = WeakKeyDictionary()
-    requests = _recent(_schedules[target._array], source._array, dict, MOST_SOURCES_PER_TARGET)
+    requests = recent(_schedules[target._array], source._array, dict, MOST_SOURCES_PER_TARGET)
     key = target._selection, source._selection
-    request = _recent(requests, key, lambda: _bind(target, source), MOST_SCHEDULES_PER_PAIR)
+    request = recent(requests, key, lambda: _bind(target, source), MOST_SCHEDULES_PER_PAIR)
     return _bind(target, source) if request._is_active else request
 
 
-def _recent(table: MutableMapping[K, V], key: K, create: Callable[[], V], most: int) -> V:
+def recent(table: MutableMapping[K, V], key: K, create: Callable[[], V], most: int) -> V:
     """The table's entry, made if missing. The least recently used makes room."""
     entry = table.pop(key, None)
     table[key] = entry = create() if entry is None else entry

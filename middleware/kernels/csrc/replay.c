@@ -1,7 +1,7 @@
 /* Methods that remember what a call with the same literal arguments came to, and repeat it with no Python. */
 #include "core.h"
 
-enum { REMEMBERED = 8, MOST_METHODS = 2, DEEPEST_NESTING = 3 };
+enum { REMEMBERED = 8, MOST_METHODS = 3, DEEPEST_NESTING = 3 };
 
 typedef struct {
     PyObject *method, *arguments, *keywords, *action;
@@ -133,9 +133,11 @@ static PyObject *bodies[MOST_METHODS];
     }
 ENTRY(0)
 ENTRY(1)
+ENTRY(2)
 
 static PyObject *replayed(PyObject *module, PyObject *args) {
-    static PyMethodDef definitions[MOST_METHODS] = {{.ml_meth = METHOD(entry_0)}, {.ml_meth = METHOD(entry_1)}};
+    static PyMethodDef definitions[MOST_METHODS] = {
+        {.ml_meth = METHOD(entry_0)}, {.ml_meth = METHOD(entry_1)}, {.ml_meth = METHOD(entry_2)}};
     static int used;
     PyObject *body;
     const char *name, *doc;

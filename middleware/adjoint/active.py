@@ -1,0 +1,142 @@
+"""Active data: a value with its derivative beside it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..arrays.array import Array
+from ..arrays.memory import checked_array
+from ..kernels.replay import Action, Replayer, replayed
+
+if TYPE_CHECKING:
+    from .calls import Calls
+
+_DIFFERENTIABLE = "fdgFDG"
+
+
+def require_differentiable(name: str, dtype: np.dtype[Any]) -> None:
+    if dtype.char not in _DIFFERENTIABLE or not dtype.isnative:
+        raise TypeError(
+            f"{name} has dtype {dtype}, which carries no derivative; convert it to float32, float64 "
+            "or a complex type, or pass it as it is, as passive data"
+        )
+
+
+def memory_of(data: Any) -> NDArray[Any]:
+    memory: NDArray[Any] = data.padded if isinstance(data, Array) else data
+    return memory
+
+
+def derivative_for(value: Any, role: str, given: Any = None) -> Any:
+    """Zeros like `value`, in the same kind of memory; or `given`, if it can serve."""
+    if not isinstance(value, Array | np.ndarray) and not hasattr(value, "__cuda_array_interface__"):
+        raise TypeError(
+            f"value is a {type(value).__name__}; pass an ndarray or an mw.Array (for a number, np.array(x))"
+        )
+    memory = memory_of(value)
+    require_differentiable("value", memory.dtype)
+    if given is None:
+        zeros = (
+            np.zeros_like(memory, subok=False) if isinstance(memory, np.ndarray) else np.zeros_like(memory)
+        )
+        return value._twin(role, zeros) if isinstance(value, Array) else zeros
+    if isinstance(given, Array) != isinstance(value, Array):
+        raise TypeError(f"{role} is a {type(given).__name__}; pass a {type(value).__name__}, like the value")
+    theirs = checked_array(role, memory_of(given))
+    unlike = isinstance(value, Array) and (given._layout, given.nodes) != (value._layout, value.nodes)
+    if unlike or (theirs.shape, theirs.dtype) != (memory.shape, memory.dtype):
+        raise ValueError(f"{role} must have the shape, dtype and layout of the value; make it like that")
+    if np.shares_memory(theirs, memory):
+        raise ValueError(f"{role} shares memory with the value; pass a copy")
+    return given
+
+
+class Active(Replayer):
+    """A value and its derivative. Subscripts give active views, or for an `Array`, sides of a gmove."""
+
+    def __init__(self, owner: "Calls", value: Any, derivative: Any) -> None:
+        self._owner, self._value, self._derivative = owner, value, derivative
+
+    @property
+    def value(self) -> Any:
+        """The array that was made active, not a copy. Assigning writes into it. Local."""
+        return self._value
+
+    @value.setter
+    def value(self, values: Any) -> None:
+        _assign(self._value, values)
+
+    @property
+    def local(self) -> Self:
+        """The cells of an active `Array` that this rank owns, as an active ndarray. Local."""
+        return self._part(lambda array: array.local)
+
+    @property
+    def padded(self) -> Self:
+        """This rank's cells of an active `Array` with their shadows, as an active ndarray. Local."""
+        return self._part(lambda array: array.padded)
+
+    def __getitem__(self, key: Any) -> Self:
+        keys = key if isinstance(key, tuple) else (key,)
+        if not all(each is None or each is ... or type(each) is slice or _is_integer(each) for each in keys):
+            raise IndexError(f"key={key!r} would copy active data; use integers and slices")
+        if not any(each is ... for each in keys):
+            keys = (*keys, ...)  # so that one cell is a view, too
+        return self._part(lambda array: array[keys])
+
+    def _part(self, cut: Callable[[Any], Any]) -> Self:
+        return type(self)(self._owner, cut(self._value), cut(self._derivative))
+
+    @replayed
+    def _exchange(self, operation: str, async_id: int | None, *options: object) -> Action:
+        return self._owner._halo_action(self, operation, async_id, options)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(f"{self} would lose its derivative; pass its .value")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self} would lose its derivative; iterate over its .value")
+
+    def __repr__(self) -> str:
+        return f"Active(shape={self._value.shape}, dtype={self._value.dtype})"
+
+
+class WithAdjoint(Active):
+    """What `Tape.active` returns."""
+
+    @property
+    def adjoint(self) -> Any:
+        """The adjoint, of the value's kind. Assigning writes into it. Local."""
+        return self._derivative
+
+    @adjoint.setter
+    def adjoint(self, values: Any) -> None:
+        _assign(self._derivative, values)
+
+
+class WithTangent(Active):
+    """What `Tangent.active` returns."""
+
+    @property
+    def tangent(self) -> Any:
+        """The tangent, of the value's kind. Assigning writes into it. Local."""
+        return self._derivative
+
+    @tangent.setter
+    def tangent(self, values: Any) -> None:
+        _assign(self._derivative, values)
+
+
+def value_of(data: Any) -> Any:
+    return data._value if isinstance(data, Active) else data
+
+
+def _is_integer(key: object) -> bool:
+    return isinstance(key, int | np.integer) and not isinstance(key, bool)
+
+
+def _assign(target: Any, values: Any) -> None:
+    if values is not target:
+        memory_of(target)[...] = memory_of(values)

@@ -1,0 +1,202 @@
+"""The point-to-point calls of a tape or a tangent."""
+
+from collections.abc import Callable, MutableSet
+from functools import partial
+from typing import Any
+
+from mpi4py import MPI
+
+from ..geometry.arguments import integer
+from ..p2p.comm import Comm
+from ..p2p.envelope import checked_message, describe_message
+from ..runtime.request import Prequest, Request
+from ..runtime.statuses import check_status
+from .buffers import Cells, active_in, parse, without_derivative
+from .envelopes import PARTITIONED, Envelope, checked_pairing
+from .operations import Operation, Repeatable, Steps
+
+ANY_SOURCE, ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
+
+
+def _sender(call: str) -> Callable[..., Any]:
+    def send(self: "Messaging", buf: Any, dest: int, tag: int = 0, *, paired_with: str | None = None) -> Any:
+        return _run(call, self._message(call, buf, dest, tag, paired_with, receive=False), None)
+
+    send.__name__ = call
+    send.__doc__ = f"As mpi4py's `{call}`, for active or passive data. Local."
+    return send
+
+
+def _run(call: str, start: Callable[[], Any], status: MPI.Status | None) -> Any:
+    request = start()
+    if call.startswith("I") or call.endswith("_init"):
+        return request
+    request.Wait(status)
+    return None
+
+
+class Messaging:
+    """Checks the calls, passes passive data on, and leaves active data to a subclass.
+
+    Where a call has `paired_with`, it may name the call at the other end, which is then checked.
+    """
+
+    _comm: Comm
+    _unfinished: MutableSet[Request]
+    _driven_receives = False
+
+    Send, Ssend, Bsend, Rsend = map(_sender, ("Send", "Ssend", "Bsend", "Rsend"))
+    Isend, Issend, Ibsend, Irsend = map(_sender, ("Isend", "Issend", "Ibsend", "Irsend"))
+    Send_init, Ssend_init = map(_sender, ("Send_init", "Ssend_init"))
+    Bsend_init, Rsend_init = map(_sender, ("Bsend_init", "Rsend_init"))
+
+    def Recv(
+        self,
+        buf: Any,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: MPI.Status | None = None,
+        *,
+        paired_with: str | None = None,
+    ) -> None:
+        """As mpi4py's `Recv`, for active or passive data. Local."""
+        check_status(status)
+        _run("Recv", self._message("Recv", buf, source, tag, paired_with, receive=True), status)
+
+    def Irecv(
+        self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, *, paired_with: str | None = None
+    ) -> Request | MPI.Request:
+        """As mpi4py's `Irecv`, for active or passive data. Local."""
+        request: Request = self._message("Irecv", buf, source, tag, paired_with, receive=True)()
+        return request
+
+    def Recv_init(
+        self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, *, paired_with: str | None = None
+    ) -> Prequest:
+        """As mpi4py's `Recv_init`, for active or passive data. Local."""
+        request: Prequest = self._message("Recv_init", buf, source, tag, paired_with, receive=True)()
+        return request
+
+    def Sendrecv(
+        self,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: MPI.Status | None = None,
+    ) -> None:
+        """As mpi4py's `Sendrecv`. Either buffer may be active. Local."""
+        self._swap("Sendrecv", (sendbuf, dest, sendtag), (recvbuf, source, recvtag), status)
+
+    def Sendrecv_replace(
+        self,
+        buf: Any,
+        dest: int,
+        sendtag: int = 0,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
+        status: MPI.Status | None = None,
+    ) -> None:
+        """As mpi4py's `Sendrecv_replace`, for active or passive data. Local."""
+        if active_in(buf) is not None:
+            return self._swap("Sendrecv_replace", (buf, dest, sendtag), (buf, source, recvtag), status)
+        check_status(status)
+        buffer = checked_message(self._comm, buf, 0, 0, receive=True)[0]
+        copy = bytearray(buffer.datatype.Pack_size(buffer.count, self._comm))
+        size = buffer.datatype.Pack(
+            buffer.memory[: buffer.count * buffer.datatype.extent], copy, 0, self._comm
+        )
+        self._swap(
+            "Sendrecv_replace", ([copy, size, MPI.PACKED], dest, sendtag), (buf, source, recvtag), status
+        )
+
+    def Psend_init(
+        self,
+        buf: Any,
+        partitions: int,
+        dest: int,
+        tag: int = 0,
+        info: MPI.Info = MPI.INFO_NULL,
+        *,
+        paired_with: str | None = None,
+    ) -> Prequest:
+        """As `Comm.Psend_init`, for active or passive data. Local."""
+        return self._partitioned_init(Envelope("Psend_init", dest, tag, paired_with), buf, partitions, info)
+
+    def Precv_init(
+        self,
+        buf: Any,
+        partitions: int,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        info: MPI.Info = MPI.INFO_NULL,
+        *,
+        paired_with: str | None = None,
+    ) -> Prequest:
+        """As `Comm.Precv_init`, for active or passive data. Local."""
+        return self._partitioned_init(Envelope("Precv_init", source, tag, paired_with), buf, partitions, info)
+
+    def _swap(self, call: str, out: tuple[Any, int, int], into: tuple[Any, int, int], status: Any) -> None:
+        check_status(status)
+        starts = (
+            self._message(call, *out, None, receive=False),
+            self._message(call, *into, None, receive=True),
+        )
+        send, receive = (start() for start in starts)
+        receive.Wait(status)
+        send.Wait()
+
+    def _message(
+        self, call: str, buf: Any, peer: int, tag: int, paired_with: object, receive: bool
+    ) -> Callable[[], Any]:
+        """Check the arguments, and return what makes the request: started, unless it is persistent."""
+        pairing, persistent = checked_pairing(call, paired_with, receive), call.endswith("_init")
+        _, peer, tag = checked_message(self._comm, (None, 0, MPI.BYTE), peer, tag, receive)
+        envelope = Envelope(call, peer, tag, pairing)
+        if active_in(buf) is None or peer == MPI.PROC_NULL:
+            name = call if persistent else "Irecv" if receive else envelope.nonblocking_call
+            plain = None if peer == MPI.PROC_NULL else without_derivative(buf)
+            return partial(getattr(self._comm, name), plain, peer, tag)
+        cells = parse(self, "buf", buf, writable=receive)
+        steps = partial(self._receive if receive else self._send, cells, envelope)
+        description = describe_message(call, peer, tag, self._comm._place)
+        make = self._repeatable if persistent else self._started
+        return partial(make, steps, description, receive and self._driven_receives)
+
+    def _started(self, steps: Callable[[], Steps], description: str, driven: bool = False) -> Request:
+        operation = Operation(steps, description, self._unfinished, driven)
+        operation._start()
+        return operation
+
+    def _repeatable(self, steps: Callable[[], Steps], description: str, driven: bool = False) -> Prequest:
+        return Repeatable(steps, description, self._unfinished, driven)
+
+    def _partitioned_init(self, envelope: Envelope, buf: Any, partitions: int, info: MPI.Info) -> Prequest:
+        call, peer, tag, paired_with = envelope
+        receive = call == PARTITIONED["Psend_init"]
+        checked_pairing(call, paired_with, receive)
+
+        def init(data: Any) -> Prequest:
+            request: Prequest = getattr(self._comm, call)(data, partitions, peer, tag, info)
+            return request
+
+        if active_in(buf) is None or peer == MPI.PROC_NULL:
+            return init(without_derivative(buf))
+        blocks = parse(self, "buf", buf, receive, integer("partitions", partitions, 1))
+        cells = blocks._replace(runs=((blocks.runs[0][0], blocks.runs[-1][1]),))
+        if not all(array is None or array.flags.c_contiguous for array in (cells.value, cells.derivative)):
+            raise ValueError(f"buf of {call} is strided or in Fortran order; pass a C-contiguous array")
+        return self._partitioned(cells, envelope._replace(paired_with=None), len(blocks.runs), init)
+
+    def _send(self, cells: Cells, envelope: Envelope) -> Steps:
+        raise NotImplementedError
+
+    def _receive(self, cells: Cells, envelope: Envelope) -> Steps:
+        raise NotImplementedError
+
+    def _partitioned(
+        self, cells: Cells, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
+    ) -> Prequest:
+        raise NotImplementedError

@@ -1,0 +1,71 @@
+"""What a tape keeps of operations on distributed arrays. Requests are bound when it is reversed."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from ..arrays.gmove import recent
+from ..arrays.nodes import Nodes
+from ..arrays.sections import Subscriptable
+from .transposes import MoveAdjoint
+
+MOST_BOUND_MOVES = 64
+
+
+class Reversal:
+    """The reverse of one call, however often it was recorded."""
+
+    __slots__ = "_bind", "_idle", "_started"
+
+    def __init__(self, bind: Callable[[], Any]) -> None:
+        self._bind = bind
+        self._idle: Any = None
+        self._started: tuple[Any, ...] = ()
+
+    def run(self) -> None:
+        if self._idle is None:
+            self._idle = self._bind()
+        self._idle.Start()
+        self._idle.Wait()
+
+    def start(self) -> None:
+        request, self._idle = self._bind() if self._idle is None else self._idle, None
+        request.Start()
+        self._started += (request,)
+
+    def finish(self) -> None:
+        request, self._started = self._started[0], self._started[1:]
+        request.Wait()
+        self._idle = request
+
+
+class MoveReversal:
+    """One recorded gmove. A program may use any number of sections, so only recent ones stay bound."""
+
+    __slots__ = "_bound", "_lane", "_nodes", "_request", "_source", "_target"
+
+    def __init__(self, bound: dict[Hashable, Any], nodes: Nodes, target: Any, source: Any, lane: Hashable):
+        self._bound, self._nodes, self._target, self._source, self._lane = bound, nodes, target, source, lane
+
+    def run(self) -> None:
+        self.start()
+        self.finish()
+
+    def start(self) -> None:
+        bind = partial(MoveAdjoint, self._nodes, self._target, self._source, self._lane)
+        key = _key(self._target), _key(self._source), self._nodes._grid.ranks, self._lane
+        request = recent(self._bound, key, bind, MOST_BOUND_MOVES)
+        self._request = bind() if request._is_active else request
+        self._request.Start()
+
+    def finish(self) -> None:
+        self._request.Wait()
+        del self._request
+
+
+def _key(side: Any) -> Hashable:
+    """The tape keeps the side alive for as long as the key is in use."""
+    if not isinstance(side, Subscriptable):
+        return id(side)
+    section = side._as_section()
+    return id(section._array), section._selection

@@ -1,0 +1,99 @@
+"""Forward mode: derivatives travel with the values, and nothing is recorded."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+from mpi4py import MPI
+
+from ..arrays.gmove import gmove
+from ..arrays.halo import bind_halos
+from ..geometry.halo_options import HaloOptions
+from ..runtime.agreement import agree
+from ..runtime.async_table import join_async
+from ..runtime.request import Prequest
+from ..runtime.settings import settings
+from .active import Active, WithTangent, derivative_for, value_of
+from .buffers import Cells
+from .calls import Calls
+from .envelopes import Envelope
+from .operations import Steps
+from .partitioned import Partitioned, unobserved
+from .patterns import Patterns
+from .tangent_messages import Bundles, Shadows
+from .transfers import Transfer
+from .transposes import halo_call, linear_part
+
+
+class Tangent(Calls):
+    """Communicates as `comm` does (by default `MPI.COMM_WORLD`), and moves tangents along with values.
+
+    With `mode="bundled"` one message holds both; with "shadow" the tangent has a message of its own.
+    Collective over `comm`.
+    """
+
+    def __init__(self, comm: MPI.Comm | None = None, mode: str = "bundled") -> None:
+        super().__init__(comm)
+        unknown = ValueError(f"mode={mode!r}: pass 'bundled' or 'shadow'")
+        agree(self._private, "Tangent", {"mode": mode}, None if mode in ("bundled", "shadow") else unknown)
+        self._unfinished = WeakSet()  # a request may be dropped in flight
+        self._bundled = mode == "bundled"
+        self._messages = Bundles() if self._bundled else self._context.service(Shadows)
+        self._driven_receives = not self._bundled
+
+    def active(self, value: Any, tangent: Any = None) -> WithTangent:
+        """Pair an ndarray or an `Array`, which is used in place, with zeros or the given `tangent`. Local."""
+        return WithTangent(self, value, derivative_for(value, "tangent", tangent))
+
+    def _send(self, cells: Cells, envelope: Envelope) -> Steps:
+        return self._messages.send(self._comm, cells, envelope)
+
+    def _receive(self, cells: Cells, envelope: Envelope) -> Steps:
+        return self._messages.receive(self._comm, cells, envelope)
+
+    def _partitioned(
+        self, cells: Cells, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
+    ) -> Prequest:
+        parts = [init(cells.read(cells.value)), init(cells.read(cells.derivative))]
+        return Partitioned(parts, partitions, unobserved, self._unfinished)
+
+    def _transfer(self, transfer: Transfer, patterns: Patterns) -> None:
+        source, target, pattern, _, _, op = transfer
+        value, tangent = source.read(source.value), source.read(source.derivative)
+        if op != MPI.SUM:
+            value, partials = patterns.partials(op, value)
+            tangent = pattern.forward(partials * tangent)
+        elif self._bundled:
+            value, tangent = pattern.forward(np.stack([value, tangent], axis=1)).T
+        else:
+            value, tangent = pattern.forward(value), pattern.forward(tangent)
+        target.write(target.value, value)
+        target.write(target.derivative, tangent)
+
+    def _halo(
+        self, array: Active, operation: str, options: HaloOptions, async_id: int | None
+    ) -> Callable[[], object]:
+        arrays, both = (array._value, array._derivative), (options, linear_part(options))
+        if self._bundled and not settings().check:
+            return _BundledHalos(lambda: bind_halos(operation, [a._halo for a in arrays], both), async_id)
+        calls = [halo_call(each, operation, own, async_id) for each, own in zip(arrays, both, strict=True)]
+        return lambda: [call() for call in calls]
+
+    def _gmove(self, target: Any, source: Any, async_id: int | None) -> None:
+        gmove(value_of(target), value_of(source), async_id)
+        if isinstance(target, Active):
+            gmove(target._derivative, source._derivative if isinstance(source, Active) else 0, async_id)
+
+
+class _BundledHalos:
+    def __init__(self, bind: Callable[[], Prequest], async_id: int | None) -> None:
+        self._bind, self._async_id, self._request = bind, async_id, bind()
+
+    def __call__(self) -> None:
+        request = self._bind() if self._request._is_active else self._request
+        request.Start()
+        if self._async_id is None:
+            request.Wait()
+        else:
+            join_async(self._async_id, request)

@@ -1,0 +1,129 @@
+"""How a tangent travels with a message: in it, or in a shadow message of its own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ..runtime.context import Context, duplicate
+from ..runtime.errors import Error
+from ..runtime.waiting import NativeOperation
+from .buffers import Cells
+from .envelopes import BOTH, RECEIVES, SENDS, Envelope, require_pairing
+from .operations import Steps
+from .patterns import Packed
+
+# A tangent is followed by a mark, the sender's call and its `paired_with`, as numbers that float32 holds.
+_MARK = -11259375 * 2.0**-90
+_TRAILER = 3
+_NAMES = (None, *SENDS, *RECEIVES, *BOTH)
+
+
+def _with_trailer(envelope: Envelope, *parts: Packed) -> Packed:
+    trailer = [_MARK, _NAMES.index(envelope.call), _NAMES.index(envelope.paired_with)]
+    return np.concatenate([*parts, np.array(trailer, parts[0].dtype)])
+
+
+def _has_trailer(data: Packed) -> bool:
+    return len(data) >= _TRAILER and bool(data[-_TRAILER] == _MARK)
+
+
+def _check_trailer(data: Packed, envelope: Envelope, status: MPI.Status, rank: int) -> None:
+    call, paired_with = (_NAMES[int(number.real)] for number in data[1 - _TRAILER :])
+    sender = Envelope(str(call), rank, status.tag, paired_with)
+    require_pairing(sender, envelope._replace(peer=status.source, tag=status.tag))
+
+
+def _received(data: Packed, status: MPI.Status) -> Packed:
+    return data[: status.Get_elements(MPI.BYTE) // data.itemsize]
+
+
+class Bundles:
+    """One message holds the values and then their tangents."""
+
+    def send(self, comm: MPI.Comm, cells: Cells, envelope: Envelope) -> Steps:
+        data = _with_trailer(envelope, cells.read(cells.value), cells.read(cells.derivative))
+        return (yield getattr(comm, envelope.nonblocking_call)(data, envelope.peer, envelope.tag))
+
+    def receive(self, comm: MPI.Comm, cells: Cells, envelope: Envelope) -> Steps:
+        room = np.empty(2 * cells.size + _TRAILER, cells.value.dtype)
+        status = yield comm.Irecv(room, envelope.peer, envelope.tag)
+        if status.Is_cancelled():
+            return status
+        data = _received(room, status)
+        bundled = _has_trailer(data)  # else the sender's data was passive
+        count = (len(data) - _TRAILER) // 2 if bundled else len(data)
+        if count > cells.size:
+            raise Error(
+                MPI.ERR_TRUNCATE, f"rank {status.source} sent {count} cells to a buffer of {cells.size}"
+            )
+        cells = cells.part(0, count)
+        cells.write(cells.value, data)
+        cells.write(cells.derivative, data[count:] if bundled else np.zeros_like(data))
+        status.Set_elements(MPI.Datatype.fromcode(data.dtype.char), count)
+        if bundled:
+            _check_trailer(data, envelope, status, comm.rank)
+        return status
+
+
+class Shadows:
+    """The value goes as it is, and the tangent with the same envelope on a private communicator.
+
+    A service of the context, as all its tangents share the order of matching. Collective.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._comm = context.own(duplicate(context.comm))
+        self._unposted: dict[object, Envelope] = {}
+
+    def send(self, comm: MPI.Comm, cells: Cells, envelope: Envelope) -> Steps:
+        call, peer, tag, _ = envelope
+        value = cells.read(cells.value)
+        value = value.copy() if call == "Sendrecv_replace" else value
+        request = getattr(comm, envelope.nonblocking_call)(value, peer, tag)
+        # Nobody waits for this copy: a receiver with wildcards can ask for it only once it has the value.
+        shadow = self._comm.Isend(_with_trailer(envelope, cells.read(cells.derivative)), peer, tag)
+        if not shadow.Test():
+            NativeOperation(shadow, f"tangent of {call} with tag {tag} waiting for rank {peer}").Free()
+        return (yield request)
+
+    def receive(self, comm: MPI.Comm, cells: Cells, envelope: Envelope) -> Steps:
+        value, ticket = cells.read(cells.value), object()
+        request = comm.Irecv(value, envelope.peer, envelope.tag)
+        self._unposted[ticket] = envelope
+        try:
+            status = yield request
+            if status.Is_cancelled():
+                return status
+            self._unposted[ticket] = envelope._replace(peer=status.source, tag=status.tag)
+            yield partial(self._is_next, ticket)
+            room = np.empty(cells.size + _TRAILER, value.dtype)
+            shadow = self._comm.Irecv(room, status.source, status.tag)
+        finally:
+            del self._unposted[ticket]
+        arrival = MPI.Status()
+        test: Callable[[], Any] = partial(shadow.Test, arrival)  # not the request: it is too late to cancel
+        yield test
+        data, cells = _received(room, arrival), cells.part(0, len(_received(value, status)))
+        if len(data) != cells.size + _TRAILER or not _has_trailer(data):
+            raise TypeError(
+                f"the message from rank {status.source} with tag {status.tag} has no tangent of its size and "
+                "dtype; in shadow mode make both ends of a message active, with the same dtype"
+            )
+        if not cells.value.flags.c_contiguous:
+            cells.write(cells.value, value)
+        cells.write(cells.derivative, data)
+        _check_trailer(data, envelope, status, comm.rank)
+        return status
+
+    def _is_next(self, ticket: object) -> bool:
+        """An earlier receive that could have taken this message took an earlier one, so it goes first."""
+        _, source, tag, _ = self._unposted[ticket]
+        rivals = (
+            other
+            for other, (_, their_source, their_tag, _) in self._unposted.items()
+            if their_source in (source, MPI.ANY_SOURCE) and their_tag in (tag, MPI.ANY_TAG)
+        )
+        return next(rivals) is ticket

@@ -1,0 +1,226 @@
+"""Reverse mode: records communication, and runs its adjoint backwards."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+from mpi4py import MPI
+
+from ..arrays.assignment import parties
+from ..arrays.gmove import gmove, recent
+from ..arrays.schedules import MOST_SCHEDULES
+from ..arrays.sections import Subscriptable
+from ..geometry.halo_options import HaloOptions
+from ..kernels import _core
+from ..runtime.async_table import join_async
+from ..runtime.errors import Error
+from ..runtime.request import Prequest
+from .active import Active, WithAdjoint, derivative_for, memory_of, value_of
+from .buffers import Cells
+from .calls import Calls
+from .envelopes import Envelope
+from .ledger import Ledger, Message
+from .operations import Marker, Steps
+from .partitioned import Notice, Partitioned
+from .patterns import Packed, Pattern, Patterns
+from .reversals import MoveReversal, Reversal
+from .transfers import Transfer
+from .transposes import bind_halo_adjoint, halo_call, linear_part
+
+
+class Tape(Calls):
+    """Communicates as `comm` does (by default `MPI.COMM_WORLD`), and records what happens to active data.
+
+    Collective over `comm`.
+    """
+
+    def __init__(self, comm: MPI.Comm | None = None) -> None:
+        super().__init__(comm)
+        self._steps: list[Callable[[], object]] = []
+        self._ledger = Ledger(self._private, self._context.tag_ub, self._context.next_serial(Tape))
+        self._actives: WeakSet[Active] = WeakSet()
+        self._halos: WeakKeyDictionary[Active, dict[Hashable, Reversal]] = WeakKeyDictionary()
+        self._moves: dict[Hashable, Any] = {}
+        self._serials: Counter[Hashable] = Counter()
+        self._reversing = False
+
+    def active(self, value: Any, adjoint: Any = None) -> WithAdjoint:
+        """Pair an ndarray or an `Array`, which is used in place, with zeros or the given `adjoint`. Local."""
+        active = WithAdjoint(self, value, derivative_for(value, "adjoint", adjoint))
+        self._actives.add(active)
+        return active
+
+    def record(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        """Have `reverse` call `function(*args, **kwargs)` at this place: the adjoint of local work. Local."""
+        if not callable(function):
+            raise TypeError(f"function={function!r}: pass a function, which reverse will call")
+        self._steps.append(partial(function, *args, **kwargs) if args or kwargs else function)
+
+    def reverse(self) -> None:
+        """Run the record backwards, on the adjoints as they are. It is kept, to be reversed again.
+
+        The results are gradients of the sum of all ranks' objectives. Collective over the communicator.
+        """
+        if self._unfinished or self._reversing:
+            self._require_rest("reverse")
+        ledger, steps, length = self._ledger, self._steps, len(self._steps)
+        if ledger.takes_census or ledger.messages:
+            ledger.match()
+        self._reversing = True
+        try:
+            for step in reversed(steps):
+                step()
+        finally:
+            self._reversing = False
+        if ledger.leaving:
+            ledger.flush()
+        if len(steps) != length:
+            del steps[length:]
+            raise RuntimeError(
+                "a recorded function recorded on the tape being reversed; give it its own tape"
+            )
+
+    def clear(self) -> None:
+        """Forget the record. Active data, its adjoints and persistent requests stay as they are. Local."""
+        if self._unfinished or self._reversing:
+            self._require_rest("clear")
+        self._steps.clear()
+        self._ledger.messages.clear()
+        self._moves.clear()
+
+    def zero_adjoints(self) -> None:
+        """Set the adjoint of everything that `active` has returned to zero, ready for a new seed. Local."""
+        for active in self._actives:
+            memory_of(active._derivative)[...] = 0
+
+    def _require_rest(self, action: str) -> None:
+        if self._reversing:
+            raise RuntimeError(f"{action} from a function that this tape is replaying; give it its own tape")
+        waiting = sorted(str(request) for request in self._unfinished if request)
+        if waiting:
+            message = (
+                f"{action} with {len(waiting)} requests outstanding, such as {waiting[0]}: wait for them"
+            )
+            raise Error(MPI.ERR_REQUEST, message)
+        _core.wait_until(lambda: not self._unfinished, f"{action} waiting for requests freed in flight")
+
+    def _next_serial(self, key: Hashable) -> int:
+        self._serials[key] += 1
+        return self._serials[key]
+
+    def _send(self, cells: Cells, envelope: Envelope) -> Steps:
+        data = cells.read(cells.value)
+        data = data.copy() if envelope.call == "Sendrecv_replace" else data
+        request = getattr(self._comm, envelope.nonblocking_call)(data, envelope.peer, envelope.tag)
+        message = self._ledger.add(True, _adjoint_only(cells), envelope)
+        self.record(message.accumulate, 0, data.size)
+        status = yield request
+        if status.Is_cancelled():
+            message.envelope = envelope._replace(peer=MPI.PROC_NULL)
+        self.record(message.expect)
+        return status
+
+    def _receive(self, cells: Cells, envelope: Envelope) -> Steps:
+        data = cells.read(cells.value)
+        request = self._comm.Irecv(data, envelope.peer, envelope.tag)
+        message = self._ledger.add(False, cells, envelope._replace(peer=MPI.PROC_NULL))
+        status = yield request
+        if not status.Is_cancelled():
+            count = status.Get_elements(MPI.BYTE) // data.itemsize
+            cells = cells.part(0, count)
+            message.cells = _adjoint_only(cells)
+            message.envelope = envelope._replace(peer=status.source, tag=status.tag)
+            if not cells.value.flags.c_contiguous:
+                cells.write(cells.value, data)
+            self.record(message.give_back, 0, count)
+        return status
+
+    def _partitioned(
+        self, cells: Cells, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
+    ) -> Prequest:
+        request = init(cells.read(cells.value))
+        round = partial(self._partitioned_round, cells, envelope, partitions, self._next_serial(envelope))
+        return Partitioned([request], partitions, round, self._unfinished)
+
+    def _partitioned_round(
+        self, cells: Cells, envelope: Envelope, partitions: int, stream: int
+    ) -> tuple[Notice, Callable[[], None]]:
+        """A partition is written up to its `Pready` and read from its arrival, so those are its places."""
+        message = self._ledger.add(envelope.call == "Psend_init", cells, envelope, stream)
+        unseen, length = set(range(partitions)), cells.size // partitions
+
+        def notice(given: Sequence[int]) -> None:
+            fresh = sorted(unseen.intersection(map(int, given)))
+            unseen.difference_update(fresh)
+            for run in np.split(fresh, np.flatnonzero(np.diff(fresh) > 1) + 1) if fresh else ():
+                self._record_part(message, int(run[0]) * length, int(run[-1] + 1) * length)
+
+        return notice, lambda: self.record(message.expect) if message.sends else notice(list(unseen))
+
+    def _record_part(self, message: Message, begin: int, end: int) -> None:
+        message.cuts += begin, end
+        self.record(message.accumulate if message.sends else message.give_back, begin, end)
+
+    def _transfer(self, transfer: Transfer, patterns: Patterns) -> None:
+        source, target, pattern, _, _, op = transfer
+        data = source.read(source.value)
+        result, partials = (pattern.forward(data), None) if op == MPI.SUM else patterns.partials(op, data)
+        target.write(target.value, result)
+        self.record(_reverse_transfer, _adjoint_only(source), _adjoint_only(target), pattern, partials)
+
+    def _halo(
+        self, array: Active, operation: str, options: HaloOptions, async_id: int | None
+    ) -> Callable[[], object]:
+        key = operation, linear_part(options), async_id is not None
+        bind = partial(Reversal, partial(bind_halo_adjoint, array._derivative._halo, *key))
+        reversal = recent(self._halos.setdefault(array, {}), key, bind, MOST_SCHEDULES)
+        forward = halo_call(array._value, operation, options, async_id)
+        if async_id is not None:
+            return partial(self._record_async, forward, reversal, async_id, f"{operation} of {array._value}")
+        step, append = reversal.run, self._steps.append
+
+        def run() -> None:
+            forward()
+            append(step)
+
+        return run
+
+    def _gmove(self, target: Any, source: Any, async_id: int | None) -> None:
+        sides = value_of(target), value_of(source)
+        forward = partial(gmove, *sides, async_id)
+        if not isinstance(target, Active):
+            return forward()
+        nodes, lane = parties("gmove", *sides), None
+        if async_id is not None and not all(isinstance(side, Subscriptable) for side in sides):
+            # Local arrays have no names that would tell their transfers apart in reverse.
+            arrays = [
+                side._as_section()._array._identity for side in sides if isinstance(side, Subscriptable)
+            ]
+            lane = self._next_serial((*arrays, nodes._grid.ranks))
+        given = source._derivative if isinstance(source, Active) else None
+        reversal = MoveReversal(self._moves, nodes, target._derivative, given, lane)
+        if async_id is not None:
+            return self._record_async(forward, reversal, async_id, f"gmove into {target}")
+        forward()
+        self._steps.append(reversal.run)
+
+    def _record_async(
+        self, forward: Callable[[], object], reversal: Reversal | MoveReversal, async_id: int, name: str
+    ) -> None:
+        forward()
+        self._steps.append(reversal.finish)
+        at_wait = partial(self._steps.append, reversal.start)
+        join_async(async_id, Marker(at_wait, f"{name} with async_id={async_id}", self._unfinished))
+
+
+def _adjoint_only(cells: Cells) -> Cells:
+    """Lets go of the value, of which only the dtype is needed."""
+    return cells._replace(value=np.empty(0, cells.value.dtype))
+
+
+def _reverse_transfer(source: Cells, target: Cells, pattern: Pattern, partials: Packed | None) -> None:
+    adjoint = pattern.backward(target.take_derivative())
+    source.write(source.derivative, adjoint if partials is None else adjoint * partials.conj(), add=True)

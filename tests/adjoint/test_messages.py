@@ -1,0 +1,259 @@
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import middleware as mw
+from support.derivatives import LEFT, RANK, RIGHT, SIZE, WORLD, check, mix
+
+pytestmark = pytest.mark.mpi_ranks(1, 2, 4)
+LARGE = 20_000
+KINDS = [mw.Tape, mw.Tangent, lambda: mw.Tangent(mode="shadow")]
+
+
+@pytest.fixture(autouse=True)
+def room_for_buffered_sends():
+    mw.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    yield
+    mw.Detach_buffer()
+
+
+def wait_any(requests):
+    while mw.Request.Waitany(requests) != MPI.UNDEFINED:
+        pass
+
+
+def wait_some(requests):
+    while mw.Request.Waitsome(requests) is not None:
+        pass
+
+
+def poll_all(requests):
+    while not mw.Request.Testall(requests):
+        pass
+
+
+def poll_each(requests):
+    for request in requests:
+        while not request.Test():
+            pass
+
+
+WAITS = [mw.Request.Waitall, wait_any, wait_some, poll_all, poll_each]
+
+
+@pytest.mark.mpi_ranks(2)
+def test_known_derivatives_through_wildcards():
+    tape = mw.Tape(WORLD)
+    x = tape.active(np.array([3.0 * (RANK == 0)]))
+    (tape.Send(x, 1, 4) if RANK == 0 else tape.Recv(x))
+    x.adjoint = 2 * x.value * RANK
+    tape.reverse()
+    assert x.adjoint == [6, 0][RANK]
+    for mode in "bundled", "shadow":
+        tangent = mw.Tangent(WORLD, mode)
+        x = tangent.active(np.array([3.0 * (RANK == 0)]), np.array([1.0 * (RANK == 0)]))
+        (tangent.Send(x, 1, 4) if RANK == 0 else tangent.Recv(x))
+        assert 2 * x.value * x.tangent == 6
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(3, "f4"), (0, "f8"), (LARGE, "c16")])
+def test_every_send_mode(size, dtype):
+    def program(calls, x, y):
+        for mode in "Send", "Ssend", "Bsend", "Rsend":
+            for call in mode, f"I{mode.lower()}", f"{mode}_init":
+                receive = calls.Irecv(y, LEFT, 3)
+                calls.Barrier()
+                send = getattr(calls, call)(x, RIGHT, 3)
+                if call.endswith("_init"):
+                    send.Start()
+                mw.Request.Waitall([receive] if send is None else [send, receive])
+                mix(calls, x, y, -0.25)
+
+    check(program, [np.zeros(size, dtype), np.zeros(size, dtype)])
+
+
+def test_persistent_rounds_sendrecv_and_null_peers():
+    def program(calls, x, y):
+        requests = [calls.Recv_init(y, MPI.ANY_SOURCE, 1), calls.Send_init(x, RIGHT, 1)]
+        for wait in WAITS:
+            mw.Prequest.Startall(requests)
+            wait(requests)
+            mix(calls, x, y)
+        calls.Sendrecv(x, LEFT, 2, y, RIGHT, 2)
+        calls.Sendrecv_replace(x, RIGHT, 2, LEFT, 2)
+        calls.Sendrecv(y, RIGHT if RIGHT else MPI.PROC_NULL, 2, x, LEFT if RANK else MPI.PROC_NULL, 2)
+
+    check(program, [np.zeros(LARGE), np.zeros(LARGE)])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs(seed):
+    """Equal envelopes, wildcards, short and passive messages, and another order of waits on each rank."""
+    size = [4, 1500][seed % 2]
+
+    def program(calls, out, into):
+        shared, own = np.random.default_rng(seed), np.random.default_rng([seed, RANK])
+        for round in range(3):
+            requests, passive = [], []
+            for k, (sender, receiver, tag, kind) in enumerate(
+                shared.integers(0, [SIZE, SIZE, 2, 4], (12, 4))
+            ):
+                count = int(shared.integers(size + 1))
+                if receiver == RANK:
+                    passive.append(np.zeros(1, int))
+                    buffer = into[k] if kind else passive[-1]
+                    # Only one sender uses tag 2, so that any source is still one result.
+                    source = MPI.ANY_SOURCE if sender == round and own.random() < 0.5 else sender
+                    wild = source != MPI.ANY_SOURCE and own.random() < 0.5
+                    tag = 2 + round if sender == round else tag
+                    receive = calls.Irecv if kind or own.random() < 0.5 else calls.comm.Irecv
+                    requests.append(receive(buffer, source, MPI.ANY_TAG if wild else tag))
+                if sender == RANK:
+                    send = [calls.Isend, calls.Issend, calls.Ibsend][own.integers(3)]
+                    tag = 2 + round if sender == round else tag
+                    requests.append(send([out[k], count] if kind else np.ones(1, int), receiver, tag))
+            WAITS[own.integers(len(WAITS))]([requests[k] for k in own.permutation(len(requests))])
+            mix(calls, out, into)
+
+    check(program, [np.zeros((12, size)), np.zeros((12, size))], seed)
+
+
+def test_buffered_sends_that_cross_are_reversed_without_deadlock():
+    def program(calls, x, y):
+        calls.Bsend(x[0], RIGHT, 0)
+        calls.Bsend(x[1], RIGHT, 1)
+        calls.Recv(y[1], LEFT, 1)
+        calls.Recv(y[0], LEFT, 0)
+
+    check(program, [np.zeros((2, LARGE)), np.zeros((2, LARGE))])
+
+
+def test_strided_and_fortran_buffers_go_by_index():
+    def program(calls, x, y):
+        calls.Sendrecv(x[:, 1], RIGHT, 0, y[::-1, 2], LEFT, 0)
+        calls.Sendrecv(y, RIGHT, 0, x, LEFT, 0)
+
+    def model(x, y):
+        y[::-1, 2] = WORLD.sendrecv(x[:, 1], RIGHT)
+        x[...] = WORLD.sendrecv(y, RIGHT)
+
+    check(program, [np.zeros((4, 3)), np.zeros((4, 3), order="F")], model=model)
+
+
+def test_a_buffer_may_be_read_once_get_status_says_so():
+    def program(calls, x, y, z):
+        requests = [calls.Irecv(y, LEFT), calls.Isend(x, RIGHT)]
+        while not requests[0].Get_status():
+            pass
+        mix(calls, z, y)
+        mw.Request.Waitall(requests)
+
+    check(program, [np.zeros(5) for _ in range(3)])
+
+
+@pytest.mark.parametrize(("sent", "received"), [(4, 4), (6, 4), (1, 3)])
+def test_partitions_are_written_until_ready_and_read_from_their_arrival(sent, received):
+    def program(calls, x, y, w):
+        send, receive = calls.Psend_init(x, sent, RIGHT, 1), calls.Precv_init(y, received, LEFT, 1)
+        for round in range(3):
+            mw.Prequest.Startall([send, receive])
+            for k in np.random.default_rng(RANK).permutation(sent):
+                part = slice(k * 24 // sent, (k + 1) * 24 // sent)
+                mix(calls, x[part], w[part])
+                [send.Pready, lambda k: send.Pready_list([k]), lambda k: send.Pready_range(k, k)][round](k)
+            for k in receive.arrivals() if round == 0 else range(received * (round == 1)):
+                while not receive.Parrived(k):
+                    pass
+                part = slice(k * 24 // received, (k + 1) * 24 // received)
+                mix(calls, w[part], y[part])
+            mw.Request.Waitall([send, receive])
+        send.Free()
+        receive.Free()
+
+    check(program, [np.zeros(24) for _ in range(3)])
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=["tape", "bundled", "shadow"])
+def test_statuses_cancels_and_freed_sends(kind):
+    calls, status = kind(), MPI.Status()
+    x, y = calls.active(np.ones(3)), calls.active(np.zeros(5))
+    cancelled = calls.Irecv(y, LEFT, 8)
+    cancelled.Cancel()
+    cancelled.Wait(status)
+    assert status.Is_cancelled()
+    calls.Barrier()
+    calls.Isend(x, RIGHT, 8).Free()
+    calls.Recv(y, status=status)
+    assert (status.source, status.tag, status.Get_count(MPI.DOUBLE)) == (LEFT, 8, 3)
+    assert y.value.tolist() == [1, 1, 1, 0, 0]
+    numbers = np.full(2, RANK)
+    calls.Sendrecv_replace(numbers, RIGHT, 9, LEFT, 9)
+    assert numbers.tolist() == [LEFT, LEFT]
+    if kind is mw.Tape:
+        y.adjoint = 2
+        calls.reverse()
+        assert (x.adjoint.tolist(), y.adjoint.tolist()) == ([2, 2, 2], [0, 0, 0, 2, 2])
+
+
+def test_a_passive_end_is_a_constant():
+    tape, tangent = mw.Tape(), mw.Tangent()
+    x, y = tape.active(np.ones(2)), tape.active(np.zeros(2))
+    tape.Sendrecv(x, RIGHT, 0, np.zeros(2), LEFT, 0)
+    tape.Sendrecv(np.ones(2), LEFT, 1, y, RIGHT, 1)
+    x.adjoint = y.adjoint = 1
+    tape.reverse()
+    assert (x.adjoint.tolist(), y.adjoint.tolist()) == ([1, 1], [0, 0])
+    y = tangent.active(np.zeros(4), np.ones(4))
+    tangent.Sendrecv(np.full(4, 5.0), RIGHT, 0, y, LEFT, 0)
+    assert (y.value.tolist(), y.tangent.tolist()) == ([5] * 4, [0] * 4)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_the_reverse_message_leaves_before_the_overlapped_work():
+    tape = mw.Tape()
+    x = tape.active(np.zeros(2))
+    if RANK == 0:
+        tape.record(WORLD.Barrier)
+        tape.Send(x, 1)
+    else:
+        request = tape.Irecv(x, 0)
+        tape.record(WORLD.Barrier)  # rank 0 gets here only once it has the adjoint
+        request.Wait()
+    x.adjoint = RANK
+    tape.reverse()
+    assert x.adjoint.tolist() == [1 - RANK] * 2
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=["tape", "bundled", "shadow"])
+def test_paired_with_is_checked(kind):
+    def run(sender_expects, receiver_expects):
+        calls = kind()
+        x, y = calls.active(np.ones(2)), calls.active(np.zeros(2))
+        request = calls.Isend(x, RIGHT, paired_with=sender_expects)
+        try:
+            calls.Recv(y, LEFT, paired_with=receiver_expects)
+        finally:
+            request.Wait()
+        if kind is mw.Tape:
+            calls.reverse()
+
+    run("Recv", "isend")
+    with pytest.raises(ValueError, match=r"paired_with='Irecv', but rank \d called Recv"):
+        run("Irecv", None)
+    with pytest.raises(ValueError, match=r"paired_with='Bsend', but rank \d called Isend"):
+        run(None, "Bsend")
+    with pytest.raises(ValueError, match="cannot match Isend"):
+        run("Send", None)
+
+
+def test_ends_that_cannot_be_paired_raise_on_every_rank():
+    tape = mw.Tape()
+    x, y = tape.active(np.ones(2)), tape.active(np.zeros(2))
+    tape.Sendrecv(x, RIGHT, 0, y.value if RANK == 0 else y, LEFT, 0)
+    tape.Sendrecv(x, RIGHT, 0, y, LEFT, 0)
+    with pytest.raises(ValueError, match="sent 2 active messages with tag 0 to rank 0, which received 1"):
+        tape.reverse()
+    tape.clear()
+    tape.Sendrecv(x, RIGHT, 0, tape.active(np.zeros(4, "f4")), LEFT, 0)
+    with pytest.raises(TypeError, match="same dtype"):
+        tape.reverse()

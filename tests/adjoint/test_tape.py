@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import middleware as mw
+from support.derivatives import LEFT, RIGHT
+
+pytestmark = pytest.mark.mpi_ranks(1, 2)
+
+
+def test_records_run_backwards_until_cleared():
+    tape, calls = mw.Tape(), []
+    tape.record(calls.append, 1)
+    tape.record(lambda: calls.append(2))
+    tape.reverse()
+    tape.reverse()
+    tape.clear()
+    tape.reverse()
+    assert calls == [2, 1, 2, 1]
+
+
+def test_outstanding_requests_are_refused_until_their_wait():
+    tape = mw.Tape()
+    x, y = tape.active(np.ones(2)), tape.active(np.zeros(2))
+    requests = [tape.Irecv(y, LEFT, 5), tape.Isend(x, RIGHT, 5)]
+    with pytest.raises(MPI.Exception, match="2 requests outstanding, such as Irecv with tag 5"):
+        tape.reverse()
+    mw.Request.Waitall(requests)
+    y.adjoint = 3
+    tape.reverse()
+    assert x.adjoint.tolist() == [3, 3]
+
+
+def test_a_recorded_function_may_reverse_another_tape():
+    """As a checkpoint does, here while an adjoint of the outer tape is in flight."""
+    outer, inner = mw.Tape(), mw.Tape()
+    x, y, a, b = (tape.active(np.zeros(1)) for tape in (outer, outer, inner, inner))
+
+    def recompute():
+        inner.Sendrecv(a, RIGHT, 0, b, LEFT, 0)
+        inner.reverse()
+
+    send = outer.Isend(x, RIGHT)
+    receive = outer.Irecv(y, LEFT)
+    send.Wait()
+    outer.record(recompute)
+    receive.Wait()
+    y.adjoint, b.adjoint = 1, 2
+    outer.reverse()
+    assert (x.adjoint, a.adjoint) == (1, 2)
+
+
+@pytest.mark.parametrize("action", ["reverse", "clear", "record"])
+def test_a_recorded_function_may_not_change_its_own_tape(action):
+    tape = mw.Tape()
+    tape.record(getattr(tape, action), *[print] * (action == "record"))
+    with pytest.raises(RuntimeError, match="its own tape"):
+        tape.reverse()
+
+
+@pytest.mark.parametrize("kind", [mw.Tape, mw.Tangent])
+def test_bad_arguments(kind):
+    calls = kind()
+    x, u = calls.active(np.zeros((4, 2))), calls.active(mw.zeros(4, shadow=1))
+    for error, text, call in [
+        (TypeError, "int64, which carries no derivative", lambda: calls.active(np.arange(3))),
+        (TypeError, "int64, which carries no derivative", lambda: calls.active(mw.zeros(3, int))),
+        (TypeError, "pass an ndarray", lambda: calls.active(1.0)),
+        (ValueError, "shape, dtype and layout", lambda: calls.active(np.zeros(2), np.zeros(3))),
+        (ValueError, "shares memory", lambda: calls.active(x.value, x.value)),
+        (IndexError, "would copy", lambda: x[[0, 1]]),
+        (TypeError, "lose its derivative", lambda: np.sum(x)),
+        (ValueError, "another Tape or Tangent", lambda: kind().Send(x, 0)),
+        (ValueError, "another Tape or Tangent", lambda: kind().reflect(u)),
+        (TypeError, "whole mw.Array", lambda: calls.reflect(x)),
+        (ValueError, "exceeds the shadow", lambda: calls.reflect(u, width=2)),
+        (TypeError, "its .local or .padded", lambda: calls.Send(u, 0)),
+        (ValueError, "reach cell 9 of 8", lambda: calls.Send([x, 9], 0)),
+        (TypeError, "not the plain one", lambda: calls.Send([x, MPI.INT64_T], 0)),
+        (MPI.Exception, "dest=7", lambda: calls.Send(x, 7)),
+        (ValueError, "C-contiguous", lambda: calls.Psend_init(x[:, 0], 2, 0)),
+        (ValueError, "do not divide by 3", lambda: calls.Psend_init(x, 3, 0)),
+        (
+            TypeError,
+            "needs an order",
+            lambda: calls.Allreduce(x.value + 0j, calls.active(x.value + 0j), MPI.MAX),
+        ),
+        (ValueError, "'bundled' or 'shadow'", lambda: mw.Tangent(mode="both")),
+    ]:
+        with pytest.raises(error, match=text):
+            call()
