@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays.array import Array
-from ..arrays.memory import checked_array
+from ..arrays.memory import as_array, checked_array, is_array, runs_fortran_way
+from ..kernels.devices import allocate, assign, device_of, may_share_memory, on_device
 from ..kernels.replay import Action, Replayer, replayed
 
 if TYPE_CHECKING:
@@ -29,18 +30,22 @@ def memory_of(data: Any) -> NDArray[Any]:
     return memory
 
 
-def derivative_for(value: Any, role: str, given: Any = None) -> Any:
-    """Zeros like `value`, in the same kind of memory; or `given`, if it can serve."""
-    if not isinstance(value, Array | np.ndarray) and not hasattr(value, "__cuda_array_interface__"):
+def adopted(value: Any) -> Any:
+    """An `Array` as it is, or else the memory of a local array."""
+    if not isinstance(value, Array) and not is_array(value):
         raise TypeError(
             f"value is a {type(value).__name__}; pass an ndarray or an mw.Array (for a number, np.array(x))"
         )
+    return value if isinstance(value, Array) else as_array("value", value)
+
+
+def derivative_for(value: Any, role: str, given: Any = None) -> Any:
+    """Zeros like `value`, in the same kind of memory; or `given`, if it can serve."""
     memory = memory_of(value)
     require_differentiable("value", memory.dtype)
     if given is None:
-        zeros = (
-            np.zeros_like(memory, subok=False) if isinstance(memory, np.ndarray) else np.zeros_like(memory)
-        )
+        order = "F" if runs_fortran_way(memory) else "C"
+        zeros = allocate(memory.shape, memory.dtype, order, device_of(memory))
         return value._twin(role, zeros) if isinstance(value, Array) else zeros
     if isinstance(given, Array) != isinstance(value, Array):
         raise TypeError(f"{role} is a {type(given).__name__}; pass a {type(value).__name__}, like the value")
@@ -48,9 +53,9 @@ def derivative_for(value: Any, role: str, given: Any = None) -> Any:
     unlike = isinstance(value, Array) and (given._layout, given.nodes) != (value._layout, value.nodes)
     if unlike or (theirs.shape, theirs.dtype) != (memory.shape, memory.dtype):
         raise ValueError(f"{role} must have the shape, dtype and layout of the value; make it like that")
-    if np.shares_memory(theirs, memory):
+    if may_share_memory(theirs, memory) and (on_device(memory) or np.shares_memory(theirs, memory)):
         raise ValueError(f"{role} shares memory with the value; pass a copy")
-    return given
+    return given if isinstance(given, Array) else theirs
 
 
 class Active(Replayer):
@@ -139,4 +144,4 @@ def _is_integer(key: object) -> bool:
 
 def _assign(target: Any, values: Any) -> None:
     if values is not target:
-        memory_of(target)[...] = memory_of(values)
+        assign(memory_of(target), memory_of(values))

@@ -14,7 +14,7 @@ from ..runtime.agreement import agree
 from ..runtime.async_table import join_async
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
-from .active import Active, WithTangent, derivative_for, value_of
+from .active import Active, WithTangent, adopted, derivative_for, value_of
 from .buffers import Cells
 from .calls import Calls
 from .envelopes import Envelope
@@ -44,6 +44,7 @@ class Tangent(Calls):
 
     def active(self, value: Any, tangent: Any = None) -> WithTangent:
         """Pair an ndarray or an `Array`, which is used in place, with zeros or the given `tangent`. Local."""
+        value = adopted(value)
         return WithTangent(self, value, derivative_for(value, "tangent", tangent))
 
     def _send(self, cells: Cells, envelope: Envelope) -> Steps:

@@ -18,7 +18,7 @@ from ..kernels import _core
 from ..runtime.async_table import join_async
 from ..runtime.errors import Error
 from ..runtime.request import Prequest
-from .active import Active, WithAdjoint, derivative_for, memory_of, value_of
+from .active import Active, WithAdjoint, adopted, derivative_for, value_of
 from .buffers import Cells
 from .calls import Calls
 from .envelopes import Envelope
@@ -41,7 +41,7 @@ class Tape(Calls):
         super().__init__(comm)
         self._steps: list[Callable[[], object]] = []
         self._ledger = Ledger(self._private, self._context.tag_ub, self._context.next_serial(Tape))
-        self._actives: WeakSet[Active] = WeakSet()
+        self._actives: WeakSet[WithAdjoint] = WeakSet()
         self._halos: WeakKeyDictionary[Active, dict[Hashable, Reversal]] = WeakKeyDictionary()
         self._moves: dict[Hashable, Any] = {}
         self._serials: Counter[Hashable] = Counter()
@@ -49,6 +49,7 @@ class Tape(Calls):
 
     def active(self, value: Any, adjoint: Any = None) -> WithAdjoint:
         """Pair an ndarray or an `Array`, which is used in place, with zeros or the given `adjoint`. Local."""
+        value = adopted(value)
         active = WithAdjoint(self, value, derivative_for(value, "adjoint", adjoint))
         self._actives.add(active)
         return active
@@ -94,7 +95,7 @@ class Tape(Calls):
     def zero_adjoints(self) -> None:
         """Set the adjoint of everything that `active` has returned to zero, ready for a new seed. Local."""
         for active in self._actives:
-            memory_of(active._derivative)[...] = 0
+            active.adjoint = 0
 
     def _require_rest(self, action: str) -> None:
         if self._reversing:

@@ -12,7 +12,8 @@ from ..arrays.halo import REFLECT, Halo, halo_label
 from ..arrays.nodes import Nodes
 from ..arrays.staging import bind_staged
 from ..geometry.halo_options import Constant, HaloOptions
-from ..geometry.plan import Fill
+from ..geometry.plan import Drain
+from ..kernels.devices import may_share_memory
 from ..runtime.request import Prequest
 from ..transfer.exchange import bind
 
@@ -47,7 +48,7 @@ def bind_halo_adjoint(adjoint: Halo, operation: str, options: HaloOptions, overl
     if operation == REFLECT:
         written = [each.target for each in (*forward.receives, *forward.copies)]
         written += [fill.target for fill in forward.fills]
-        plan = replace(plan, fills=tuple(Fill(section, 0) for section in written))
+        plan = replace(plan, fills=tuple(Drain(section, 0) for section in written))
     label = halo_label(f"reverse of {operation}", [adjoint], [options])
     # Reverse starts come in the order of the forward waits, which may differ between ranks.
     label = label._replace(stream=(label.stream, operation, options))
@@ -72,7 +73,7 @@ class MoveAdjoint:
         given = given if taken.dtype.kind == "c" else given.real
         self._sum = bind_staged(forward.plan.transposed(), nodes._context, given, taken, label, add=True)
         # Where a cell may be on both sides, the start copies all that it reads, and the wait adds.
-        self._zeroes_early = bool(np.may_share_memory(given, taken))
+        self._zeroes_early = may_share_memory(given, taken)
 
     @property
     def _is_active(self) -> bool:

@@ -58,6 +58,10 @@ class Fill(NamedTuple):
     value: object
 
 
+class Drain(Fill):
+    """A fill with zero of cells that one move reads, and no other, so one pass may do both."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """One rank's part of an exchange. No move is empty.

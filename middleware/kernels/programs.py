@@ -47,6 +47,15 @@ def build_program(steps: Sequence[Step], add: bool = False) -> Program:
     return compiled if adds_in_core else numpy_program(steps, add)
 
 
+def can_drain(dtype: np.dtype[Any]) -> bool:
+    return dtype.char in "fdFD" and dtype.isnative
+
+
+def draining_program(steps: Sequence[tuple[Cells, Cells]]) -> Program:
+    """Adds each source to its target and zeroes it, in one pass. No cell may be a source twice."""
+    return _core.Program(tuple((*target, *source, f"{target.array.dtype.kind}0") for target, source in steps))
+
+
 def _core_can_add(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "iufc" and dtype.isnative and dtype != np.float16
 

@@ -1,16 +1,17 @@
 """Binds a plan to arrays, which gives a persistent request. The compiled executor runs it."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..geometry.plan import Fill, Loop, Plan, Section
+from ..geometry.plan import Drain, Fill, Loop, Plan, Section
 from ..kernels import _core
 from ..kernels.devices import may_share_memory, on_device
-from ..kernels.programs import Cells, Program, Step, build_program
+from ..kernels.programs import Cells, Program, Step, build_program, can_drain, draining_program
 from ..runtime.agreement import digest
 from ..runtime.context import Context
 from ..runtime.diagnosis import name_ranks
@@ -23,6 +24,7 @@ from .messages import Message, Messages
 
 Arrays = Sequence[NDArray[Any]]
 
+_LONGEST_FILL_ROW = 1 << 14
 _SECONDS_TO_RUN_ON_AFTER_A_FAULT = 1.0
 
 
@@ -98,8 +100,12 @@ def bind(
     sent = _by_peer((move.peer, _cells(sources, move.source)) for move in plan.sends)
     received = _by_peer((move.peer, _cells(targets, move.target)) for move in plan.receives)
     legs = [leg(*each, receive=False) for each in sent] + [leg(*each, receive=True) for each in received]
+    drains: tuple[Program, ...] = ()
+    if add and disjoint and not gpu:
+        plan, drains = _split_off_drains(plan, sources, targets)
     copies = [Step(_cells(targets, move.target), _cells(sources, move.source)) for move in plan.copies]
     fills = [_fill_step(fill, targets) for fill in plan.fills]
+    work = _device_work(gpu, copies, fills, disjoint) if gpu else _local_work(copies, fills, add, disjoint)
     exchange._bind(
         tuple(legs),
         len(sent),
@@ -107,7 +113,7 @@ def bind(
         digest(label.stream),
         digest((label.stream, label.operation, label.arguments)),
         add,
-        *(_device_work(gpu, copies, fills, disjoint) if gpu else _local_work(copies, fills, add, disjoint)),
+        *work._replace(at_end=drains + work.at_end),
     )
     exchange._open(persistent=True, driven=True)
     return exchange
@@ -122,6 +128,28 @@ def _by_peer(pieces: Iterable[tuple[int, Cells]]) -> list[tuple[int, list[Cells]
     for peer, cells in pieces:
         grouped.setdefault(peer, []).append(cells)
     return [(peer, grouped[peer]) for peer in sorted(grouped)]
+
+
+def _split_off_drains(plan: Plan, sources: Arrays, targets: Arrays) -> tuple[Plan, tuple[Program, ...]]:
+    """A strided face is beyond the cache by the time that a second pass would zero it."""
+    spent = {fill.target for fill in plan.fills if isinstance(fill, Drain)}
+    moves = [
+        move
+        for move in plan.copies
+        if move.source in spent
+        and (array := sources[move.source.slot]) is targets[move.source.slot]
+        and can_drain(array.dtype)
+    ]
+    if not moves:
+        return plan, ()
+    done = {move.source for move in moves}
+    rest = replace(
+        plan,
+        copies=tuple(move for move in plan.copies if move.source not in done),
+        fills=tuple(fill for fill in plan.fills if fill.target not in done),
+    )
+    steps = [(_cells(targets, move.target), _cells(sources, move.source)) for move in moves]
+    return rest, (draining_program(steps),)
 
 
 def _device_work(
@@ -148,10 +176,13 @@ def _local_work(steps: Sequence[Step], fills: Sequence[Step], add: bool, disjoin
 
 def _fill_step(fill: Fill, targets: Arrays) -> Step:
     target = _cells(targets, fill.target)
-    constant = np.empty(1, target.array.dtype)
-    constant[0] = fill.value
-    everywhere = Section(0, (0,), tuple(Loop(0, 0, length) for length in fill.target.shape))
-    return Step(target, Cells(constant, everywhere))
+    loops = [Loop(0, 0, length) for length in fill.target.shape]
+    # Copying a row of the value beats storing it cell by cell.
+    if loops and target.strides[-1] == target.array.itemsize and loops[-1].length <= _LONGEST_FILL_ROW:
+        loops[-1] = loops[-1]._replace(step=1)
+    constant = np.empty(loops[-1].length if loops and loops[-1].step else 1, target.array.dtype)
+    constant[:] = fill.value
+    return Step(target, Cells(constant, Section(0, (0,), tuple(loops))))
 
 
 class Exchange(_core.Exchange, Prequest):

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from middleware.geometry.plan import Loop, Section
-from middleware.kernels.programs import Cells, Step, build_program, compiled_program, numpy_program
+from middleware.kernels.programs import (
+    Cells,
+    Step,
+    build_program,
+    compiled_program,
+    draining_program,
+    numpy_program,
+)
 
 ADDABLE = ["i1", "u2", "i4", "u8", "f4", "f8", "g", "c8", "c16", "G"]
 
@@ -100,3 +107,15 @@ def test_short_buffers_read_only_targets_and_unequal_ends_are_refused():
         build_program([Step(Cells(np.frombuffer(bytes(32)), four), None)])
     with pytest.raises(ValueError, match="shape or item size"):
         build_program([Step(Cells(np.zeros(4), four), Cells(np.zeros(4, "f4"), four))])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize("width", [1, 2, 3, 40])
+def test_draining_adds_and_zeroes_the_source(dtype, width):
+    array = np.arange(3 * 4 * width).reshape(3, -1).astype(dtype)
+    expected = array.copy()
+    expected[:, width : 3 * width] += array[:, np.r_[3 * width : 4 * width, :width]]
+    expected[:, :width] = expected[:, 3 * width :] = 0
+    faces = [Cells(array, Section(0, (0, k * width), (Loop(0, 1, 3), Loop(1, 1, width)))) for k in range(4)]
+    draining_program([(faces[1], faces[3]), (faces[2], faces[0])])(bytearray())
+    np.testing.assert_array_equal(array, expected)

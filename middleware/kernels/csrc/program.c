@@ -109,12 +109,15 @@ static void simplify(Box *box, const End *to, const End *from) {
     }
 }
 
-/* `kind` is NumPy's letter for the type to add, or empty for a copy. */
+/* `kind` is NumPy's letter for the type to add, or empty for a copy. After it, "0" asks to zero the source. */
+static bool drains(const char *kind) { return *kind && kind[1] == '0'; }
+
 static int choose_operation(const char *kind, Py_ssize_t itemsize) {
     if (!*kind) return COPY;
-    if (*kind == 'i' || *kind == 'u')
+    if ((*kind == 'i' || *kind == 'u') && !drains(kind))
         return itemsize == 1 ? ADD_8 : itemsize == 2 ? ADD_16 : itemsize == 4 ? ADD_32 : itemsize == 8 ? ADD_64 : -1;
     const size_t size = (size_t)(*kind == 'f' ? itemsize : *kind == 'c' && itemsize % 2 == 0 ? itemsize / 2 : 0);
+    if (drains(kind)) return size == 4 ? DRAIN_FLOAT : size == 8 ? DRAIN_DOUBLE : -1;
     return size == 4 ? ADD_FLOAT : size == 8 ? ADD_DOUBLE : size == sizeof(long double) ? ADD_LONG_DOUBLE : -1;
 }
 
@@ -144,7 +147,7 @@ static int add_move(Program *self, PyObject *move) {
     Box box = {.to_buffer = target == Py_None, .from_buffer = source == Py_None};
     if (box.to_buffer && box.from_buffer) return invalid(PyExc_ValueError, "names no array", move);
     if (!box.to_buffer && (!(view = view_of(self, target, true)) || locate(&to, view, target_section) < 0)) return -1;
-    if (!box.from_buffer && (!(view = view_of(self, source, false)) || locate(&from, view, source_section) < 0))
+    if (!box.from_buffer && (!(view = view_of(self, source, drains(kind))) || locate(&from, view, source_section) < 0))
         return -1;
     const Py_ssize_t bytes = lay_out(&packed, box.to_buffer ? &from : &to, self->buffer_bytes);
     if (bytes < 0) return invalid(PyExc_ValueError, "has too many cells", target_section);

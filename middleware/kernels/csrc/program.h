@@ -22,7 +22,10 @@ struct Box {
     Stride loops[MOST_LOOPS];
 };
 
-typedef enum { COPY, COPY_ROW, ADD_8, ADD_16, ADD_32, ADD_64, ADD_FLOAT, ADD_DOUBLE, ADD_LONG_DOUBLE } Operation;
+/* To drain is to add, and to zero the source. */
+typedef enum {
+    COPY, COPY_ROW, ADD_8, ADD_16, ADD_32, ADD_64, ADD_FLOAT, ADD_DOUBLE, ADD_LONG_DOUBLE, DRAIN_FLOAT, DRAIN_DOUBLE
+} Operation;
 
 /* sweeps.c */
 Sweep *choose_sweep(const Box *, Operation);

@@ -13,6 +13,14 @@ enum { SHORTEST_ROW = 64, LONGEST_ROW = 1 << 18 };
     }                                                                \
     break
 
+#define DRAIN_RUN(type)                                                   \
+    for (Py_ssize_t at = 0; at < bytes; at += (Py_ssize_t)sizeof(type)) { \
+        typedef type __attribute__((aligned(1), may_alias)) Cell;         \
+        *(Cell *)(to + at) += *(const Cell *)(from + at);                 \
+        *(Cell *)(from + at) = 0;                                         \
+    }                                                                     \
+    break
+
 /* For rows of a face: aligned stores, no call, and none of memcpy's `rep movsb`, which is slow on lines
  * that another core holds. The first and last vectors overlap the rest. */
 INLINE void copy_row(char *restrict to, const char *restrict from, Py_ssize_t bytes) {
@@ -28,7 +36,7 @@ INLINE void copy_row(char *restrict to, const char *restrict from, Py_ssize_t by
     MOVE(bytes - 32);
 }
 
-INLINE void apply(Operation operation, char *restrict to, const char *restrict from, Py_ssize_t bytes) {
+INLINE void apply(Operation operation, char *restrict to, char *restrict from, Py_ssize_t bytes) {
     switch (operation) {
     case COPY_ROW: copy_row(to, from, bytes); break;
     case COPY: memcpy(to, from, (size_t)bytes); break;
@@ -39,6 +47,8 @@ INLINE void apply(Operation operation, char *restrict to, const char *restrict f
     case ADD_FLOAT: ADD_RUN(float);
     case ADD_DOUBLE: ADD_RUN(double);
     case ADD_LONG_DOUBLE: ADD_RUN(long double);
+    case DRAIN_FLOAT: DRAIN_RUN(float);
+    case DRAIN_DOUBLE: DRAIN_RUN(double);
     }
 }
 
@@ -47,7 +57,7 @@ INLINE void sweep(const Box *box, char *to, const char *from, Operation operatio
     const Py_ssize_t twin_to = box->twin_to, twin_from = box->twin_from;
     for (Py_ssize_t i = 0; i < outer.length; i++) {
         char *target = to + i * outer.to;
-        const char *source = from + i * outer.from;
+        char *source = (char *)from + i * outer.from; /* only a drain writes it */
         for (Py_ssize_t j = 0; j < inner.length; j++, target += inner.to, source += inner.from) {
             apply(operation, target, source, run);
             if (twin) apply(operation, target + twin_to, source + twin_from, run);
@@ -59,8 +69,9 @@ INLINE void sweep(const Box *box, char *to, const char *from, Operation operatio
 #define SWEEPS(X)                                                                                     \
     X(COPY, 1) X(COPY, 2) X(COPY, 4) X(COPY, 8) X(COPY, 12) X(COPY, 16) X(COPY, 24) X(COPY, 32)       \
     X(ADD_FLOAT, 4) X(ADD_FLOAT, 8) X(ADD_DOUBLE, 8) X(ADD_DOUBLE, 16)                                \
+    X(DRAIN_FLOAT, 4) X(DRAIN_FLOAT, 8) X(DRAIN_DOUBLE, 8) X(DRAIN_DOUBLE, 16)                        \
     X(COPY, 0) X(ADD_8, 0) X(ADD_16, 0) X(ADD_32, 0) X(ADD_64, 0) X(ADD_FLOAT, 0) X(ADD_DOUBLE, 0)    \
-    X(ADD_LONG_DOUBLE, 0)
+    X(ADD_LONG_DOUBLE, 0) X(DRAIN_FLOAT, 0) X(DRAIN_DOUBLE, 0)
 
 #define DEFINE(operation, bytes)                                                   \
     static void operation##_##bytes(const Box *box, char *to, const char *from) {  \
@@ -79,10 +90,14 @@ SWEEPS(DEFINE)
 DEFINE_WIDE(COPY_ROW)
 DEFINE_WIDE(ADD_FLOAT)
 DEFINE_WIDE(ADD_DOUBLE)
+DEFINE_WIDE(DRAIN_FLOAT)
+DEFINE_WIDE(DRAIN_DOUBLE)
 
 static Sweep *choose_wide_sweep(const Box *box, Operation wanted) {
     if (box->run < SHORTEST_ROW || !__builtin_cpu_supports("avx2")) return NULL;
     if (wanted == COPY) return box->run <= LONGEST_ROW ? COPY_ROW_wide : NULL;
+    if (wanted == DRAIN_FLOAT) return DRAIN_FLOAT_wide;
+    if (wanted == DRAIN_DOUBLE) return DRAIN_DOUBLE_wide;
     return wanted == ADD_FLOAT ? ADD_FLOAT_wide : wanted == ADD_DOUBLE ? ADD_DOUBLE_wide : NULL;
 }
 #else
