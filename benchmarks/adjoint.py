@@ -60,7 +60,7 @@ def measure(u: mw.Array) -> dict[str, float]:
 
 def bytes_per_reflect(steps: int, async_id: int | None) -> float:
     tape = mw.Tape(WORLD)
-    x = tape.active(make(2, 64, 1, 0))
+    x = tape.active(make(2, 16, 1, 0))
     tracemalloc.start()
     for _ in range(steps):
         tape.reflect(x, periodic=True, async_id=async_id)

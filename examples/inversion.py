@@ -92,6 +92,7 @@ class Survey:
         if gradient:
             traces.adjoint = residual  # each rank seeds its own part of the sum
             tape.reverse()
+        tape.clear()  # frees the fields that the recorded functions hold
         return dot(residual, residual) / 2, model.adjoint
 
     def whole(self, values):

@@ -159,7 +159,12 @@ class Tape(Calls):
             for run in np.split(fresh, np.flatnonzero(np.diff(fresh) > 1) + 1) if fresh else ():
                 self._record_part(message, int(run[0]) * length, int(run[-1] + 1) * length)
 
-        return notice, lambda: self.record(message.expect) if message.sends else notice(list(unseen))
+        def end() -> None:
+            notice(list(unseen))  # for a send, those that another thread is just marking
+            if message.sends:
+                self.record(message.expect)
+
+        return notice, end
 
     def _record_part(self, message: Message, begin: int, end: int) -> None:
         message.cuts += begin, end
