@@ -105,6 +105,12 @@ def long_waits() -> list[Any]:
     """The subjects of the waits under way, in all threads."""
 
 def checked_requests(requests: Iterable[Any], /) -> list[Any]: ...
+def rounds_of(requests: Iterable[Any], /) -> list[tuple[Any, int]]:
+    """Each request with its `_start_serial`, which is 0 for a native one."""
+
+def still_current(rounds: list[tuple[Any, int]], /) -> list[Any]:
+    """The requests that have not been started again since `rounds_of`."""
+
 def start_all(requests: Iterable[Any], /) -> None: ...
 def wait_all(
     name: object, requests: Iterable[Any], statuses: list[Any] | None, peek: bool, /

@@ -1,6 +1,5 @@
 """XcalableMP's async ids: each names a pool of requests."""
 
-from collections.abc import Iterable
 from operator import index
 from typing import Any
 
@@ -11,10 +10,11 @@ from .attempts import Mode, is_over
 from .completion import take_what_is_over
 from .errors import Error
 from .lifetime import require_mpi
-from .parent import Round, current_round, request_of
 from .sleepers import sleep_through, sleepers
 
-_pools: dict[int, list[Round]] = {}
+Rounds = list[tuple[Any, int]]
+
+_pools: dict[int, Rounds] = {}
 
 
 def checked_async_id(async_id: int) -> int:
@@ -32,12 +32,12 @@ def join_async(async_id: int, *requests: _core.Request | MPI.Request) -> None:
     """
     if type(async_id) is not int:
         async_id = checked_async_id(async_id)
-    rounds = []
-    for request in _core.checked_requests(requests):
-        if isinstance(request, _core.Request) and not request._is_active and request:
+    rounds = _core.rounds_of(requests)
+    for request in requests:
+        if request and not _is_unfinished(request):
             raise Error(MPI.ERR_REQUEST, f"join_async with an inactive request ({request}): Start it first")
-        rounds.append(current_round(request))
-    _pools.setdefault(async_id, []).extend(rounds)
+    if (pool := _pools.setdefault(async_id, rounds)) is not rounds:
+        pool += rounds
 
 
 def wait_async(*ids: int) -> None:
@@ -47,12 +47,18 @@ def wait_async(*ids: int) -> None:
     """
     if _core.is_closed():
         require_mpi("wait_async")
-    pools = _take_pools(ids)
-    requests = [request_of(round) for _, pool in pools for round in pool]
+    for async_id in ids:
+        if type(async_id) is not int:
+            return wait_async(*map(checked_async_id, ids))
+    pools, requests = {}, []
+    for async_id in ids:
+        if pool := _pools.pop(async_id, None):
+            pools[async_id] = pool
+            requests += _core.still_current(pool)
     try:
         if sleepers:
-            sleep_through(f"wait_async of {ids}", requests)
-        if left := _core.wait_all(_Name(ids), requests, None, False):
+            sleep_through(("wait_async", ids), requests)
+        if left := _core.wait_all(("wait_async", ids), requests, None, False):
             _raise_first_failure(left)
     except BaseException:
         _put_back(pools)
@@ -62,7 +68,7 @@ def wait_async(*ids: int) -> None:
 def test_async(async_id: int) -> bool:
     """If every operation under the id is over, act as `wait_async` and return True. Local."""
     require_mpi("test_async")
-    requests = [request_of(round) for round in _pools.get(checked_async_id(async_id), ())]
+    requests = _core.still_current(_pools.get(checked_async_id(async_id), []))
     _core.progress()
     over = [is_over(request) for request in requests]
     if not all(over) and not any(isinstance(each, _core.Request) and each._error for each in requests):
@@ -75,20 +81,10 @@ def test_async(async_id: int) -> bool:
 test_async.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it where it is imported
 
 
-class _Name(tuple[int, ...]):
-    def __str__(self) -> str:
-        return f"wait_async({', '.join(map(str, self))})"
-
-
-def _take_pools(ids: Iterable[int]) -> list[tuple[int, list[Round]]]:
-    checked = [each if type(each) is int else checked_async_id(each) for each in ids]
-    return [(async_id, _pools.pop(async_id)) for async_id in checked if async_id in _pools]
-
-
-def _put_back(pools: list[tuple[int, list[Round]]]) -> None:
-    for async_id, pool in pools:
-        if left := [round for round in pool if _is_unfinished(request_of(round))]:
-            _pools[async_id] = left + _pools.get(async_id, [])
+def _put_back(pools: dict[int, Rounds]) -> None:
+    for async_id, pool in pools.items():
+        if left := [request for request in _core.still_current(pool) if _is_unfinished(request)]:
+            _pools[async_id] = _core.rounds_of(left) + _pools.get(async_id, [])
 
 
 def _is_unfinished(request: Any) -> bool:

@@ -31,9 +31,12 @@ def describe(subject: Any) -> str:
     """One line for the subject of a wait.
 
     That is a request, a pair of a call's name and its requests, or any object whose `str` says it.
+    The name may itself be a pair of a function's name and its arguments.
     """
     if isinstance(subject, tuple):
         name, entries = subject
+        if isinstance(name, tuple):
+            name = f"{name[0]}({', '.join(map(str, name[1]))})"
         awaited = _awaited(entries)
         shown = [describe(request) for request in awaited[:_MOST_IN_A_LINE]]
         more = f"; and {len(awaited) - len(shown)} more" if len(awaited) > len(shown) else ""

@@ -15,25 +15,18 @@ from .request import Request
 from .sleepers import sleep_through, sleepers
 from .statuses import check_statuses
 
-Round = tuple[Any, int | None]
-"""A request and, if it is ours, which of its rounds is meant."""
 
-
-def current_round(request: Any) -> Round:
-    return request, request._start_serial if isinstance(request, _core.Request) else None
-
-
-def request_of(round: Round) -> Any:
+def _request_of(round: tuple[Any, int]) -> Any:
     """The request, or a null one if that round has ended and another has begun."""
-    request, serial = round
-    return request if serial is None or request._start_serial == serial else MPI.REQUEST_NULL
+    (request,) = _core.still_current([round]) or [MPI.REQUEST_NULL]
+    return request
 
 
 class Parent(Request):
     def __init__(self, requests: Requests, statuses: list[MPI.Status] | None = None) -> None:
         require_mpi("when_all")
         check_statuses(statuses)
-        self._children = [current_round(request) for request in _core.checked_requests(requests)]
+        self._children = _core.rounds_of(requests)
         self._statuses = statuses
         self._over = 0
         self._open(persistent=False, driven=False)
@@ -46,10 +39,10 @@ class Parent(Request):
         return super().Wait(status)
 
     def _requests(self) -> list[Any]:
-        return [request_of(child) for child in self._children]
+        return [_request_of(child) for child in self._children]
 
     def _poll(self) -> bool:
-        while self._over < len(self._children) and is_over(request_of(self._children[self._over])):
+        while self._over < len(self._children) and is_over(_request_of(self._children[self._over])):
             self._over += 1
         return self._over == len(self._children)
 

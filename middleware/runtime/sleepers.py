@@ -21,7 +21,7 @@ def _batches(requests: Iterable[Any]) -> dict[Callable[..., object], list[Any]]:
     return batches
 
 
-def sleep_through(name: str, requests: list[Any]) -> None:
+def sleep_through(name: object, requests: list[Any]) -> None:
     """Return once every sleeper among `requests` is complete, or a request has failed."""
     has_natives = any(request and not isinstance(request, _core.Request) for request in requests)
 

@@ -130,12 +130,38 @@ static PyObject *start_all(PyObject *module, PyObject *requests) {
     return none_or_error(result);
 }
 
+static uint64_t serial_of(PyObject *entry) { return is_ours(entry) ? ((Request *)entry)->start_serial : 0; }
+
+static PyObject *rounds_of(PyObject *module, PyObject *requests) {
+    PyObject *rounds = list_of_requests(requests);
+    for (Py_ssize_t k = 0; rounds && k < PyList_Size(rounds); k++) {
+        PyObject *entry = PyList_GetItem(rounds, k), *serial = PyLong_FromUnsignedLongLong(serial_of(entry));
+        PyObject *round = serial ? PyTuple_Pack(2, entry, serial) : NULL;
+        Py_XDECREF(serial);
+        if (!round || PyList_SetItem(rounds, k, round) < 0) Py_CLEAR(rounds);
+    }
+    return rounds;
+}
+
+static PyObject *still_current(PyObject *module, PyObject *rounds) {
+    PyObject *requests = PyList_Check(rounds) ? PyList_New(0) : PyErr_Format(PyExc_TypeError, "pass a list");
+    for (Py_ssize_t k = 0; requests && k < PyList_Size(rounds); k++) {
+        PyObject *round = PyList_GetItem(rounds, k);
+        PyObject *serial = PyTuple_GetItem(round, 1), *entry = serial ? PyTuple_GetItem(round, 0) : NULL;
+        if (!entry || (PyLong_AsUnsignedLongLongMask(serial) == serial_of(entry) && PyList_Append(requests, entry) < 0))
+            Py_CLEAR(requests);
+    }
+    return requests;
+}
+
 static PyObject *checked_requests(PyObject *module, PyObject *requests) { return list_of_requests(requests); }
 
 int init_lists(PyObject *module) {
     static PyMethodDef functions[] = {{"wait_all", METHOD(wait_all), METH_FASTCALL, NULL},
                                       {"start_all", start_all, METH_O, NULL},
                                       {"checked_requests", checked_requests, METH_O, NULL},
+                                      {"rounds_of", rounds_of, METH_O, NULL},
+                                      {"still_current", still_current, METH_O, NULL},
                                       {NULL}};
     return PyModule_AddFunctions(module, functions);
 }

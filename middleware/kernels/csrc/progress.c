@@ -4,7 +4,7 @@
 #include <sched.h>
 #include <time.h>
 
-enum { SPINS_BEFORE_YIELD = 128, QUICK_PASSES_PER_NAP = 12 };
+enum { SPINS_BEFORE_YIELD = 128, QUICK_PASSES_PER_NAP = 12, CALLS_PER_REAPED_ENTRY = 8 };
 static const double SECONDS_BEFORE_NAPS = 0.01, SECONDS_BETWEEN_CHECKS = 0.05, LONGEST_IDLE_POLL = 3e-6;
 static const struct timespec NAP = {.tv_nsec = 50000};
 
@@ -63,7 +63,7 @@ static int advance_each(RequestList *list, bool only_dropped, PyObject *except) 
 /* MPI advances held requests by itself; now and then we let go of those nobody can wait for. */
 int reap_dropped(void) {
     static Py_ssize_t calls;
-    if (!held.length || ++calls < held.length) return 0;
+    if (!held.length || ++calls < CALLS_PER_REAPED_ENTRY * (held.length - 1)) return 0;
     calls = 0;
     return advance_each(&held, true, NULL);
 }
