@@ -102,6 +102,14 @@ def _abort_now() -> None:
         MPI.COMM_WORLD.Abort(1)
 
 
+def _skip_shutdown_before_abort(request_abort: Callable[[int], object], status: int) -> None:
+    """The abort comes after our farewells, which would wait forever for ranks that wait for this one."""
+    request_abort(status)
+    if status:
+        _farewells.clear()
+        _cleanups.clear()
+
+
 def _exit(keyval: int) -> None:
     if not MPI.Is_finalized():
         _shut_down()
@@ -125,3 +133,6 @@ def _shut_down() -> None:
 
 
 sys.excepthook = partial(_abort_job_at_exit, sys.excepthook)
+# `python -m mpi4py` asks for an abort after `sys.exit(1)` too, and offers no way to find that out.
+if _request_abort := getattr(MPI, "_set_abort_status", None):
+    vars(MPI)["_set_abort_status"] = partial(_skip_shutdown_before_abort, _request_abort)

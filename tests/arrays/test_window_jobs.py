@@ -71,3 +71,8 @@ def test_access_to_a_rank_outside_mpi_ends_or_can_be_interrupted(mpiexec, tmp_pa
     assert (done.returncode, len(done.stdout.split())) == (0, 4), done.stderr
     if shared == "1":
         assert done.stdout.split()[:3] == ["done"] * 3
+
+
+def test_a_failing_exit_under_mpi4py_does_not_wait_for_windows(mpiexec):
+    script = "import sys, middleware as mw; u = mw.zeros(4); u.expose(); u.nodes.rank and sys.exit(3)"
+    assert mpiexec(2, "-m", "mpi4py", "-c", f"{script}; mw.barrier()", timeout=30).returncode == 3
