@@ -8,6 +8,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..geometry.arguments import position
+from ..kernels.devices import assign, on_device, require_host, to_host
 from ..runtime.agreement import agreeing
 from ..runtime.async_table import checked_async_id, join_async
 from ..runtime.broadcast import broadcast_object, in_parts
@@ -51,6 +52,7 @@ class Call:
             join_async(self.async_id, request)
 
     def require_array(self, name: str, value: object) -> None:
+        require_host(f"an async {self.operation}", value)
         if self.async_id is not None and not isinstance(value, np.ndarray):
             raise TypeError(
                 f"{name} is a {type(value).__name__}, which an async {self.operation} cannot update; "
@@ -84,6 +86,10 @@ def bcast(value: T, root: int | Target = 0, on: Target | None = None, async_id: 
     """
     call = Call("bcast", on, async_id)
     if not call.nodes.is_member:
+        return value
+    if on_device(value) and async_id is None:
+        copy = to_host(value)
+        assign(cast(NDArray[Any], value), bcast(copy, root, on))
         return value
     source = call.checked(
         lambda: _checked_root(call, value, root),

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..geometry.grid import Grid
 from ..geometry.plan import Move
+from ..kernels.devices import assign, on_device, require_host, to_host
 from ..runtime.agreement import agree, agreeing, digest
 from ..runtime.async_table import join_async
 from ..runtime.request import Prequest, Request
@@ -18,7 +22,7 @@ from .assignment import Assignment, Operand, assignment_of
 from .async_checks import ArgumentCheck
 from .nodes import Nodes
 from .sections import Subscriptable
-from .staging import bind_staged, view_of
+from .staging import Copy, bind_staged, view_of
 from .tasks import executing, require_members
 
 if TYPE_CHECKING:
@@ -30,7 +34,12 @@ def expose(array: "Array") -> None:
     nodes, subject = executing(array.nodes), array._halo.subject
     window = array._window
     known = window is not None and window.ranks == nodes._grid.ranks
-    if agree(nodes._private_comm(), "expose", {"array": subject}, vote=not known):
+    refusal = None
+    try:
+        require_host("expose", array.padded)
+    except TypeError as error:
+        refusal = error
+    if agree(nodes._private_comm(), "expose", {"array": subject}, refusal, vote=not known):
         array._window = Window(nodes._context, nodes._grid.ranks, f"exposed {subject}").expose(array.padded)
 
 
@@ -98,6 +107,7 @@ class OneSidedMove(Prequest):
         source, target = assignment.source.memory, assignment.target.memory
         self._exchange = bind_staged(near, nodes._context, source, target, assignment.label)
         self._pending: list[Request] = []
+        self._uploads: list[Copy] = []
         self._open(persistent=True, driven=True)
 
     def _begin(self) -> None:
@@ -105,14 +115,31 @@ class OneSidedMove(Prequest):
         nodes, window = self._assignment.nodes, self._window
         source, target = self._assignment.source.memory, self._assignment.target.memory
         sync_windows()
-        self._pending = [self._exchange]
+        self._pending, self._uploads = [self._exchange], []
         if window is not None:
-            self._pending += [window.put(m.peer, m.target, view_of(source, m.source)) for m in self._puts]
-            self._pending += [window.get(m.peer, m.source, view_of(target, m.target)) for m in self._gets]
+            for move in self._puts:
+                self._pending.append(
+                    window.put(move.peer, move.target, to_host(view_of(source, move.source)))
+                )
+            for move in self._gets:
+                self._pending.append(
+                    window.get(move.peer, move.source, self._landing(view_of(target, move.target)))
+                )
         self._exchange.Start()
         key = nodes._grid.ranks, self._assignment.label.stream
         self._steps = self._conditions(digest((key, nodes._context.next_serial(key))))
         self._condition: Callable[[], object] | None = next(self._steps)
+
+    def _landing(self, cells: NDArray[Any]) -> NDArray[Any]:
+        """Host memory for a get to fill."""
+        if not on_device(cells):
+            return cells
+        self._uploads.append((cells, np.empty(cells.shape, cells.dtype)))
+        return self._uploads[-1][1]
+
+    def _finish(self) -> None:
+        while self._uploads:
+            assign(*self._uploads.pop())
 
     def _conditions(self, tag: int) -> Iterator[Callable[[], object]]:
         while self._pending:

@@ -4,11 +4,12 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 from math import isnan, nan
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 from mpi4py import MPI
 
+from ..kernels.devices import assign, on_device, require_host, to_host
 from ..runtime.agreement import gather_objects
 from ..runtime.broadcast import in_parts
 from .collectives import Call
@@ -58,6 +59,11 @@ def reduction(
     call = Call("reduction", on, async_id)
     if not call.nodes.is_member:
         return value if location is None else (value, location)
+    if on_device(value) and async_id is None:
+        copy = to_host(value)
+        result = reduction(copy, cast(str, op), on, location=location)
+        assign(value, copy)
+        return value if location is None else (value, result[1])
     indices = [] if location is None else list(location) if isinstance(location, tuple) else [location]
     name = call.checked(
         lambda: _checked_operator(call, value, op, indices),
@@ -103,6 +109,7 @@ def _check_index(index: object, value: object) -> None:
         if not isinstance(index, int | np.integer):
             raise TypeError(f"location has the entry {index!r}; with a scalar value, pass integers")
         return
+    require_host("the location of a reduction", index)
     array = checked_array("location", index)
     if array.dtype.kind not in "iu" or array.shape != value.shape:
         raise TypeError(

@@ -111,7 +111,7 @@ class StagedExchange(Prequest):
         self._exchange.Start()
 
     def _poll(self) -> bool:
-        return self._exchange._settle()
+        return self._exchange._advance()
 
     def _finish(self) -> None:
         self._exchange.Wait()

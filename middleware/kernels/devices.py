@@ -61,8 +61,16 @@ def address_of(array: Any) -> int:
 
 def may_share_memory(one: NDArray[Any], other: NDArray[Any]) -> bool:
     if on_device(one) and on_device(other):
-        return device_of(one) == device_of(other) and bool(load_cupy().may_share_memory(one, other))
+        # CuPy's own test takes two overlapping tensors, imported one by one, for separate allocations.
+        (low, high), (other_low, other_high) = _bounds(one), _bounds(other)
+        return low < other_high and other_low < high
     return not on_device(one) and not on_device(other) and np.may_share_memory(one, other)
+
+
+def _bounds(array: NDArray[Any]) -> tuple[int, int]:
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+    low = address_of(array) + sum(reach for reach in reaches if reach < 0)
+    return (low, low + sum(map(abs, reaches)) + array.itemsize) if array.size else (0, 0)
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any], order: str, device: int | None) -> NDArray[Any]:
@@ -85,9 +93,7 @@ def require_device_dtype(dtype: np.dtype[Any]) -> None:
 
 def require_host(operation: str, array: object) -> None:
     if on_device(array):
-        raise TypeError(
-            f"{operation} does not take an array on a GPU; gmove it into one made with device='cpu'"
-        )
+        raise TypeError(f"{operation} cannot use an array on a GPU; pass a copy on the host")
 
 
 def pinned_bytes(nbytes: int) -> NDArray[np.uint8]:

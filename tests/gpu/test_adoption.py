@@ -1,5 +1,6 @@
 """Making arrays on a GPU and from tensors, and the errors on the way."""
 
+import os
 import sys
 from types import SimpleNamespace
 
@@ -114,8 +115,8 @@ def test_work_is_ordered_on_pytorchs_stream(simulated, monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_real_tensors_are_used_in_place(device):
     torch = pytest.importorskip("torch")
-    if device == "cuda" and not (torch.cuda.is_available() and pytest.importorskip("cupy")):
-        pytest.skip("needs a GPU")
+    if device == "cuda" and not (os.environ.get("GPU_TESTS") == "device" and torch.cuda.is_available()):
+        pytest.skip("needs a GPU and ci/gpu")
     with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
         tensor = torch.zeros(5, 2, device=device)[:, 1]
         u = mw.Array.from_local(tensor, 1)

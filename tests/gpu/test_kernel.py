@@ -1,6 +1,7 @@
 """The GPU kernel against NumPy."""
 
 import ctypes
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -159,7 +160,7 @@ def test_the_stand_in_catches_races_stale_memory_and_host_accesses(simulated, mp
 def test_nvrtc_compiles_the_kernel(architecture):
     folders = find_spec("nvidia").submodule_search_locations if find_spec("nvidia") else []
     paths = [path for folder in folders for path in Path(folder).glob("cuda_nvrtc/lib/libnvrtc.so.12")]
-    if not paths:
+    if not paths and os.environ.get("GPU_TESTS") != "nvrtc":
         pytest.skip("needs the nvrtc extra")
     nvrtc, program, size = ctypes.CDLL(str(paths[0])), ctypes.c_void_p(), ctypes.c_size_t()
     for builtins in paths[0].parent.glob("libnvrtc-builtins.so.*"):

@@ -4,7 +4,6 @@ import ctypes
 from math import prod
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from middleware.kernels.device_programs import KERNEL_NAME, kernel_source
 
@@ -50,7 +49,16 @@ class ndarray:
     def get(self, stream=None, order="C", out=None, blocking=True):
         cuda.get_current_stream(self.device.id).synchronize()
         with machine().reachable():
-            return self._cells.copy(order)
+            if out is None:
+                return self._cells.copy(order)
+            np.copyto(out, self._cells, "no")
+            return out
+
+    def set(self, arr, stream=None):
+        cells = self._on_this_device()
+        if not cells.flags.c_contiguous:
+            raise RuntimeError("Cannot set to non-contiguous array")
+        (stream or cuda.get_current_stream())._queue(lambda: np.copyto(cells, arr, "no"))
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
@@ -70,11 +78,6 @@ def asarray(a, dtype=None, order=None, *, blocking=False):
     if blocking:
         cuda.get_current_stream().synchronize()
     return array
-
-
-def may_share_memory(a, b, max_work=None):
-    (low, high), (other_low, other_high) = byte_bounds(a._cells), byte_bounds(b._cells)
-    return low < other_high and other_low < high
 
 
 def from_dlpack(array):
