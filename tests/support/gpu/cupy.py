@@ -24,6 +24,10 @@ class ndarray:
         self._cells = np.ndarray(shape, dtype, memory, offset, strides, order)  # checks the bounds
         self.strides = self._cells.strides
 
+    @property
+    def real(self):
+        return ndarray(self.shape, self._cells.real.dtype, self.data, self.strides)
+
     def __getitem__(self, key):
         key = key if isinstance(key, tuple) else (key,)
         if not all(each is None or each is ... or isinstance(each, int | np.integer | slice) for each in key):
