@@ -4,6 +4,14 @@
 
 #include <string.h>
 #include <sys/shm.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* UCX intercepts the C library's versions, and its memory grows with each call. MPI never sees a lane. */
+#if defined(__linux__) && defined(SYS_shmat) && defined(SYS_shmdt)
+#define shmat(...) ((void *)syscall(SYS_shmat, __VA_ARGS__))
+#define shmdt(address) syscall(SYS_shmdt, address)
+#endif
 
 /* Small chunks let the two copies overlap. Segments are few (4,096 a host by default), so take a share. */
 enum { CHUNK_BYTES = 16384, MOST_LANES = 64, MOST_BYTES = 128 << 20, ALIGNMENT = 128 };
@@ -76,7 +84,7 @@ int lane_adopt(Lane **field, PyObject *lane, Py_ssize_t size) {
 static size_t segment_bytes(Lane *lane) { return sizeof(LaneHeader) + 2 * (lane->log_bytes + lane->slot_bytes); }
 
 static bool attach(Lane *lane) {
-    void *address = shmat(lane->segment, NULL, 0);
+    void *address = shmat((long)lane->segment, NULL, 0L);
     if (address == (void *)-1) return false;
     lane->header = address;
     live_lanes++;

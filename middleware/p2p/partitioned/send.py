@@ -64,6 +64,7 @@ class ConnectedSend(Send, Connected):
             return
         if self._link.failure(self._pairing, self._round + 1):
             return
+        self._offer_shared_memory()
         self._make_groups(self._terms, self._link.wire.comm.Send_init)
         groups, size = self._pairing.groups, self._terms.per_group
         starts: list[Callable[[], object]] = [group.Start for group in groups]
@@ -133,11 +134,13 @@ class ConnectedSend(Send, Connected):
             if self._held or not _test_all(pairing.closers, []):
                 return False
             pairing.closers.clear()
-        if self._round == 1 and self._terms.host and self._terms.host == pairing.theirs.host:
-            self._offer_shared_memory()
         return True
 
     def _offer_shared_memory(self) -> None:
+        """Only at the second Start, as a request that is used once would gain nothing by it."""
+        theirs = self._pairing.theirs
+        if not (self._terms.host and theirs and theirs.host == self._terms.host):
+            return
         secret = secrets.randbits(63)
         if lane := _core.open_lane(self._terms.nbytes, self._partitions, secret):
             self._offer_lane(lane)
