@@ -71,6 +71,7 @@ void enlist(Request *, bool driven);
 void delist(Request *);
 int reap_dropped(void);
 int progress(void);
+double now(void);
 int give_way(void);
 int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject);
 

@@ -21,6 +21,7 @@ typedef struct {
     LegState state;
     Expectation expectation;
     Receipt older, newer;
+    Handover handover;
     bool in_lockstep, packed; /* `packed` ahead of sending, into `slot` of `parcel` if by mailbox */
     Parcel *parcel;
     int64_t slot;
@@ -125,7 +126,7 @@ static void post_to_mailbox(Exchange *self, Leg *leg) {
     leg->parcel = NULL;
     note.slot = leg->slot;
     if (note.slot >= 0)
-        run_program(still_to_pack(leg), mailbox_address(MAILBOX(self), note.slot), leg->bytes);
+        hand_over(&leg->handover, still_to_pack(leg), mailbox_address(MAILBOX(self), note.slot), leg->bytes);
     else {
         PyObject *tag = PyObject_CallMethod((PyObject *)self, "_spill", "inO", leg->neighbour, leg->bytes, leg->program);
         if (tag) note.slot = -1 - PyLong_AsLongLong(tag);

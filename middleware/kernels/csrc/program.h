@@ -36,6 +36,14 @@ Sweep *choose_streaming_sweep(const Box *, Py_ssize_t bytes);
 void finish_streaming(void);
 void stream_bytes(char *to, const char *from, Py_ssize_t bytes); /* finished when it returns */
 
+/* handover.c: `run_program` into shared memory. A Handover starts as zeros. */
+typedef struct {
+    uint64_t rounds;
+    double shortest[2];
+    bool streams;
+} Handover;
+int hand_over(Handover *, PyObject *program, char *slot, Py_ssize_t bytes);
+
 /* lockstep.c */
 typedef struct {
     const Box *first, *end;

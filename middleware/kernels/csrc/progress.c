@@ -92,7 +92,7 @@ int give_way(void) {
     return poke_mpi() < 0 ? -1 : rest(false);
 }
 
-static double now(void) {
+double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
