@@ -2,7 +2,8 @@
 
     mpiexec -n 2 python benchmarks/adjoint.py
 
-Exits 1 if recording and reversing takes over 3 times a plain reflect, or a record over 500 bytes.
+The ratios are for tapes that take 30 ms and 4 ms to record and reverse, and for a tape of one step. Exits 1
+if the first is over 3, or a record takes 500 bytes.
 """
 
 import sys
@@ -34,7 +35,7 @@ def verify(tape: mw.Tape, x) -> None:
         sys.exit("wrong adjoint")
 
 
-def measure(u: mw.Array) -> dict[str, float]:
+def measure(u: mw.Array) -> tuple[float, ...]:
     tape = mw.Tape(WORLD)
     x = tape.active(u)
     u.padded = x.adjoint = 0  # touch the pages
@@ -53,9 +54,16 @@ def measure(u: mw.Array) -> dict[str, float]:
         for _ in range(times):
             taped(1)
 
-    micros = race({"plain": plain, "taped": taped, "one by one": one_by_one})
+    # A batch starts with its array out of the cache, which weighs most on a short tape.
+    runners = {"plain": plain, "taped": taped, "one by one": one_by_one}
+    long, short = race(runners, batches=15, batch_s=0.03), race(runners)
     verify(tape, x)
-    return micros
+    ratios = (
+        long["taped"] / long["plain"],
+        short["taped"] / short["plain"],
+        long["one by one"] / long["plain"],
+    )
+    return long["plain"], *ratios
 
 
 def bytes_per_reflect(steps: int, async_id: int | None) -> float:
@@ -73,12 +81,12 @@ def bytes_per_reflect(steps: int, async_id: int | None) -> float:
 
 def main() -> int:
     ratios, sizes = [], []
-    show("us/reflect", "split", "plain", "taped", "x plain", "one by one", "x plain")
+    show("us/reflect", "split", "plain", "x 30ms tape", "x 4 ms tape", "x 1 step")
     for ndim, size, width in GRIDS:
         for axis in 0, ndim - 1:
-            plain, taped, single = measure(make(ndim, size, width, axis)).values()
-            ratios.append(taped / plain)
-            show(f"{size}^{ndim} w{width}", axis, plain, taped, ratios[-1], single, single / plain)
+            row = measure(make(ndim, size, width, axis))
+            ratios.append(row[1])
+            show(f"{size}^{ndim} w{width}", axis, *row)
     show("bytes/record", "blocking", "async")
     for steps in 10**4, 10**5:
         sizes += [bytes_per_reflect(steps, async_id) for async_id in (None, 0)]

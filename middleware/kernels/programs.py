@@ -51,9 +51,14 @@ def can_drain(dtype: np.dtype[Any]) -> bool:
     return dtype.char in "fdFD" and dtype.isnative
 
 
-def draining_program(steps: Sequence[tuple[Cells, Cells]]) -> Program:
-    """Adds each source to its target and zeroes it, in one pass. No cell may be a source twice."""
-    return _core.Program(tuple((*target, *source, f"{target.array.dtype.kind}0") for target, source in steps))
+def draining_program(steps: Sequence[tuple[Cells | None, Cells]]) -> Program:
+    """Packs each source, or adds it to its target, and zeroes it in the same pass. None may repeat."""
+    return _core.Program(
+        tuple(
+            (*target, *source, f"{target.array.dtype.kind}0") if target else (None, None, *source, "0")
+            for target, source in steps
+        )
+    )
 
 
 def _core_can_add(dtype: np.dtype[Any]) -> bool:

@@ -1,17 +1,16 @@
 """Binds a plan to arrays, which gives a persistent request. The compiled executor runs it."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..geometry.plan import Drain, Fill, Loop, Plan, Section
+from ..geometry.plan import Fill, Loop, Plan, Section
 from ..kernels import _core
 from ..kernels.devices import may_share_memory, on_device
-from ..kernels.programs import Cells, Program, Step, build_program, can_drain, draining_program
+from ..kernels.programs import Cells, Program, Step, build_program
 from ..runtime.agreement import digest
 from ..runtime.context import Context
 from ..runtime.diagnosis import name_ranks
@@ -19,6 +18,7 @@ from ..runtime.errors import Error
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest
 from .device_staging import DeviceStaging, common_device
+from .drains import Drains
 from .hosts import Host
 from .messages import Message, Messages
 
@@ -81,6 +81,7 @@ def bind(
     exchange = Exchange(context, label, messages, [*sources, *targets])
     device = common_device(label.operation, [*sources, *targets])
     gpu = None if device is None else DeviceStaging(device, add)
+    drains = Drains(plan if add and disjoint and not gpu else Plan(), sources, targets)
 
     def leg(peer: int, pieces: list[Cells], receive: bool) -> Leg:
         nbytes = sum(cells.nbytes for cells in pieces)
@@ -92,7 +93,7 @@ def bind(
         steps = [Step(cells, None) if receive else Step(None, cells) for cells in pieces]
         program = build_program(steps, add and receive)
         if neighbour is not None:
-            return Leg(peer, nbytes, program, neighbour, None)
+            return Leg(peer, nbytes, (not receive and drains.packing(pieces)) or program, neighbour, None)
         if disjoint and not (add and receive) and (message := messages.in_place(peer, pieces, receive)):
             return Leg(peer, nbytes, None, -1, message)
         return Leg(peer, nbytes, program, -1, messages.packed(peer, nbytes, receive))
@@ -100,9 +101,7 @@ def bind(
     sent = _by_peer((move.peer, _cells(sources, move.source)) for move in plan.sends)
     received = _by_peer((move.peer, _cells(targets, move.target)) for move in plan.receives)
     legs = [leg(*each, receive=False) for each in sent] + [leg(*each, receive=True) for each in received]
-    drains: tuple[Program, ...] = ()
-    if add and disjoint and not gpu:
-        plan, drains = _split_off_drains(plan, sources, targets)
+    plan, draining = drains.split_off(plan)
     copies = [Step(_cells(targets, move.target), _cells(sources, move.source)) for move in plan.copies]
     fills = [_fill_step(fill, targets) for fill in plan.fills]
     work = _device_work(gpu, copies, fills, disjoint) if gpu else _local_work(copies, fills, add, disjoint)
@@ -113,7 +112,7 @@ def bind(
         digest(label.stream),
         digest((label.stream, label.operation, label.arguments)),
         add,
-        *work._replace(at_end=drains + work.at_end),
+        *work._replace(at_end=draining + work.at_end),
     )
     exchange._open(persistent=True, driven=True)
     return exchange
@@ -128,28 +127,6 @@ def _by_peer(pieces: Iterable[tuple[int, Cells]]) -> list[tuple[int, list[Cells]
     for peer, cells in pieces:
         grouped.setdefault(peer, []).append(cells)
     return [(peer, grouped[peer]) for peer in sorted(grouped)]
-
-
-def _split_off_drains(plan: Plan, sources: Arrays, targets: Arrays) -> tuple[Plan, tuple[Program, ...]]:
-    """A strided face is beyond the cache by the time that a second pass would zero it."""
-    spent = {fill.target for fill in plan.fills if isinstance(fill, Drain)}
-    moves = [
-        move
-        for move in plan.copies
-        if move.source in spent
-        and (array := sources[move.source.slot]) is targets[move.source.slot]
-        and can_drain(array.dtype)
-    ]
-    if not moves:
-        return plan, ()
-    done = {move.source for move in moves}
-    rest = replace(
-        plan,
-        copies=tuple(move for move in plan.copies if move.source not in done),
-        fills=tuple(fill for fill in plan.fills if fill.target not in done),
-    )
-    steps = [(_cells(targets, move.target), _cells(sources, move.source)) for move in moves]
-    return rest, (draining_program(steps),)
 
 
 def _device_work(

@@ -119,3 +119,13 @@ def test_draining_adds_and_zeroes_the_source(dtype, width):
     faces = [Cells(array, Section(0, (0, k * width), (Loop(0, 1, 3), Loop(1, 1, width)))) for k in range(4)]
     draining_program([(faces[1], faces[3]), (faces[2], faces[0])])(bytearray())
     np.testing.assert_array_equal(array, expected)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 40])
+def test_taking_packs_and_zeroes_the_source(width):
+    array, packed = np.arange(1.0, 151).reshape(3, 50), np.zeros((3, width))
+    before = array.copy()
+    draining_program([(None, Cells(array, Section(0, (0, 1), (Loop(0, 1, 3), Loop(1, 1, width)))))])(packed)
+    np.testing.assert_array_equal(packed, before[:, 1 : 1 + width])
+    before[:, 1 : 1 + width] = 0
+    np.testing.assert_array_equal(array, before)

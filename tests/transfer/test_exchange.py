@@ -84,6 +84,13 @@ def test_a_rank_in_a_plain_mpi_call_holds_nobody_up(length, either_route):
         shift.check(step)
 
 
+def test_both_ways_of_packing_for_another_core_deliver():
+    shift = Shift(701)
+    for step in range(20):  # past the first trial of streaming stores
+        shift.start(step)
+        shift.check(step)
+
+
 def test_streams_started_and_awaited_in_any_order_never_mix():
     rng = np.random.default_rng(WORLD.rank)
     shifts = [Shift(5, stream=k) for k in range(600)]

@@ -110,10 +110,11 @@ static void simplify(Box *box, const End *to, const End *from) {
 }
 
 /* `kind` is NumPy's letter for the type to add, or empty for a copy. After it, "0" asks to zero the source. */
-static bool drains(const char *kind) { return *kind && kind[1] == '0'; }
+static bool drains(const char *kind) { return strchr(kind, '0') != NULL; }
 
 static int choose_operation(const char *kind, Py_ssize_t itemsize) {
     if (!*kind) return COPY;
+    if (*kind == '0') return TAKE;
     if ((*kind == 'i' || *kind == 'u') && !drains(kind))
         return itemsize == 1 ? ADD_8 : itemsize == 2 ? ADD_16 : itemsize == 4 ? ADD_32 : itemsize == 8 ? ADD_64 : -1;
     const size_t size = (size_t)(*kind == 'f' ? itemsize : *kind == 'c' && itemsize % 2 == 0 ? itemsize / 2 : 0);

@@ -22,9 +22,10 @@ struct Box {
     Stride loops[MOST_LOOPS];
 };
 
-/* To drain is to add, and to zero the source. */
+/* To drain is to add, and to take is to copy; both zero the source. */
 typedef enum {
-    COPY, COPY_ROW, ADD_8, ADD_16, ADD_32, ADD_64, ADD_FLOAT, ADD_DOUBLE, ADD_LONG_DOUBLE, DRAIN_FLOAT, DRAIN_DOUBLE
+    COPY, COPY_ROW, ADD_8, ADD_16, ADD_32, ADD_64, ADD_FLOAT, ADD_DOUBLE, ADD_LONG_DOUBLE, DRAIN_FLOAT, DRAIN_DOUBLE,
+    TAKE
 } Operation;
 
 /* sweeps.c */

@@ -40,6 +40,7 @@ INLINE void apply(Operation operation, char *restrict to, char *restrict from, P
     switch (operation) {
     case COPY_ROW: copy_row(to, from, bytes); break;
     case COPY: memcpy(to, from, (size_t)bytes); break;
+    case TAKE: memcpy(to, from, (size_t)bytes), memset(from, 0, (size_t)bytes); break;
     case ADD_8: ADD_RUN(uint8_t);
     case ADD_16: ADD_RUN(uint16_t);
     case ADD_32: ADD_RUN(uint32_t);
@@ -57,7 +58,7 @@ INLINE void sweep(const Box *box, char *to, const char *from, Operation operatio
     const Py_ssize_t twin_to = box->twin_to, twin_from = box->twin_from;
     for (Py_ssize_t i = 0; i < outer.length; i++) {
         char *target = to + i * outer.to;
-        char *source = (char *)from + i * outer.from; /* only a drain writes it */
+        char *source = (char *)from + i * outer.from; /* only a drain or a take writes it */
         for (Py_ssize_t j = 0; j < inner.length; j++, target += inner.to, source += inner.from) {
             apply(operation, target, source, run);
             if (twin) apply(operation, target + twin_to, source + twin_from, run);
@@ -70,6 +71,7 @@ INLINE void sweep(const Box *box, char *to, const char *from, Operation operatio
     X(COPY, 1) X(COPY, 2) X(COPY, 4) X(COPY, 8) X(COPY, 12) X(COPY, 16) X(COPY, 24) X(COPY, 32)       \
     X(ADD_FLOAT, 4) X(ADD_FLOAT, 8) X(ADD_DOUBLE, 8) X(ADD_DOUBLE, 16)                                \
     X(DRAIN_FLOAT, 4) X(DRAIN_FLOAT, 8) X(DRAIN_DOUBLE, 8) X(DRAIN_DOUBLE, 16)                        \
+    X(TAKE, 4) X(TAKE, 8) X(TAKE, 16) X(TAKE, 0)                                                      \
     X(COPY, 0) X(ADD_8, 0) X(ADD_16, 0) X(ADD_32, 0) X(ADD_64, 0) X(ADD_FLOAT, 0) X(ADD_DOUBLE, 0)    \
     X(ADD_LONG_DOUBLE, 0) X(DRAIN_FLOAT, 0) X(DRAIN_DOUBLE, 0)
 
