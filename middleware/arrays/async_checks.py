@@ -30,7 +30,7 @@ class Watched(Request):
         self._request.Start()
 
     def _poll(self) -> bool:
-        return self._request._settle()
+        return self._request._advance()
 
     def _finish(self) -> None:
         self._request.Wait()
