@@ -1,6 +1,7 @@
 """Active data: a value with its derivative beside it."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -61,8 +62,9 @@ def derivative_for(value: Any, role: str, given: Any = None) -> Any:
 class Active(Replayer):
     """A value and its derivative. Subscripts give active views, or for an `Array`, sides of a gmove."""
 
-    def __init__(self, owner: "Calls", value: Any, derivative: Any) -> None:
+    def __init__(self, owner: "Calls", value: Any, derivative: Any, whole: "Active | None" = None) -> None:
         self._owner, self._value, self._derivative = owner, value, derivative
+        self._whole = whole  # a tape zeroes an adjoint for as long as that lives
 
     @property
     def value(self) -> Any:
@@ -76,12 +78,12 @@ class Active(Replayer):
     @property
     def local(self) -> Self:
         """The cells of an active `Array` that this rank owns, as an active ndarray. Local."""
-        return self._part(lambda array: array.local)
+        return self._block("local")
 
     @property
     def padded(self) -> Self:
         """This rank's cells of an active `Array` with their shadows, as an active ndarray. Local."""
-        return self._part(lambda array: array.padded)
+        return self._block("padded")
 
     def __getitem__(self, key: Any) -> Self:
         keys = key if isinstance(key, tuple) else (key,)
@@ -91,8 +93,13 @@ class Active(Replayer):
             keys = (*keys, ...)  # so that one cell is a view, too
         return self._part(lambda array: array[keys])
 
+    def _block(self, name: str) -> Self:
+        if not isinstance(self._value, Array):
+            raise AttributeError(f"only a whole active mw.Array has .{name}; use {self} as it is")
+        return self._part(attrgetter(name))
+
     def _part(self, cut: Callable[[Any], Any]) -> Self:
-        return type(self)(self._owner, cut(self._value), cut(self._derivative))
+        return type(self)(self._owner, cut(self._value), cut(self._derivative), self._whole or self)
 
     @replayed
     def _exchange(self, operation: str, async_id: int | None, *options: object) -> Action:

@@ -12,16 +12,11 @@ from ..geometry.halo_options import HaloOptions
 from ..kernels.replay import Action
 from ..p2p.comm import Comm
 from ..runtime.async_table import checked_async_id
-from ..runtime.context import Context, duplicate
 from .active import Active, value_of
 from .buffers import require_owner
 from .collectives import Collectives
 from .messaging import Messaging
-
-
-def private_comm(context: Context) -> MPI.Intracomm:
-    """A service of the context: the communicator of adjoints and collectives. Collective."""
-    return context.own(duplicate(context.comm))
+from .private import private_comm
 
 
 class Calls(Messaging, Collectives):

@@ -22,7 +22,7 @@ class Collectives:
 
     def Barrier(self) -> None:
         """As mpi4py's. Collective over the communicator."""
-        wait_native(self._private.Ibarrier(), "Barrier waiting for the other ranks")
+        barrier(self._private, "Barrier")
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
         """As mpi4py's. Collective over the communicator."""
@@ -85,6 +85,10 @@ class Collectives:
 
     def _transfer(self, transfer: Transfer, patterns: Patterns) -> None:
         raise NotImplementedError
+
+
+def barrier(comm: MPI.Intracomm, operation: str) -> None:
+    wait_native(comm.Ibarrier(), f"{operation} waiting for the other ranks")
 
 
 def _agree_on_counts(patterns: Patterns, name: str, sent: Sequence[int], expected: Sequence[int]) -> None:

@@ -1,6 +1,9 @@
-"""What an active message is addressed with, and the check of `paired_with`."""
+"""What an active message is addressed with, and the checks that its two ends belong together."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from numpy.typing import NDArray
 
 SENDS = (
     *("Send", "Ssend", "Bsend", "Rsend", "Isend", "Issend", "Ibsend", "Irsend"),
@@ -44,3 +47,10 @@ def require_pairing(sender: Envelope, receiver: Envelope) -> None:
                 f"paired_with={mine.paired_with!r}, but rank {mine.peer} called {theirs.call}; "
                 "correct it or leave it out"
             )
+
+
+def fingerprint(values: NDArray[Any]) -> int:
+    """24 bits, which a float32 holds, from a few of a message's values: another message's will differ."""
+    if values.dtype.char in "gG":  # their padding bytes need not arrive
+        return 0
+    return crc32(values[:: len(values) // 16 | 1].tobytes()) >> 8

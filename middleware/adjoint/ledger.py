@@ -1,61 +1,40 @@
-"""The messages on a tape: how each finds its other end, and how its adjoint travels back.
+"""The messages on a tape, and how their adjoints travel back."""
 
-Messages between two ranks with one tag match in the order in which their calls were started, wildcards
-or not. So both ends can number them alike afterwards, and the forward messages need no header.
-"""
-
-import pickle
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..kernels import _core
 from ..runtime.agreement import agree
+from ..runtime.context import Context
 from ..runtime.settings import settings
-from ..runtime.waiting import wait_native
+from ..runtime.waiting import NativeOperation, wait_native
 from .buffers import Cells
-from .envelopes import Envelope, require_pairing
+from .envelopes import Envelope
+from .manifests import Channel, Entry, Manifest, census, pairs, swap
+from .private import AdjointNumbers, private_comm
 
-FIRST_ADJOINT_TAG = 2
-MANIFEST_TAG, PRODUCT_TAG = range(FIRST_ADJOINT_TAG)
-_TAGS_BETWEEN_TAPES = 15485863  # a tape may be reversed while another has messages in flight
-
-Channel = tuple[int, int]
-"""A tag, and 0 or the number of a partitioned request."""
-
-
-class Entry(NamedTuple):
-    """What the other end learns of a message."""
-
-    envelope: Envelope
-    dtype: str
-    cuts: list[int]
-
-
-Manifest = dict[bool, dict[Channel, list[Entry]]]
-"""One rank's sends to a peer (True) and its receives from it (False)."""
+# A census costs more than the reverse of a few reflects, so a tape that never holds a message gives it up.
+CENSUSES_WITHOUT_MESSAGES = 16
 
 
 class Message:
     """One end of a message. Its adjoint travels in pieces, cut wherever either end deals with a part."""
-
-    __slots__ = "cells", "cuts", "envelope", "first", "incoming", "ledger", "pieces", "sends", "stream"
 
     def __init__(self, ledger: "Ledger", sends: bool, cells: Cells, envelope: Envelope, stream: int) -> None:
         self.ledger, self.sends, self.stream = ledger, sends, stream
         self.cells, self.envelope = cells, envelope
         self.cuts: list[int] = []
         self.pieces: list[int] = []
-        self.first = 0
+        self.first = self.fingerprint = 0
         self.incoming: list[tuple[MPI.Request, NDArray[Any]] | None] | None = None
 
     def entry(self) -> Entry:
-        return Entry(self.envelope, self.cells.value.dtype.name, sorted({0, self.cells.size, *self.cuts}))
+        cuts = sorted({0, self.cells.size, *self.cuts})
+        return Entry(self.envelope, self.cells.value.dtype.name, cuts, self.fingerprint)
 
     def expect(self) -> None:
         """The reverse of a send's completion."""
@@ -91,17 +70,18 @@ class Message:
         )
 
 
+Channels = dict[Channel, list[Message]]
+
+
 class Ledger:
     """A tape's messages in the order of their starts."""
 
-    def __init__(self, comm: MPI.Intracomm, tag_ub: int, serial: int) -> None:
-        self._comm, self._tags, self._offset = (
-            comm,
-            tag_ub + 1 - FIRST_ADJOINT_TAG,
-            serial * _TAGS_BETWEEN_TAPES,
-        )
-        self.messages: list[Message] = []
+    def __init__(self, context: Context) -> None:
+        self._comm, self._numbers = context.service(private_comm), context.service(AdjointNumbers)
+        self._serial = context.next_serial(Ledger)
+        self._censuses, self._had_messages = 0, False
         self.takes_census = True
+        self.messages: list[Message] = []
         self.leaving: deque[MPI.Request] = deque()
 
     def add(self, sends: bool, cells: Cells, envelope: Envelope, stream: int = 0) -> Message:
@@ -109,104 +89,69 @@ class Ledger:
         return self.messages[-1]
 
     def send(self, adjoint: NDArray[Any], peer: int, number: int) -> None:
-        self.leaving.append(self._comm.Isend(adjoint, peer, self._tag(number)))
+        self.leaving.append(self._comm.Isend(adjoint, peer, self._numbers.tag(number)))
         while self.leaving and self.leaving[0].Test():
             self.leaving.popleft()
 
     def receive(self, adjoint: NDArray[Any], peer: int, number: int) -> MPI.Request:
-        return self._comm.Irecv(adjoint, peer, self._tag(number))
+        return self._comm.Irecv(adjoint, peer, self._numbers.tag(number))
 
     def flush(self) -> None:
         while self.leaving:
             wait_native(self.leaving.popleft(), "reverse waiting for other ranks to take their adjoints")
 
+    def abandon(self) -> None:
+        """After a reverse that failed: nobody waits for its adjoints, but MPI keeps their buffers."""
+        for message in self.messages:
+            for request, _ in filter(None, message.incoming or ()):
+                if request:
+                    request.Cancel()
+                    self.leaving.append(request)
+            message.incoming = None
+        while self.leaving:
+            NativeOperation(self.leaving.popleft(), "adjoint of a reverse that failed").Free()
+
     def match(self) -> None:
         """Number the pieces of every message as its other end does. Collective over the communicator."""
-        mine: dict[int, dict[bool, dict[Channel, list[Message]]]] = defaultdict(lambda: {True: {}, False: {}})
+        mine: dict[int, tuple[Channels, Channels]] = defaultdict(lambda: ({}, {}))
         for message in self.messages:
             _, peer, tag, _ = message.envelope
             message.pieces, message.incoming = [], None
             if peer >= 0:  # else a receive that was cancelled or failed
-                mine[peer][message.sends].setdefault((tag, message.stream), []).append(message)
-        census = self.takes_census
-        peers = self._census(list(mine)) if census else list(mine)
-        manifests = self._swap({peer: _manifest(mine[peer]) for peer in peers})
+                mine[peer][not message.sends].setdefault((tag, message.stream), []).append(message)
+        peers = census(self._comm, list(mine)) if self.takes_census else list(mine)
+        first = self._numbers.first_unused
+        own = {peer: Manifest(_entries(mine[peer][0]), _entries(mine[peer][1]), first) for peer in peers}
         error = None
         try:
-            for peer in peers:
-                for sends in True, False:
-                    _number(mine[peer][sends], manifests[peer][not sends])
+            for peer, theirs in swap(self._comm, own).items():
+                end = _number(mine[peer][0], own[peer], theirs)
+                self._numbers.first_unused = max(self._numbers.first_unused, end)
+                _number(mine[peer][1], theirs, own[peer])
         except (TypeError, ValueError) as found:
-            if not census:
+            if not self.takes_census:
                 raise
             error = found
-        if census:
-            self.takes_census = bool(agree(self._comm, "reverse", {}, error, bool(peers))) or settings().check
+        if self.takes_census:
+            self._close_census(error, bool(peers))
 
-    def _tag(self, number: int) -> int:
-        return FIRST_ADJOINT_TAG + (self._offset + number) % self._tags
-
-    def _census(self, peers: Sequence[int]) -> list[int]:
-        """`peers`, and the ranks that have an active end of a message whose end here was passive."""
-        flags = np.zeros((2, self._comm.size), np.uint8)
-        flags[0, peers] = 1
-        description = f"reverse waiting for all of its {self._comm.size} ranks to call it"
-        wait_native(self._comm.Ialltoall(flags[0], flags[1]), description)
-        return [int(peer) for peer in np.flatnonzero(flags.any(axis=0))]
-
-    def _swap(self, manifests: dict[int, Manifest]) -> dict[int, Manifest]:
-        for peer, manifest in manifests.items():
-            self.leaving.append(self._comm.Isend(pickle.dumps(manifest), peer, MANIFEST_TAG))
-        theirs = {peer: self._fetch(peer) for peer in manifests}
-        self.flush()
-        return theirs
-
-    def _fetch(self, peer: int) -> Manifest:
-        status = MPI.Status()
-        description = f"reverse waiting for rank {peer} to reverse a tape with active messages to this rank"
-        _core.wait_until(lambda: self._comm.Iprobe(peer, MANIFEST_TAG, status), description)
-        data = bytearray(status.count)
-        wait_native(self._comm.Irecv(data, peer, MANIFEST_TAG), description)
-        manifest: Manifest = pickle.loads(data)
-        return manifest
-
-
-def _manifest(messages: dict[bool, dict[Channel, list[Message]]]) -> Manifest:
-    return {
-        sends: {channel: [message.entry() for message in listed] for channel, listed in channels.items()}
-        for sends, channels in messages.items()
-    }
-
-
-def _number(mine: dict[Channel, list[Message]], theirs: dict[Channel, list[Entry]]) -> None:
-    """Where one end of a channel has no active message, the other's data is constant, or is not followed."""
-    number = 0
-    for channel in sorted(mine.keys() & theirs.keys()):
-        messages, entries = mine[channel], theirs[channel]
-        if len(messages) != len(entries):
-            raise _uneven(messages, entries)
-        for message, entry in zip(messages, entries, strict=True):
-            own = message.entry()
-            _require_alike(*((own, entry) if message.sends else (entry, own)))
-            message.first, message.pieces = number, sorted({*own.cuts, *entry.cuts})
-            number += len(message.pieces) - 1
-
-
-def _uneven(messages: list[Message], entries: list[Entry]) -> ValueError:
-    ends = (entries[0].envelope.peer, len(messages)), (messages[0].envelope.peer, len(entries))
-    (sender, sent), (receiver, received) = ends if messages[0].sends else reversed(ends)
-    return ValueError(
-        f"reverse: rank {sender} sent {sent} active messages with tag {entries[0].envelope.tag} to rank "
-        f"{receiver}, which received {received} into active buffers; make both ends of each active, "
-        "and clear the tape at the same point on every rank"
-    )
-
-
-def _require_alike(sent: Entry, received: Entry) -> None:
-    require_pairing(sent.envelope, received.envelope)
-    if (sent.dtype, sent.cuts[-1]) != (received.dtype, received.cuts[-1]):
-        raise TypeError(
-            f"reverse: rank {received.envelope.peer} sent {sent.cuts[-1]} of {sent.dtype} with tag "
-            f"{sent.envelope.tag}, but rank {sent.envelope.peer} received {received.cuts[-1]} of "
-            f"{received.dtype}; give both ends of a message the same dtype, and make both active"
+    def _close_census(self, error: Exception | None, has_messages: bool) -> None:
+        self._had_messages |= bool(agree(self._comm, "reverse", {"tape": self._serial}, error, has_messages))
+        self._censuses += 1
+        self.takes_census = (
+            self._had_messages or self._censuses < CENSUSES_WITHOUT_MESSAGES or settings().check
         )
+
+
+def _entries(channels: Channels) -> dict[Channel, list[Entry]]:
+    return {channel: [message.entry() for message in messages] for channel, messages in channels.items()}
+
+
+def _number(channels: Channels, sender: Manifest, receiver: Manifest) -> int:
+    """Returns the first number that is left over."""
+    number = sender.first_number
+    for channel, position, cuts in pairs(sender, receiver):
+        message = channels[channel][position]
+        message.first, message.pieces = number, cuts
+        number += len(cuts) - 1
+    return number

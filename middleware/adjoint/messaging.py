@@ -12,7 +12,7 @@ from ..p2p.envelope import checked_message, describe_message
 from ..runtime.request import Prequest, Request
 from ..runtime.statuses import check_status
 from .buffers import Cells, active_in, parse, without_derivative
-from .envelopes import PARTITIONED, Envelope, checked_pairing
+from .envelopes import BOTH, PARTITIONED, Envelope, checked_pairing
 from .operations import Operation, Repeatable, Steps
 
 ANY_SOURCE, ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
@@ -153,7 +153,9 @@ class Messaging:
     ) -> Callable[[], Any]:
         """Check the arguments, and return what makes the request: started, unless it is persistent."""
         pairing, persistent = checked_pairing(call, paired_with, receive), call.endswith("_init")
-        _, peer, tag = checked_message(self._comm, (None, 0, MPI.BYTE), peer, tag, receive)
+        # A passive buffer is checked by its own call, but the send of a pair would have left by then.
+        checked = buf if call in BOTH and active_in(buf) is None else (None, 0, MPI.BYTE)
+        _, peer, tag = checked_message(self._comm, checked, peer, tag, receive)
         envelope = Envelope(call, peer, tag, pairing)
         if active_in(buf) is None or peer == MPI.PROC_NULL:
             name = call if persistent else "Irecv" if receive else envelope.nonblocking_call

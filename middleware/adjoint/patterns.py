@@ -9,8 +9,8 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..runtime.waiting import wait_native
-from .ledger import PRODUCT_TAG
+from ..runtime.waiting import NativeOperation, wait_native
+from .private import PRODUCT_TAG
 
 Packed = NDArray[Any]
 """Contiguous cells along the first axis. A second axis holds what is bundled with each."""
@@ -51,8 +51,8 @@ class Patterns:
     def reduce(self, op: MPI.Op, root: int | None, cells: Packed) -> Packed:
         result = _like(cells, len(cells) * (root in (None, self.comm.rank)))
         if root is None:
-            return self._await(self.comm.Iallreduce(cells, result, op), result)
-        return self._await(self.comm.Ireduce(cells, result, op, root), result)
+            return self._await(self.comm.Iallreduce(cells, result, op), cells, result)
+        return self._await(self.comm.Ireduce(cells, result, op, root), cells, result)
 
     def partials(self, op: MPI.Op, cells: Packed) -> tuple[Packed, Packed]:
         """The reduction over all ranks, and its derivative by this rank's cells."""
@@ -64,8 +64,8 @@ class Patterns:
 
     def sendrecv(self, cells: Packed, dest: int, into: Packed, source: int, tag: int) -> Packed:
         requests = self.comm.Irecv(into, source, tag), self.comm.Isend(cells, dest, tag)
-        for request in requests:
-            wait_native(request, self._description)
+        for operation in [NativeOperation(request, self._description) for request in requests]:
+            operation.Wait()
         return into
 
     def _product_beyond(self, cells: Packed, side: int) -> Packed:
@@ -80,30 +80,32 @@ class Patterns:
 
     def _bcast(self, count: int, root: int, cells: Packed) -> Packed:
         result = cells.copy() if self.comm.rank == root else _like(cells, count)
-        return self._await(self.comm.Ibcast(result, root), result)
+        return self._await(self.comm.Ibcast(result, root), cells, result)
 
     def _gather(self, counts: Sequence[int], root: int, cells: Packed) -> Packed:
         result = _like(cells, sum(counts))
-        return self._await(self.comm.Igatherv(cells, _pieces(result, counts), root), result)
+        return self._await(self.comm.Igatherv(cells, _pieces(result, counts), root), cells, result)
 
     def _scatter(self, counts: Sequence[int], mine: int, root: int, cells: Packed) -> Packed:
         result = _like(cells, mine)
-        return self._await(self.comm.Iscatterv(_pieces(cells, counts), result, root), result)
+        return self._await(self.comm.Iscatterv(_pieces(cells, counts), result, root), cells, result)
 
     def _allgather(self, counts: Sequence[int], cells: Packed) -> Packed:
         result = _like(cells, sum(counts))
-        return self._await(self.comm.Iallgatherv(cells, _pieces(result, counts)), result)
+        return self._await(self.comm.Iallgatherv(cells, _pieces(result, counts)), cells, result)
 
     def _reduce_scatter(self, counts: Sequence[int], cells: Packed) -> Packed:
         result = _like(cells, counts[self.comm.rank])
-        return self._await(self.comm.Ireduce_scatter(cells, result, _scaled(cells, counts)), result)
+        return self._await(self.comm.Ireduce_scatter(cells, result, _scaled(cells, counts)), cells, result)
 
     def _alltoall(self, sent: Sequence[int], received: Sequence[int], cells: Packed) -> Packed:
         result = _like(cells, sum(received))
-        return self._await(self.comm.Ialltoallv(_pieces(cells, sent), _pieces(result, received)), result)
+        return self._await(
+            self.comm.Ialltoallv(_pieces(cells, sent), _pieces(result, received)), cells, result
+        )
 
-    def _await(self, request: MPI.Request, result: Packed) -> Packed:
-        wait_native(request, self._description)
+    def _await(self, request: MPI.Request, cells: Packed, result: Packed) -> Packed:
+        wait_native(request, self._description, (cells, result))
         return result
 
 

@@ -1,6 +1,6 @@
 """What a tape keeps of operations on distributed arrays. Requests are bound when it is reversed."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,10 @@ class Reversal:
         self._bind = bind
         self._idle: Any = None
         self._started: tuple[Any, ...] = ()
+
+    @property
+    def is_started(self) -> bool:
+        return bool(self._started)
 
     def run(self) -> None:
         if self._idle is None:
@@ -46,6 +50,11 @@ class MoveReversal:
 
     def __init__(self, bound: dict[Hashable, Any], nodes: Nodes, target: Any, source: Any, lane: Hashable):
         self._bound, self._nodes, self._target, self._source, self._lane = bound, nodes, target, source, lane
+        self._request: Any = None
+
+    @property
+    def is_started(self) -> bool:
+        return self._request is not None
 
     def run(self) -> None:
         self.start()
@@ -55,12 +64,20 @@ class MoveReversal:
         bind = partial(MoveAdjoint, self._nodes, self._target, self._source, self._lane)
         key = _key(self._target), _key(self._source), self._nodes._grid.ranks, self._lane
         request = recent(self._bound, key, bind, MOST_BOUND_MOVES)
-        self._request = bind() if request._is_active else request
-        self._request.Start()
+        request = bind() if request._is_active else request
+        request.Start()
+        self._request = request
 
     def finish(self) -> None:
-        self._request.Wait()
-        del self._request
+        request, self._request = self._request, None
+        request.Wait()
+
+
+def started_among(steps: Iterable[object]) -> list[Reversal | MoveReversal]:
+    """The reversals that a sweep over `steps` left between their start and their finish."""
+    owners = (getattr(step, "__self__", None) for step in steps)
+    reversals = dict.fromkeys(owner for owner in owners if isinstance(owner, Reversal | MoveReversal))
+    return [reversal for reversal in reversals if reversal.is_started]
 
 
 def _key(side: Any) -> Hashable:

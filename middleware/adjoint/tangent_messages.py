@@ -11,7 +11,7 @@ from ..runtime.context import Context, duplicate
 from ..runtime.errors import Error
 from ..runtime.waiting import NativeOperation
 from .buffers import Cells
-from .envelopes import BOTH, RECEIVES, SENDS, Envelope, require_pairing
+from .envelopes import BOTH, RECEIVES, SENDS, Envelope, fingerprint, require_pairing
 from .operations import Steps
 from .patterns import Packed
 
@@ -71,6 +71,7 @@ class Bundles:
 class Shadows:
     """The value goes as it is, and the tangent with the same envelope on a private communicator.
 
+    Between the tangent and its trailer stands the fingerprint of the value.
     A service of the context, as all its tangents share the order of matching. Collective.
     """
 
@@ -84,7 +85,10 @@ class Shadows:
         value = value.copy() if call == "Sendrecv_replace" else value
         request = getattr(comm, envelope.nonblocking_call)(value, peer, tag)
         # Nobody waits for this copy: a receiver with wildcards can ask for it only once it has the value.
-        shadow = self._comm.Isend(_with_trailer(envelope, cells.read(cells.derivative)), peer, tag)
+        data = _with_trailer(
+            envelope, cells.read(cells.derivative), np.array([fingerprint(value)], value.dtype)
+        )
+        shadow = self._comm.Isend(data, peer, tag)
         if not shadow.Test():
             NativeOperation(shadow, f"tangent of {call} with tag {tag} waiting for rank {peer}").Free()
         return (yield request)
@@ -99,7 +103,7 @@ class Shadows:
                 return status
             self._unposted[ticket] = envelope._replace(peer=status.source, tag=status.tag)
             yield partial(self._is_next, ticket)
-            room = np.empty(cells.size + _TRAILER, value.dtype)
+            room = np.empty(cells.size + 1 + _TRAILER, value.dtype)
             shadow = self._comm.Irecv(room, status.source, status.tag)
         finally:
             del self._unposted[ticket]
@@ -107,10 +111,11 @@ class Shadows:
         test: Callable[[], Any] = partial(shadow.Test, arrival)  # not the request: it is too late to cancel
         yield test
         data, cells = _received(room, arrival), cells.part(0, len(_received(value, status)))
-        if len(data) != cells.size + _TRAILER or not _has_trailer(data):
+        fits = len(data) == cells.size + 1 + _TRAILER and _has_trailer(data)
+        if not fits or data[cells.size] != fingerprint(value[: cells.size]):
             raise TypeError(
-                f"the message from rank {status.source} with tag {status.tag} has no tangent of its size and "
-                "dtype; in shadow mode make both ends of a message active, with the same dtype"
+                f"the message from rank {status.source} with tag {status.tag} is followed by another's "
+                "tangent; in shadow mode make both ends of a message active, with the same dtype"
             )
         if not cells.value.flags.c_contiguous:
             cells.write(cells.value, value)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from mpi4py import MPI
@@ -15,18 +15,20 @@ from ..arrays.schedules import MOST_SCHEDULES
 from ..arrays.sections import Subscriptable
 from ..geometry.halo_options import HaloOptions
 from ..kernels import _core
+from ..kernels.devices import assign
 from ..runtime.async_table import join_async
 from ..runtime.errors import Error
 from ..runtime.request import Prequest
-from .active import Active, WithAdjoint, adopted, derivative_for, value_of
+from .active import Active, WithAdjoint, adopted, derivative_for, memory_of, value_of
 from .buffers import Cells
 from .calls import Calls
-from .envelopes import Envelope
+from .collectives import barrier
+from .envelopes import Envelope, fingerprint
 from .ledger import Ledger, Message
 from .operations import Marker, Steps
 from .partitioned import Notice, Partitioned
 from .patterns import Packed, Pattern, Patterns
-from .reversals import MoveReversal, Reversal
+from .reversals import MoveReversal, Reversal, started_among
 from .transfers import Transfer
 from .transposes import bind_halo_adjoint, halo_call, linear_part
 
@@ -40,18 +42,21 @@ class Tape(Calls):
     def __init__(self, comm: MPI.Comm | None = None) -> None:
         super().__init__(comm)
         self._steps: list[Callable[[], object]] = []
-        self._ledger = Ledger(self._private, self._context.tag_ub, self._context.next_serial(Tape))
-        self._actives: WeakSet[WithAdjoint] = WeakSet()
+        self._ledger = Ledger(self._context)
+        # By their memory, which the record keeps even where the user has dropped what `active` returned.
+        self._adjoints: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._halos: WeakKeyDictionary[Active, dict[Hashable, Reversal]] = WeakKeyDictionary()
         self._moves: dict[Hashable, Any] = {}
         self._serials: Counter[Hashable] = Counter()
+        self._stranded: list[Reversal | MoveReversal] = []
         self._reversing = False
 
     def active(self, value: Any, adjoint: Any = None) -> WithAdjoint:
         """Pair an ndarray or an `Array`, which is used in place, with zeros or the given `adjoint`. Local."""
         value = adopted(value)
         active = WithAdjoint(self, value, derivative_for(value, "adjoint", adjoint))
-        self._actives.add(active)
+        memory = memory_of(active.adjoint)
+        self._adjoints[id(memory)] = memory
         return active
 
     def record(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
@@ -67,6 +72,11 @@ class Tape(Calls):
         """
         if self._unfinished or self._reversing:
             self._require_rest("reverse")
+        if self._stranded:
+            raise RuntimeError(
+                "the last reverse failed with sums still on their way to the adjoints; "
+                "call zero_adjoints or clear on every rank, and then set the seeds"
+            )
         ledger, steps, length = self._ledger, self._steps, len(self._steps)
         if ledger.takes_census or ledger.messages:
             ledger.match()
@@ -74,6 +84,10 @@ class Tape(Calls):
         try:
             for step in reversed(steps):
                 step()
+        except BaseException:
+            ledger.abandon()
+            self._stranded = started_among(steps)
+            raise
         finally:
             self._reversing = False
         if ledger.leaving:
@@ -88,14 +102,28 @@ class Tape(Calls):
         """Forget the record. Active data, its adjoints and persistent requests stay as they are. Local."""
         if self._unfinished or self._reversing:
             self._require_rest("clear")
+        if self._stranded:
+            self._finish_stranded()
         self._steps.clear()
         self._ledger.messages.clear()
         self._moves.clear()
 
     def zero_adjoints(self) -> None:
         """Set the adjoint of everything that `active` has returned to zero, ready for a new seed. Local."""
-        for active in self._actives:
-            active.adjoint = 0
+        self._finish_stranded()
+        for memory in self._adjoints.values():
+            assign(memory, 0)
+
+    def Barrier(self) -> None:
+        """As mpi4py's; `reverse` has a barrier at the same place. Collective over the communicator."""
+        super().Barrier()
+        self.record(barrier, self._private, "reverse of Barrier")
+
+    def _finish_stranded(self) -> None:
+        for reversal in self._stranded:
+            while reversal.is_started:
+                reversal.finish()
+        self._stranded.clear()
 
     def _require_rest(self, action: str) -> None:
         if self._reversing:
@@ -117,6 +145,7 @@ class Tape(Calls):
         data = data.copy() if envelope.call == "Sendrecv_replace" else data
         request = getattr(self._comm, envelope.nonblocking_call)(data, envelope.peer, envelope.tag)
         message = self._ledger.add(True, _adjoint_only(cells), envelope)
+        message.fingerprint = fingerprint(data)
         self.record(message.accumulate, 0, data.size)
         status = yield request
         if status.Is_cancelled():
@@ -132,7 +161,7 @@ class Tape(Calls):
         if not status.Is_cancelled():
             count = status.Get_elements(MPI.BYTE) // data.itemsize
             cells = cells.part(0, count)
-            message.cells = _adjoint_only(cells)
+            message.cells, message.fingerprint = _adjoint_only(cells), fingerprint(data[:count])
             message.envelope = envelope._replace(peer=status.source, tag=status.tag)
             if not cells.value.flags.c_contiguous:
                 cells.write(cells.value, data)

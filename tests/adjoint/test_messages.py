@@ -257,3 +257,36 @@ def test_ends_that_cannot_be_paired_raise_on_every_rank():
     tape.Sendrecv(x, RIGHT, 0, tape.active(np.zeros(4, "f4")), LEFT, 0)
     with pytest.raises(TypeError, match="same dtype"):
         tape.reverse()
+
+
+def test_active_ends_of_different_messages_are_not_taken_for_a_pair():
+    tape, tangent = mw.Tape(), mw.Tangent(WORLD.Dup(), mode="shadow")
+    x, y = tape.active(np.ones(2)), tape.active(np.zeros(2))
+    tape.Sendrecv(x, RIGHT, 0, np.zeros(2), LEFT, 0)
+    tape.Sendrecv(np.full(2, 7.0), RIGHT, 0, y, LEFT, 0)
+    with pytest.raises(ValueError, match="received other values with tag 0"):
+        tape.reverse()
+    x, y = tangent.active(np.ones(2)), tangent.active(np.zeros(2))
+    tangent.Sendrecv(x, RIGHT, 0, np.zeros(2), LEFT, 0)
+    with pytest.raises(TypeError, match="another's tangent"):
+        tangent.Sendrecv(np.full(2, 7.0), RIGHT, 0, y, LEFT, 0)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_message_with_one_active_end_after_reverses_without_messages():
+    tape = mw.Tape()
+    x = tape.active(np.ones(2))
+    for _ in range(3):
+        tape.reverse()
+    (tape.Send(x, 1) if RANK == 0 else tape.Recv(np.zeros(2), 0))
+    x.adjoint = 1
+    tape.reverse()
+    assert x.adjoint.tolist() == [1, 1]
+
+
+def test_sendrecv_with_a_bad_passive_buffer_sends_nothing():
+    tape, y = mw.Tape(), np.zeros(1)
+    with pytest.raises(TypeError):
+        tape.Sendrecv(np.ones(1), RIGHT, 0, 1.5, LEFT, 0)
+    tape.Sendrecv(np.full(1, 2.0), RIGHT, 0, y, LEFT, 0)
+    assert y == 2

@@ -1,9 +1,11 @@
+import time
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from support.derivatives import LEFT, RIGHT
+from support.derivatives import LEFT, RANK, RIGHT, WORLD
 
 pytestmark = pytest.mark.mpi_ranks(1, 2)
 
@@ -50,6 +52,66 @@ def test_a_recorded_function_may_reverse_another_tape():
     assert (x.adjoint, a.adjoint) == (1, 2)
 
 
+def test_zero_adjoints_reaches_what_only_a_view_or_the_record_keeps():
+    tape = mw.Tape()
+    view, x = tape.active(np.zeros(3), np.ones(6)[::2])[1:], tape.active(np.zeros(1))
+    work = tape.active(np.zeros(1))
+    tape.Sendrecv(work, RIGHT, 0, x, LEFT, 0)
+    tape.Sendrecv(view[:1], RIGHT, 0, work, LEFT, 0)
+    del work
+    for _ in range(2):
+        tape.zero_adjoints()
+        x.adjoint = 1
+        tape.reverse()
+        assert view.adjoint.tolist() == [0, 0]
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_barrier_is_a_barrier_in_reverse():
+    tape, arrivals = mw.Tape(), []
+    if RANK == 0:
+        word = WORLD.Irecv(bytearray(), 1)
+        tape.record(lambda: arrivals.append(word.Test()))
+    tape.Barrier()
+    if RANK == 1:
+        tape.record(WORLD.Ssend, b"", 0)
+        tape.record(time.sleep, 0.02)
+    tape.reverse()
+    assert arrivals == [True] * (RANK == 0)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_ranks_that_reverse_different_tapes_are_told():
+    tapes = mw.Tape(), mw.Tape()
+    with pytest.raises(ValueError, match="ranks differ in tape"):
+        tapes[RANK].reverse()
+
+
+@pytest.mark.parametrize("late", ["send", "receive"])
+def test_a_reverse_that_failed_leaves_nothing_for_the_next(late):
+    tape, faults = mw.Tape(), [0]
+    x, y = tape.active(np.zeros(2)), tape.active(np.zeros(2))
+    u, v = tape.active(mw.zeros(6, shadow=1)), tape.active(mw.zeros(6))
+    requests = {"receive": tape.Irecv(y, LEFT), "send": tape.Isend(x, RIGHT)}
+    last = requests.pop(late)
+    mw.Request.Waitall(list(requests.values()))
+    tape.reflect(u, periodic=True, async_id=0)
+    tape.gmove(v, u[::-1], async_id=0)
+    tape.record(lambda: faults and 1 / faults.pop())
+    mw.wait_async(0)
+    last.Wait()
+    y.adjoint = u.adjoint = v.adjoint = 100
+    with pytest.raises(ZeroDivisionError):
+        tape.reverse()
+    with pytest.raises(RuntimeError, match="call zero_adjoints or clear"):
+        tape.reverse()
+    tape.zero_adjoints()
+    y.adjoint = u.adjoint = v.adjoint = 1
+    tape.reverse()
+    assert x.adjoint.tolist() == [1, 1]
+    assert u.adjoint.gather(root=None).sum() == 12 + 2 * WORLD.size
+
+
 @pytest.mark.parametrize("action", ["reverse", "clear", "record"])
 def test_a_recorded_function_may_not_change_its_own_tape(action):
     tape = mw.Tape()
@@ -68,6 +130,7 @@ def test_bad_arguments(kind):
         (TypeError, "pass an ndarray", lambda: calls.active(1.0)),
         (ValueError, "shape, dtype and layout", lambda: calls.active(np.zeros(2), np.zeros(3))),
         (ValueError, "shares memory", lambda: calls.active(x.value, x.value)),
+        (AttributeError, "only a whole active mw.Array", lambda: x.local),
         (IndexError, "would copy", lambda: x[[0, 1]]),
         (TypeError, "lose its derivative", lambda: np.sum(x)),
         (ValueError, "another Tape or Tangent", lambda: kind().Send(x, 0)),

@@ -1,0 +1,107 @@
+"""How the two ends of a recorded message find each other.
+
+Messages between two ranks with one tag match in the order in which their calls were started, wildcards
+or not. So both ends can number them alike afterwards, and the forward messages need no header.
+"""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from ..kernels import _core
+from ..runtime.waiting import NativeOperation, wait_native
+from .envelopes import Envelope, require_pairing
+from .private import MANIFEST_TAG
+
+Channel = tuple[int, int]
+"""A tag, and 0 or the number of a partitioned request."""
+
+_ADVICE = "make both ends of each message active, on the same tape"
+
+
+class Entry(NamedTuple):
+    """What the other end learns of a message."""
+
+    envelope: Envelope
+    dtype: str
+    cuts: list[int]
+    fingerprint: int
+
+
+class Manifest(NamedTuple):
+    """One rank's active messages with one peer."""
+
+    sends: dict[Channel, list[Entry]]
+    receives: dict[Channel, list[Entry]]
+    first_number: int
+    """Of the adjoints that this rank awaits."""
+
+
+def census(comm: MPI.Intracomm, peers: Sequence[int]) -> list[int]:
+    """`peers`, and the ranks that have an active end of a message whose end here was passive. Collective."""
+    flags = np.zeros((2, comm.size), np.uint8)
+    flags[0, peers] = 1
+    description = f"reverse waiting for all of its {comm.size} ranks to call it"
+    wait_native(comm.Ialltoall(flags[0], flags[1]), description, flags)
+    return [int(peer) for peer in np.flatnonzero(flags.any(axis=0))]
+
+
+def swap(comm: MPI.Intracomm, manifests: dict[int, Manifest]) -> dict[int, Manifest]:
+    sends = [
+        NativeOperation(comm.Isend(pickle.dumps(manifest), peer, MANIFEST_TAG), _awaiting(peer))
+        for peer, manifest in manifests.items()
+    ]
+    theirs = {peer: _fetch(comm, peer) for peer in manifests}
+    for send in sends:
+        send.Wait()
+    return theirs
+
+
+def pairs(sender: Manifest, receiver: Manifest) -> Iterator[tuple[Channel, int, list[int]]]:
+    """The channel, position and joint cuts of each message with two active ends, in one order for both.
+
+    Where one end of a channel has no active message, the other's data is constant, or is not followed.
+    """
+    for channel in sorted(sender.sends.keys() & receiver.receives.keys()):
+        sent, received = sender.sends[channel], receiver.receives[channel]
+        if len(sent) != len(received):
+            raise ValueError(
+                f"reverse: rank {received[0].envelope.peer} sent {len(sent)} active messages with tag "
+                f"{sent[0].envelope.tag} to rank {sent[0].envelope.peer}, which received {len(received)} "
+                f"into active buffers; {_ADVICE}, and clear it at the same point on every rank"
+            )
+        for position, (one, other) in enumerate(zip(sent, received, strict=True)):
+            _require_alike(one, other)
+            yield channel, position, sorted({*one.cuts, *other.cuts})
+
+
+def _awaiting(peer: int) -> str:
+    return f"reverse waiting for rank {peer} to reverse a tape with active messages to this rank"
+
+
+def _fetch(comm: MPI.Intracomm, peer: int) -> Manifest:
+    status, description = MPI.Status(), _awaiting(peer)
+    _core.wait_until(lambda: comm.Iprobe(peer, MANIFEST_TAG, status), description)
+    data = bytearray(status.count)
+    wait_native(comm.Irecv(data, peer, MANIFEST_TAG), description)
+    manifest: Manifest = pickle.loads(data)
+    return manifest
+
+
+def _require_alike(sent: Entry, received: Entry) -> None:
+    require_pairing(sent.envelope, received.envelope)
+    sender, receiver, tag = received.envelope.peer, sent.envelope.peer, sent.envelope.tag
+    if (sent.dtype, sent.cuts[-1]) != (received.dtype, received.cuts[-1]):
+        raise TypeError(
+            f"reverse: rank {sender} sent {sent.cuts[-1]} of {sent.dtype} with tag {tag}, but rank "
+            f"{receiver} received {received.cuts[-1]} of {received.dtype}; "
+            "give both ends of a message the same dtype, and make both active"
+        )
+    if sent.fingerprint != received.fingerprint:
+        raise ValueError(
+            f"reverse: an active buffer of rank {receiver} received other values with tag {tag} than rank "
+            f"{sender} sent from its active one; {_ADVICE}, and change no buffer while it is in flight"
+        )
