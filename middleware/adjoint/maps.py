@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,13 +17,14 @@ from ..arrays.schedules import MOST_SCHEDULES, checked_options
 from ..arrays.sections import ArraySection, Subscriptable
 from ..geometry.arguments import integer
 from ..kernels import _core
+from ..p2p.envelope import describe_message
 from ..runtime.agreement import agree
 from ..runtime.context import context_of
 from ..runtime.lifetime import require_mpi
-from ..runtime.waiting import wait_native
+from ..runtime.waiting import NativeOperation, wait_native
 from .active import memory_of, require_differentiable
-from .calls import private_comm
 from .patterns import Patterns, operator_name
+from .private import private_comm
 from .reversals import Reversal
 from .transposes import MoveAdjoint, bind_halo_adjoint, halo_call, linear_part
 
@@ -145,9 +146,8 @@ def allreduce_map(form: Form, op: MPI.Op, comm: MPI.Comm | None) -> Map:
     require_differentiable("tensor", form.dtype)
     name, checked = operator_name(op, form.dtype), _checked_comm(comm)
 
-    @cache
     def patterns() -> Patterns:
-        """Collective, so it waits for its turn among the calls that a framework runs later."""
+        """Collective, and so part of every run: one rank alone may have traced the function anew."""
         private = context_of(checked).service(private_comm)
         agree(private, "allreduce", {"shape": form.shape, "dtype": form.dtype, "op": name})
         return Patterns(private, "allreduce")
@@ -186,9 +186,11 @@ def _sendrecv(
     comm: MPI.Comm, dest: int, source: int, tag: int, shape: Shape, data: NDArray[Any]
 ) -> NDArray[Any]:
     result, status = np.zeros(shape, data.dtype), MPI.Status()
-    sending = comm.Isend(data.ravel(), dest, tag)
+    sending = NativeOperation(
+        comm.Isend(data.ravel(), dest, tag), describe_message("sendrecv", dest, tag, "")
+    )
     if source != MPI.PROC_NULL:
-        description = f"sendrecv with tag {tag} waiting for rank {source}"
+        description = describe_message("sendrecv", source, tag, "")
         _core.wait_until(partial(comm.Iprobe, source, tag, status), description)
         if status.count != result.nbytes:
             raise ValueError(
@@ -196,7 +198,7 @@ def _sendrecv(
                 f"{result.nbytes}; pass the shape of the sender's tensor, and use its dtype"
             )
         wait_native(comm.Irecv(result.reshape(-1), source, tag), description)
-    wait_native(sending, f"sendrecv with tag {tag} waiting for rank {dest}")
+    sending.Wait()
     return result
 
 

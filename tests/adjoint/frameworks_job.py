@@ -157,6 +157,12 @@ def check_order_of_jax_calls():
     close([each[0] for each in found], SIZE * (RANK % 3 + 1) * np.arange(3))
 
 
+def check_tracing_anew_on_one_rank():
+    total = jax.jit(lambda x: mj.allreduce(x.sum()))
+    close([total(jnp.ones(1 + k * RANK)) for k in range(2)], [2, 3])
+    jax.effects_barrier()
+
+
 def check_refusals():
     for m, ones in (mt, torch.ones), (mj, jnp.ones):
         with pytest.raises(ValueError, match="with its shadows has shape"):
@@ -172,6 +178,7 @@ check_order_of_jax_calls()
 if SIZE == 2:
     check_complex_products()
     check_second_derivatives()
+    check_tracing_anew_on_one_rank()
     check_refusals()
 assert not U.padded.any()
 print("all agree")
