@@ -25,7 +25,7 @@ from .memory import as_array, is_array
 from .nodes import Nodes
 from .onesided import expose
 from .queries import Distributed
-from .schedules import Schedules, checked_options, compare_calls
+from .schedules import Schedules, checked, checked_options, compare_calls
 from .sections import ArraySection, Subscriptable
 from .tasks import task
 from .template import Template, as_template
@@ -249,6 +249,7 @@ def reflect_init(
         raise ValueError("reflect_init: the arrays are on different communicators; make a request for each")
     halos = [array._halo for array in arrays]
     options = checked_options(REFLECT, halos, (width, periodic, orthogonal, wall))
-    if settings().check:
-        compare_calls(REFLECT, halos, options)
-    return bind_halos(REFLECT, halos, options)
+    if not settings().check:
+        return bind_halos(REFLECT, halos, options)
+    compare_calls("reflect_init", halos, options)
+    return checked(bind_halos(REFLECT, halos, options), REFLECT, halos, options, persistent=True)

@@ -98,6 +98,13 @@ def parties(operation: str, target: object, source: object) -> Nodes:
     return first._on(Grid((len(ranks),), ranks))
 
 
+def likely_stream(target: object, source: object) -> Hashable:
+    """The stream of an assignment within one communicator, even if its arguments are bad."""
+    return tuple(
+        each._as_section()._array._identity for each in (target, source) if isinstance(each, Subscriptable)
+    )
+
+
 def assignment_of(operation: str, nodes: Nodes, target: object, source: object) -> Assignment:
     """Check the arguments of a gmove among its `parties`, and plan it."""
     if isinstance(target, Subscriptable):

@@ -1,96 +1,126 @@
-"""What MIDDLEWARE_CHECK=1 adds to an async operation. Neither check waits at the start."""
+"""What MIDDLEWARE_CHECK=1 adds to an exchange, whether it is blocking, async or persistent."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..geometry.plan import Loop, Move, Plan, Section
+from ..geometry.plan import Plan
 from ..kernels.devices import to_host
 from ..kernels.programs import Cells, Step, build_program
-from ..runtime.agreement import difference
+from ..runtime.async_table import join_async
+from ..runtime.comparisons import Call, Comparison
 from ..runtime.request import Prequest, Request
-from ..transfer.exchange import Arrays, Label, bind
+from ..runtime.signals import Signals
+from ..transfer.exchange import Arrays, Label
 from .nodes import Nodes
 
-_TEXT = np.dtype("S500")
-_MOST_ARGUMENTS = 8
 
-
-class Watched(Request):
-    """Starts a persistent request, and calls `_verify` once that has been waited for."""
-
-    def __init__(self, request: Prequest) -> None:
-        self._request = request
-        self._open(persistent=False, driven=False)
-        self._start()
-
-    def _begin(self) -> None:
-        self._request.Start()
-
-    def _poll(self) -> bool:
-        return self._request._advance()
-
-    def _finish(self) -> None:
-        self._request.Wait()
-        self._verify()
-
-    def _verify(self) -> None:
-        raise NotImplementedError
-
-    def _describe(self) -> str:
-        return str(self._request)
-
-
-class ArgumentCheck(Watched):
-    """Every node tells every other its arguments.
-
-    An MPI collective will not do: ranks may start operations on different arrays in different orders.
-    """
+class ArgumentCheck:
+    """Compares a call among `nodes` with the next one that each of the others makes on the same arrays."""
 
     def __init__(self, nodes: Nodes, label: Label, arguments: Mapping[str, object]) -> None:
-        shown = {"operation": label.operation} | {name: repr(value) for name, value in arguments.items()}
-        self._names = list(shown)
-        ranks, me = nodes._grid.ranks if nodes.is_member else (), nodes.rank or 0
-        self._texts = np.zeros((len(ranks), _MOST_ARGUMENTS + 1), _TEXT)
-        self._texts[:, : len(shown) + 1] = [
-            text.encode() for text in (str(MPI.COMM_WORLD.rank), *shown.values())
-        ]
-        rows = [Section(0, (k, 0), (Loop(1, 1, _MOST_ARGUMENTS + 1),)) for k in range(len(ranks))]
-        others = [(k, rank) for k, rank in enumerate(ranks) if k != me]
-        plan = Plan(
-            sends=tuple(Move(rank, rows[me], rows[me]) for _, rank in others),
-            receives=tuple(Move(rank, rows[k], rows[k]) for k, rank in others),
-        )
-        own = Label("check", f"{label.operation} of {label.subject}", ("check", label.stream), None)
-        super().__init__(bind(plan, nodes._context, [self._texts], [self._texts], own, disjoint=True))
+        self._comparer = nodes._context.service(Signals).comparer
+        ranks = nodes._grid.ranks if nodes.is_member else ()
+        name = f"{label.operation} of {label.subject}"
+        self._call = Call(ranks, label.stream, label.operation, name, dict(arguments))
 
-    def _verify(self) -> None:
-        rows = np.strings.decode(self._texts, errors="replace").tolist()
-        if any(row[1:] != rows[0][1:] for row in rows):
-            calls = [(int(row[0]), dict(zip(self._names, row[1:], strict=False))) for row in rows]
-            raise difference(rows[0][1], calls)
+    def start(self) -> Comparison:
+        return Comparison(self._comparer, self._call)
+
+    def run(self, async_id: int | None) -> None:
+        if async_id is None:
+            self.start().Wait()
+        else:
+            join_async(async_id, self.start())
 
 
-class SourceWatch(Watched):
-    """Raises at the wait if a cell that `plan` reads has changed since the start."""
+@contextmanager
+def sharing_errors(nodes: Nodes, operation: str, stream: Hashable, blocking: bool) -> Iterator[None]:
+    """If this rank's arguments are bad, make the other nodes raise too, in the call that it cannot make."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if nodes.is_member:
+            call = Call(nodes._grid.ranks, stream, operation, operation, {}, error)
+            comparison = Comparison(nodes._context.service(Signals).comparer, call)
+            (comparison.Wait if blocking else comparison.Free)()
+        raise
 
-    def __init__(self, request: Prequest, plan: Plan, sources: Arrays) -> None:
+
+class SourceWatch:
+    """Notices if a cell that `plan` reads changes."""
+
+    def __init__(self, plan: Plan, sources: Arrays) -> None:
         self._sources, self._sections = sources, [move.source for move in (*plan.sends, *plan.copies)]
-        self._before = self._snapshot()
-        super().__init__(request)
 
-    def _snapshot(self) -> NDArray[np.uint8]:
+    def snapshot(self) -> NDArray[np.uint8]:
         arrays = [to_host(source) for source in self._sources]
         read = [Cells(arrays[section.slot], section) for section in self._sections]
         packed = np.empty(sum(cells.nbytes for cells in read), np.uint8)
         build_program([Step(None, cells) for cells in read])(packed)
         return packed
 
-    def _verify(self) -> None:
-        if not np.array_equal(self._before, self._snapshot()):
-            raise RuntimeError(
-                f"{self}: rank {MPI.COMM_WORLD.rank} wrote to a source cell before the wait; "
-                "until then, write only to cells that fill no shadow, or to another array"
-            )
+
+class Checked(Prequest):
+    """`request`, with checks that begin at each start and raise at the wait.
+
+    A persistent one owns `request`; any other is started here, and leaves `request` for further use.
+    """
+
+    def __init__(
+        self,
+        request: Prequest,
+        checks: Sequence[ArgumentCheck],
+        watches: Sequence[SourceWatch] = (),
+        persistent: bool = True,
+    ) -> None:
+        self._request, self._checks, self._watches = request, checks, watches
+        self._comparisons: list[Comparison] = []
+        self._owns = persistent
+        self._open(persistent=persistent, driven=False)
+        if not persistent:
+            self._start()
+
+    def _begin(self) -> None:
+        self._before = [watch.snapshot() for watch in self._watches]
+        self._request.Start()
+        self._comparisons = [check.start() for check in self._checks]
+
+    def _poll(self) -> bool:
+        if not all(comparison._settle() for comparison in self._comparisons):
+            return False
+        return any(comparison._error for comparison in self._comparisons) or self._request._advance()
+
+    def _finish(self) -> None:
+        try:
+            for comparison in self._comparisons:
+                comparison.Wait()
+        except Exception:
+            self._request._listen(_end_quietly)  # it fails too, or never ends
+            raise
+        self._request.Wait()
+        for watch, before in zip(self._watches, self._before, strict=True):
+            if not np.array_equal(before, watch.snapshot()):
+                raise RuntimeError(
+                    f"{self}: rank {MPI.COMM_WORLD.rank} wrote to a source cell before the wait; "
+                    "until then, write only to cells that fill no shadow, or to another array"
+                )
+
+    def _release(self) -> None:
+        self._watches, self._before = (), []
+        if self._owns:
+            self._request.free()
+
+    def _parts(self) -> Iterable[Request]:
+        return [self, *self._comparisons]
+
+    def _describe(self) -> str:
+        return str(next((each for each in self._comparisons if each.missing), self._request))
+
+
+def _end_quietly(request: Request) -> None:
+    with suppress(Exception):
+        request._consume(None)

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from ..geometry.selection import Selection
-from ..runtime.agreement import agree
 from ..runtime.async_table import checked_async_id, join_async
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
-from .assignment import Assignment, assignment_of, parties
-from .async_checks import ArgumentCheck
+from .assignment import Assignment, assignment_of, likely_stream, parties
+from .async_checks import ArgumentCheck, Checked, sharing_errors
 from .onesided import bind_one_sided
 from .sections import ArraySection, Subscriptable
 from .tasks import require_members
@@ -64,7 +63,7 @@ def gmove_init(target: Any, source: Any, *, mode: str | None = None) -> Prequest
     """
     if mode is not None:
         return bind_one_sided(mode, target, source, None)
-    return _bind_checked(target, source, None) if settings().check else _bind(target, source)
+    return _init_checked(target, source) if settings().check else _bind(target, source)
 
 
 def _bind(target: object, source: object) -> Prequest:
@@ -72,25 +71,23 @@ def _bind(target: object, source: object) -> Prequest:
 
 
 def _bind_checked(target: object, source: object, async_id: int | None) -> Prequest:
-    if async_id is None:
-        return agreed_assignment("gmove", target, source).bind()
-    assignment = assignment_of("gmove", parties("gmove", target, source), target, source)
-    join_async(async_id, ArgumentCheck(assignment.nodes, assignment.label, assignment.arguments))
+    assignment = _assignment_for_all(target, source, blocking=async_id is None)
+    ArgumentCheck(assignment.nodes, assignment.label, assignment.arguments).run(async_id)
     return assignment.bind()
 
 
-def agreed_assignment(operation: str, target: object, source: object) -> Assignment:
-    """Every party raises if the arguments of one are bad or differ. Collective over the parties."""
-    nodes = parties(operation, target, source)
-    try:
-        assignment = assignment_of(operation, nodes, target, source)
-    except (TypeError, ValueError) as error:
-        if nodes.is_member:
-            agree(nodes._private_comm(), operation, {}, error)
-        raise
-    if nodes.is_member:
-        agree(nodes._private_comm(), operation, assignment.arguments)
-    return assignment
+def _init_checked(target: object, source: object) -> Prequest:
+    assignment = _assignment_for_all(target, source, blocking=True)
+    nodes, label, arguments = assignment.nodes, assignment.label, assignment.arguments
+    ArgumentCheck(nodes, label._replace(operation="gmove_init"), arguments).run(None)
+    return Checked(assignment.bind(), [ArgumentCheck(nodes, label, arguments)])
+
+
+def _assignment_for_all(target: object, source: object, blocking: bool) -> Assignment:
+    """Every party raises if the arguments of one are bad."""
+    nodes = parties("gmove", target, source)
+    with sharing_errors(nodes, "gmove", likely_stream(target, source), blocking):
+        return assignment_of("gmove", nodes, target, source)
 
 
 def _scheduled(target: ArraySection, source: ArraySection) -> Prequest:

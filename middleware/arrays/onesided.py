@@ -1,7 +1,7 @@
 """gmove's "in" and "out" modes, where owners outside the executing nodes make no call."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 from ..geometry.grid import Grid
 from ..geometry.plan import Move
 from ..kernels.devices import assign, on_device, require_host, to_host
-from ..runtime.agreement import agree, agreeing, digest
-from ..runtime.async_table import join_async
+from ..runtime.agreement import agree, digest
 from ..runtime.request import Prequest, Request
 from ..runtime.settings import settings
 from ..runtime.signals import Signals
 from ..runtime.window import Window
 from ..runtime.window_pool import sync_windows
-from .assignment import Assignment, Operand, assignment_of
-from .async_checks import ArgumentCheck
+from .assignment import Assignment, Operand, assignment_of, likely_stream
+from .async_checks import ArgumentCheck, sharing_errors
 from .nodes import Nodes
 from .sections import Subscriptable
 from .staging import Copy, bind_staged, view_of
@@ -55,15 +54,12 @@ def _parties(mode: str, target: object, source: object) -> Nodes:
 
 def bind_one_sided(mode: str, target: object, source: object, async_id: int | None) -> Prequest:
     nodes, check = _parties(mode, target, source), settings().check
-    comparing: AbstractContextManager[dict[str, object]] = nullcontext({})
-    if check and async_id is None:
-        comparing = agreeing(nodes._private_comm(), "gmove")
-    with comparing as shown:
+    stream, blocking = likely_stream(target, source), async_id is None
+    with sharing_errors(nodes, "gmove", stream, blocking) if check else nullcontext():
         assignment = assignment_of("gmove", nodes, target, source)
-        shown.update(assignment.arguments, mode=mode)
         window = _window_for(mode, assignment, source if mode == "in" else target)
-    if check and async_id is not None:
-        join_async(async_id, ArgumentCheck(nodes, assignment.label, shown))
+    if check:
+        ArgumentCheck(nodes, assignment.label, assignment.arguments | {"mode": mode}).run(async_id)
     return OneSidedMove(assignment, window)
 
 

@@ -1,15 +1,15 @@
 """The bound halo requests that an array keeps, and how a call of reflect or reduce_shadow runs one."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from ..geometry.halo_options import HaloOptions
 from ..kernels.replay import Action
-from ..runtime.agreement import agree
 from ..runtime.async_table import checked_async_id, join_async
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
-from .async_checks import ArgumentCheck, SourceWatch
+from .async_checks import ArgumentCheck, Checked, SourceWatch, sharing_errors
 from .halo import Halo, bind_halos, halo_label
 from .tasks import require_members
 
@@ -45,10 +45,8 @@ class Schedule:
         request.Wait()
 
     def start_checked(self, async_id: int) -> None:
-        halo, label = self.halo, halo_label(self.operation, [self.halo], [self.options])
-        join_async(async_id, ArgumentCheck(halo.nodes, label, self.options._asdict()))
-        plan = halo.plan(self.operation, self.options)
-        join_async(async_id, SourceWatch(self.idle_request(), plan, [halo.padded]))
+        request = checked(self.idle_request(), self.operation, [self.halo], [self.options], persistent=False)
+        join_async(async_id, request)
 
 
 class Schedules:
@@ -60,8 +58,7 @@ class Schedules:
 
     def action(self, operation: str, async_id: int | None, *arguments: object) -> Action:
         """What the call comes to, each time it is made with these arguments."""
-        blocking = async_id is None
-        (options,) = checked_options(operation, [self._halo], arguments, share_errors=blocking)
+        (options,) = checked_options(operation, [self._halo], arguments, share_errors=async_id is None)
         schedule, check = self._schedule(operation, options), settings().check
         if async_id is None:
             return schedule.run_checked if check else schedule.idle_request()
@@ -82,18 +79,31 @@ def checked_options(
     """Each array's (width, periodic, orthogonal, wall). In check mode, the other ranks learn of an error."""
     for halo in halos:
         require_members(operation, halo.nodes)
-    try:
+    with ExitStack() as stack:
+        if settings().check:
+            stream = tuple(halo.identity for halo in halos)
+            stack.enter_context(sharing_errors(halos[0].nodes, operation, stream, share_errors))
         return [halo.options(operation, *arguments) for halo in halos]
-    except (TypeError, ValueError) as error:
-        nodes = halos[0].nodes
-        if share_errors and settings().check and nodes.is_member:
-            agree(nodes._private_comm(), operation, {}, error)
-        raise
+
+
+def _checks(operation: str, halos: Sequence[Halo], options: Sequence[HaloOptions]) -> list[ArgumentCheck]:
+    label = halo_label(operation, halos, options)
+    return [
+        ArgumentCheck(halo.nodes, label, {"array": label.subject, **each._asdict()})
+        for halo, each in zip(halos, options, strict=True)
+    ]
 
 
 def compare_calls(operation: str, halos: Sequence[Halo], options: Sequence[HaloOptions]) -> None:
     """Collective over each array's nodes."""
-    for halo, each in zip(halos, options, strict=True):
-        if halo.nodes.is_member:
-            arguments = {"array": [other.subject for other in halos], **each._asdict()}
-            agree(halo.nodes._private_comm(), operation, arguments)
+    for check in _checks(operation, halos, options):
+        check.run(None)
+
+
+def checked(
+    request: Prequest, operation: str, halos: Sequence[Halo], options: Sequence[HaloOptions], persistent: bool
+) -> Prequest:
+    """`request` for these halos, with its calls compared and its source cells watched."""
+    pairs = zip(halos, options, strict=True)
+    watches = [SourceWatch(halo.plan(operation, each), [halo.padded]) for halo, each in pairs]
+    return Checked(request, _checks(operation, halos, options), watches, persistent)

@@ -149,6 +149,8 @@ class Mailbox:
     def __new__(cls, file: int, rank: int, size: int, region: int, room: int, /) -> Self: ...
     @property
     def room(self) -> int: ...
+    def revoke(self) -> None:
+        """Fail every leg that would have to wait for another rank, now or later."""
 
 class Exchange(Request):
     @property

@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 from ..kernels import _core
 from ..runtime.errors import Error
+from ..runtime.failures import is_pending
 from ..runtime.lifetime import on_drop
 from ..runtime.request import Prequest
 from ..runtime.statuses import clear_status, copy_status
@@ -83,6 +84,9 @@ class Receive(NativeMessage):
         except MPI.Exception:
             if not self._advance():  # else another thread's wait saw it arrive just now
                 raise
+
+    def _outlasts_error(self) -> bool:
+        return is_pending(self._error)
 
     def _abandon(self) -> None:
         if self:  # a freed one may have a sender that counts on it

@@ -1,15 +1,17 @@
 """Makes the ranks of a collective call fail together, instead of one raising and the rest hanging."""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from hashlib import blake2b
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from mpi4py import MPI
 
 from .diagnosis import name_ranks
+from .settings import settings
 from .waiting import wait_native
 
 
@@ -39,21 +41,37 @@ def agree(
 
     Returns the largest `vote`. Collective over `comm`; one small reduction when all is well.
     """
-    shown = {"operation": operation} | {name: repr(value) for name, value in arguments.items()}
+    if settings().check and (precede := comm.Get_attr(_keyval())):
+        cast(Callable[[str], object], precede)(operation)
+    shown = show(operation, arguments)
     mine = digest(shown)
     largest = np.array([mine, -mine, error is not None, vote], np.int64)
     description = f"{operation} waiting for all of its {comm.size} ranks to call it"
     if comm.size > 1:
         wait_native(comm.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX), description, largest)
     if largest[2]:
-        errors = gather_objects(comm, (MPI.COMM_WORLD.rank, _portable(error)), description)
+        errors = gather_objects(comm, (MPI.COMM_WORLD.rank, portable(error)), description)
         if error is not None:
             raise error
         rank, first = next((rank, other) for rank, other in errors if other is not None)
-        raise _blaming(first, f"{operation} failed on rank {rank}")
+        raise blame(first, operation, rank)
     if largest[0] != -largest[1]:
         raise difference(operation, gather_objects(comm, (MPI.COMM_WORLD.rank, shown), description))
     return int(largest[3])
+
+
+def precede_agreements(comm: MPI.Intracomm, precede: Callable[[str], object]) -> None:
+    """In check mode, `agree` on `comm` will first call `precede(operation)`."""
+    comm.Set_attr(_keyval(), precede)
+
+
+@cache
+def _keyval() -> int:
+    return MPI.Comm.Create_keyval()
+
+
+def show(operation: str, arguments: Mapping[str, object]) -> dict[str, str]:
+    return {"operation": operation} | {name: repr(value) for name, value in arguments.items()}
 
 
 @contextmanager
@@ -68,17 +86,18 @@ def agreeing(comm: MPI.Intracomm, operation: str) -> Iterator[dict[str, object]]
     agree(comm, operation, arguments)
 
 
-def _portable(error: Exception | None) -> Exception | None:
+def portable(error: Exception | None) -> Exception | None:
     """The error if other ranks can rebuild it, else a plain one with its text."""
     if error is None or type(error).__module__.split(".")[0] in ("builtins", "middleware", "mpi4py"):
         return error
     return RuntimeError(f"{type(error).__name__}: {error}")
 
 
-def _blaming(error: Exception, blame: str) -> Exception:
+def blame(error: Exception, operation: str, rank: int) -> Exception:
+    blamed = f"{operation} failed on rank {rank}"
     if type(error) in (TypeError, ValueError, IndexError, RuntimeError):
-        return type(error)(f"{blame}: {error}")
-    error.add_note(blame)
+        return type(error)(f"{blamed}: {error}")
+    error.add_note(blamed)
     return error
 
 

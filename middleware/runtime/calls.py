@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
+from .failures import clarified
 from .request import Request
 
 
@@ -18,7 +19,10 @@ class NativeCalls(Request):
         self._start()
 
     def _poll(self) -> bool:
-        return MPI.Request.Testall(self._natives)
+        try:
+            return all(map(MPI.Request.Test, self._natives))  # Testall would hide the class of an error
+        except MPI.Exception as error:
+            raise clarified(error, self._subject) from None
 
     def _finish(self) -> None:
         self._at_wait()

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
+from .diagnosis import name_ranks
 from .errors import Error
+from .failures import SURVIVABLE, Lifeline, failed_ranks, revoke
 from .lifetime import on_drop, require_mpi
 from .waiting import wait_native
 
@@ -38,7 +40,24 @@ class Context:
         self._subcomms: dict[tuple[int, ...], MPI.Intracomm] = {}
         self._services: dict[Callable[[Context], Any], Any] = {}
         self._owned = [self.comm]
+        self.on_new_subcomm: Callable[[MPI.Intracomm, Sequence[int]], None] = lambda *_: None
         on_drop(self, partial(_unused_comms.extend, self._owned))
+        self.lifeline = Lifeline(user_comm)
+        self.lifeline.tie(partial(revoke, self._owned))
+
+    def breakdown(self) -> Error | None:
+        """Why no collective operation here can be counted on any more, if so. Local."""
+        if not SURVIVABLE:
+            return None
+        advice = "Shrink the communicator, and make new arrays on the result"
+        revoked, failed = self.lifeline.is_revoked(), failed_ranks(self.comm)
+        if revoked and not failed:
+            return Error(MPI.ERR_REVOKED, f"the communicator was revoked; {advice}")
+        if failed or self.comm.Is_revoked():  # by a rank that heard of the failure first
+            return Error(
+                MPI.ERR_PROC_FAILED, f"{name_ranks(failed) if failed else 'a rank'} failed; {advice}"
+            )
+        return None
 
     def next_serial(self, key: Hashable) -> int:
         """0, 1, 2, ... for each `key`. Local."""
@@ -75,6 +94,7 @@ class Context:
             self._subcomms[members] = self.own(self.comm.Create_group(group))
             group.Free()
             with_all.Free()
+            self.on_new_subcomm(self._subcomms[members], members)
         return self._subcomms[members]
 
 

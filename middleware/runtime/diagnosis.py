@@ -14,6 +14,7 @@ from typing import Any
 from mpi4py import MPI
 
 from ..kernels import _core
+from .failures import pass_on_revocations
 from .settings import settings
 
 _MOST_LISTED, _MOST_IN_A_LINE, _FRAMES_SHOWN = 20, 4, 6
@@ -52,7 +53,8 @@ def _awaited(entries: list[Any]) -> list[Any]:
 
 
 def check_stalled_wait(subject: Any, seconds: float) -> None:
-    """Called many times a second by a wait that does not end."""
+    """Called many times a second by a wait that does not end, and with 0 seconds by a loop of tests."""
+    pass_on_revocations()
     for request in _core.in_flight():
         request._check_stall(seconds)
     timeout = settings().timeout

@@ -15,6 +15,7 @@ from mpi4py.run import set_abort_status
 from ..kernels import _core
 from . import diagnosis
 from .errors import Error
+from .failures import leave_without_the_failed
 from .settings import settings
 
 SECONDS_BEFORE_ABORT = 2.0
@@ -128,6 +129,7 @@ def _shut_down() -> None:
             request._abandon()
     finally:
         _core.close()
+        leave_without_the_failed()
         while _cleanups:
             _cleanups.popitem()[1]()
 

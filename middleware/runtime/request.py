@@ -139,6 +139,10 @@ class Request(_core.Request, ListCalls):
     def _check_stall(self, seconds: float) -> None:
         """Some wait has lasted `seconds` with this request in flight: raise if it is known to be doomed."""
 
+    def _outlasts_error(self) -> bool:
+        """Whether the round goes on after its `_error` has been raised."""
+        return False
+
     def _abandon(self) -> None:
         """MPI is about to end with this request in flight."""
 

@@ -2,15 +2,19 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from functools import partial
 
 import numpy as np
 from mpi4py import MPI
 
+from .comparisons import Comparer
 from .context import Context, duplicate
 from .lifetime import on_drop
 from .waiting import NativeOperation
+
+TAG = 0  # the comparer has another
 
 
 class Kind(IntEnum):
@@ -28,11 +32,14 @@ class Signals:
     def __init__(self, context: Context) -> None:
         self._comm = context.own(duplicate(context.comm))
         self._inbox: Inbox = defaultdict(deque)
+        self.comparer = Comparer(self._comm)
+        self.comparer.enrol(context.comm, range(context.size))
+        context.on_new_subcomm = self.comparer.enrol
         # MPI would hand what nobody took to the next communicator with this one's number.
-        on_drop(self, partial(_receive_all, self._comm, self._inbox))
+        on_drop(self, partial(_discard_all, self._comm))
 
     def send(self, rank: int, kind: Kind, tag: int = 0) -> None:
-        native = self._comm.Isend(np.array([kind, tag], np.int64), rank)
+        native = self._comm.Isend(np.array([kind, tag], np.int64), rank, TAG)
         NativeOperation(native, f"a notification waiting for rank {rank} to receive it").Free()
 
     def take(self, kind: Kind, ranks: Container[int] | None, tag: int | None = 0) -> tuple[int, int] | None:
@@ -54,9 +61,16 @@ class Signals:
             distance *= 2
 
 
+def _discard_all(comm: MPI.Intracomm) -> None:
+    status = MPI.Status()
+    with suppress(MPI.Exception):  # a rank has failed
+        while comm and (message := comm.Improbe(status=status)) is not None:
+            message.Recv(bytearray(status.count))
+
+
 def _receive_all(comm: MPI.Intracomm, inbox: Inbox) -> None:
     status = MPI.Status()
-    while comm and (message := comm.Improbe(status=status)) is not None:
+    while comm and (message := comm.Improbe(MPI.ANY_SOURCE, TAG, status)) is not None:
         words = np.empty(2, np.int64)
         message.Recv(words)
         inbox[int(words[0])].append((status.source, int(words[1])))

@@ -5,6 +5,7 @@ from functools import partial
 from mpi4py import MPI
 
 from ..kernels import _core
+from .failures import clarified
 from .request import Request
 
 
@@ -23,4 +24,7 @@ class NativeOperation(_core.Native, Request):
 
 def wait_native(native: MPI.Request, description: str, buffers: object = None) -> None:
     """`buffers` live until the operation ends, even if the wait does not: mpi4py's reductions keep none."""
-    NativeOperation(native, description, buffers).Wait()
+    try:
+        NativeOperation(native, description, buffers).Wait()
+    except MPI.Exception as error:
+        raise clarified(error, description) from None

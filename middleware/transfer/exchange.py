@@ -15,6 +15,7 @@ from ..runtime.agreement import digest
 from ..runtime.context import Context
 from ..runtime.diagnosis import name_ranks
 from ..runtime.errors import Error
+from ..runtime.failures import revoke
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest
 from .device_staging import DeviceStaging, common_device
@@ -181,11 +182,21 @@ class Exchange(_core.Exchange, Prequest):
         return f"{name} waiting for {name_ranks(awaited)}" if awaited else name
 
     def _check_stall(self, seconds: float) -> None:
-        if self._fault and seconds > _SECONDS_TO_RUN_ON_AFTER_A_FAULT:
+        if not self._end_if_broken() and self._fault and seconds > _SECONDS_TO_RUN_ON_AFTER_A_FAULT:
             raise self._fault
+
+    def _end_if_broken(self) -> Error | None:
+        """After a rank has failed, its neighbours leave, and theirs would wait for ever: end them all."""
+        if breakdown := self._context.breakdown():
+            revoke([self._context.comm])
+            if host := self._context.existing_service(Host):
+                host.revoke()
+        return breakdown
 
     def _explain(self, peer: int, cause: BaseException | None) -> BaseException:
         operation, subject, _, arguments = self._label
+        if breakdown := self._end_if_broken():
+            return Error(breakdown.Get_error_class(), f"{operation} of {subject}: {breakdown}")
         error_class = cause.Get_error_class() if isinstance(cause, MPI.Exception) else None
         if cause is None or error_class == MPI.ERR_TRUNCATE:
             return ValueError(

@@ -17,6 +17,7 @@ from ..kernels import _core
 from ..kernels.programs import Program
 from ..runtime.agreement import gather_objects
 from ..runtime.context import Context
+from ..runtime.failures import revoke
 from ..runtime.lifetime import before_shutdown
 from ..runtime.settings import settings
 from ..runtime.waiting import NativeOperation
@@ -51,6 +52,12 @@ class Host:
             self._comm = context.own(MPI.Intracomm(comm))
             if self._comm.size > 1:
                 self._open_mailbox(context.rank)
+
+    def revoke(self) -> None:
+        """End every exchange that waits for a rank of this host."""
+        if self.mailbox:
+            self.mailbox.revoke()
+            revoke([self._comm])
 
     def neighbour(self, peer: int, nbytes: int) -> int | None:
         """The peer's place in the mailbox, or None if the message goes by MPI. Both ends answer alike."""

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,9 +91,10 @@ class Messages:
     def free(self) -> None:
         # Only at exit can one be active. A receive that nothing will match would upset Finalize.
         for request, _, _ in self._receives:
-            if request and not request.Get_status():
-                request.Cancel()
-                request.Test()
+            with suppress(MPI.Exception):  # its peer has failed
+                if request and not request.Get_status():
+                    request.Cancel()
+                    request.Test()
         for request, _, _ in self._receives + self._sends:
             request.free()
 

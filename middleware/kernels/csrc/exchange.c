@@ -207,18 +207,25 @@ static int fetch_spilled(Exchange *self, Leg *leg, const Note *note) {
     return result;
 }
 
+/* For a mailbox leg that is not over: 0, or -1 if it never will be. */
+static int keep_waiting(Exchange *self) {
+    if (!mailbox_is_revoked(MAILBOX(self))) return 0;
+    PyErr_SetString(PyExc_ConnectionError, "shared memory was revoked");
+    return -1;
+}
+
 static int has_landed(Exchange *self, Leg *leg) {
     if (leg->neighbour < 0) return test_message(leg);
     if (!leg->expectation.note) mailbox_collect(MAILBOX(self), leg->neighbour);
     const Note *note = leg->expectation.note;
-    if (!note || note->slot >= 0) return note != NULL;
+    if (!note || note->slot >= 0) return note ? 1 : keep_waiting(self);
     return !leg->request && fetch_spilled(self, leg, note) < 0 ? -1 : test_message(leg);
 }
 
 static void close_receive(Leg *leg) {
     leg->state = DONE;
     if (leg->neighbour < 0) return;
-    acknowledge(leg->expectation.note);
+    if (leg->expectation.note) acknowledge(leg->expectation.note);
     Py_CLEAR(leg->request);
     PyBuffer_Release(&leg->buffer);
 }
@@ -251,7 +258,9 @@ static void advance_receive(Exchange *self, Leg *leg) {
 
 /* A mailbox send is over when one of its last two slots is free, so the next Start finds room. */
 static void advance_send(Exchange *self, Leg *leg) {
-    const int over = leg->neighbour < 0 ? test_message(leg) : is_acknowledged(leg->older) || is_acknowledged(leg->newer);
+    const int over = leg->neighbour < 0                                           ? test_message(leg)
+                     : is_acknowledged(leg->older) || is_acknowledged(leg->newer) ? 1
+                                                                                  : keep_waiting(self);
     if (over < 0) fail(self, leg);
     if (over) leg->state = DONE;
 }

@@ -33,6 +33,7 @@ struct Mailbox {
     PyObject_HEAD
     char *base;
     int file, size;
+    bool revoked;
     int64_t region, top, end, room;
     uint64_t serial;
     Neighbour *neighbours;
@@ -43,6 +44,7 @@ struct Mailbox {
 PyTypeObject *MailboxType;
 
 int mailbox_size(const Mailbox *self) { return self->size; }
+bool mailbox_is_revoked(const Mailbox *self) { return self->revoked; }
 char *mailbox_address(const Mailbox *self, int64_t offset) { return self->base + offset; }
 static Note *note_at(const Mailbox *self, int64_t offset) { return (Note *)(self->base + offset); }
 
@@ -180,6 +182,8 @@ Receipt mailbox_post(Mailbox *self, int neighbour, Parcel *taken, const Note *co
 void mailbox_expect(Mailbox *self, int neighbour, Expectation *expectation) {
     Neighbour *from = &self->neighbours[neighbour];
     Note **link = &from->unexpected;
+    expectation->note = NULL;
+    if (self->revoked) return;
     while (*link && (*link)->stream != expectation->stream) link = &(*link)->next_unexpected;
     expectation->note = *link;
     expectation->next = NULL;
@@ -276,9 +280,17 @@ static void mailbox_dealloc(Mailbox *self) {
 
 static PyObject *get_room(Mailbox *self, void *unused) { return PyLong_FromLongLong(self->room); }
 
+static PyObject *revoke_method(Mailbox *self, PyObject *unused) {
+    self->revoked = true;
+    for (int k = 0; k < self->size; k++) self->neighbours[k].expected = NULL;
+    Py_RETURN_NONE;
+}
+
 int init_mailbox(PyObject *module) {
+    static PyMethodDef methods[] = {{"revoke", METHOD(revoke_method), METH_NOARGS, NULL}, {NULL}};
     static PyGetSetDef properties[] = {{"room", (getter)get_room}, {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, mailbox_new}, {Py_tp_dealloc, mailbox_dealloc}, {Py_tp_getset, properties}, {0}};
+    PyType_Slot slots[] = {{Py_tp_new, mailbox_new}, {Py_tp_dealloc, mailbox_dealloc}, {Py_tp_getset, properties},
+                           {Py_tp_methods, methods}, {0}};
     PyType_Spec spec = {"middleware.kernels._core.Mailbox", sizeof(Mailbox), 0, Py_TPFLAGS_DEFAULT, slots};
     return (MailboxType = add_type(module, &spec, NULL)) ? 0 : -1;
 }

@@ -45,6 +45,7 @@ static inline void acknowledge(Note *note) {
 extern PyTypeObject *MailboxType;
 
 int mailbox_size(const Mailbox *);
+bool mailbox_is_revoked(const Mailbox *); /* then nothing is received any more */
 char *mailbox_address(const Mailbox *, int64_t offset);
 
 /* Large slots go back to the system when nothing bound needs their size. */

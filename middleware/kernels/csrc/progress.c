@@ -86,16 +86,21 @@ static int rest(bool nap) {
     return PyErr_CheckSignals();
 }
 
-/* After a test that found nothing: the caller is probably polling. */
-int give_way(void) {
-    ways_given++;
-    return poke_mpi() < 0 ? -1 : rest(false);
-}
-
 double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+/* After a test that found nothing: the caller is probably polling. */
+int give_way(void) {
+    static double next_check;
+    ways_given++;
+    if (engine.stalled && !engine.closed && now() > next_check) {
+        next_check = now() + SECONDS_BETWEEN_CHECKS; /* so that a loop of tests, too, learns of a failed rank */
+        if (discard(PyObject_CallFunction(engine.stalled, "Od", Py_None, 0.0)) < 0) return -1;
+    }
+    return poke_mpi() < 0 ? -1 : rest(false);
 }
 
 typedef struct {

@@ -141,8 +141,19 @@ static int report(Request *self, PyObject *status) {
     return call_hook(self, "_report", status) < 0 ? keep_first_error(&self->error) : 0;
 }
 
+/* Raises the error of a request that stays active. 0 if it is not such a one. */
+static int raise_and_resume(Request *self) {
+    const int resumes = call_hook(self, "_outlasts_error", NULL);
+    if (resumes < 0) return -1;
+    if (!resumes || self->state != COMPLETE) return 0;
+    self->state = ACTIVE;
+    enlist(self, self->driven);
+    return raise_kept(self);
+}
+
 /* Ends the round of a settled request, as a successful Wait does. `status` may be None. */
 int request_consume(Request *self, PyObject *status) {
+    if (self->error && raise_and_resume(self) < 0) return -1;
     if (self->state != COMPLETE || self->freed)
         return status == Py_None ? 0 : call_hook(self, "_report_nothing", status);
     self->state = self->persistent ? INACTIVE : NULL_REQUEST;

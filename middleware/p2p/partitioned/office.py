@@ -8,6 +8,7 @@ from mpi4py import MPI
 
 from ...kernels import _core
 from ...runtime.context import Context, duplicate
+from ...runtime.failures import revoke
 from ...runtime.lifetime import before_shutdown, on_drop
 from ..envelope import describe_place
 from . import sweeper
@@ -26,6 +27,7 @@ class Office:
         _retire_unused()
         self.place = describe_place(context.comm)
         self._links = Links(duplicate(context.comm), context.tag_ub)
+        context.lifeline.tie(partial(revoke, [self._links.comm]))
         _live.add(self._links)
         on_drop(self, partial(_unused.append, self._links))
 
