@@ -58,6 +58,7 @@ def _report(library: str, launchers: dict[str, Origin | None]) -> int:
 
     from ..runtime.agreement import gather_objects
     from ..runtime.diagnosis import name_ranks
+    from ..runtime.lifetime import require_mpi
     from . import facts
     from .self_test import CHECKS
 
@@ -65,6 +66,10 @@ def _report(library: str, launchers: dict[str, Origin | None]) -> int:
         if MPI.COMM_WORLD.rank == 0:
             print(f"{title:<13} {text}", flush=True)
 
+    try:
+        require_mpi("python -m middleware")  # reads the settings, so that the first exchange has a timeout
+    except ValueError as error:
+        return _problem(str(error))
     show("middleware", f"{_version('mpi4py-middleware')} in {os.path.dirname(os.path.dirname(__file__))}")
     show("Python", f"{platform.python_version()}, mpi4py {mpi4py.__version__}, NumPy {_version('numpy')}")
     show("MPI", "{} (standard {}.{})".format(library, *MPI.Get_version()))

@@ -42,6 +42,12 @@ def test_ranks_that_are_each_a_job_of_their_own():
     assert "started 4 processes (SLURM_STEP_NUM_TASKS), but each is a job of one rank" in done.stderr
 
 
+def test_a_malformed_setting_is_a_problem_and_no_crash():
+    done = alone(MIDDLEWARE_TIMEOUT="soon")
+    assert done.returncode == 1
+    assert "PROBLEM: MIDDLEWARE_TIMEOUT='soon'" in done.stderr and "Traceback" not in done.stderr
+
+
 def test_self_test_notices_a_halo_that_stays_empty():
     sabotage = """
 import mpi4py, runpy
