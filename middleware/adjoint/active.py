@@ -15,11 +15,13 @@ from ..kernels.replay import Action, Replayer, replayed
 if TYPE_CHECKING:
     from .calls import Calls
 
-_DIFFERENTIABLE = "fdgFDG"
+
+def is_differentiable(dtype: np.dtype[Any]) -> bool:
+    return dtype.char in "fdgFDG" and dtype.isnative
 
 
 def require_differentiable(name: str, dtype: np.dtype[Any]) -> None:
-    if dtype.char not in _DIFFERENTIABLE or not dtype.isnative:
+    if not is_differentiable(dtype):
         raise TypeError(
             f"{name} has dtype {dtype}, which carries no derivative; convert it to float32, float64 "
             "or a complex type, or pass it as it is, as passive data"

@@ -24,8 +24,8 @@ CENSUSES_WITHOUT_MESSAGES = 16
 class Message:
     """One end of a message. Its adjoint travels in pieces, cut wherever either end deals with a part."""
 
-    def __init__(self, ledger: "Ledger", sends: bool, cells: Cells, envelope: Envelope, stream: int) -> None:
-        self.ledger, self.sends, self.stream = ledger, sends, stream
+    def __init__(self, ledger: "Ledger", sends: bool, cells: Cells, envelope: Envelope) -> None:
+        self.ledger, self.sends, self.stream = ledger, sends, 0
         self.cells, self.envelope = cells, envelope
         self.cuts: list[int] = []
         self.pieces: list[int] = []
@@ -84,8 +84,8 @@ class Ledger:
         self.messages: list[Message] = []
         self.leaving: deque[MPI.Request] = deque()
 
-    def add(self, sends: bool, cells: Cells, envelope: Envelope, stream: int = 0) -> Message:
-        self.messages.append(Message(self, sends, cells, envelope, stream))
+    def add(self, sends: bool, cells: Cells, envelope: Envelope) -> Message:
+        self.messages.append(Message(self, sends, cells, envelope))
         return self.messages[-1]
 
     def send(self, adjoint: NDArray[Any], peer: int, number: int) -> None:

@@ -17,7 +17,7 @@ from .envelopes import Envelope, require_pairing
 from .private import MANIFEST_TAG
 
 Channel = tuple[int, int]
-"""A tag, and 0 or the number of a partitioned request."""
+"""A tag, and 0 or the number of a pair of partitioned requests."""
 
 _ADVICE = "make both ends of each message active, on the same tape"
 

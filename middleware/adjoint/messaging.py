@@ -157,7 +157,7 @@ class Messaging:
         checked = buf if call in BOTH and active_in(buf) is None else (None, 0, MPI.BYTE)
         _, peer, tag = checked_message(self._comm, checked, peer, tag, receive)
         envelope = Envelope(call, peer, tag, pairing)
-        if active_in(buf) is None or peer == MPI.PROC_NULL:
+        if peer == MPI.PROC_NULL or not self._handles(buf, receive):
             name = call if persistent else "Irecv" if receive else envelope.nonblocking_call
             plain = None if peer == MPI.PROC_NULL else without_derivative(buf)
             return partial(getattr(self._comm, name), plain, peer, tag)
@@ -166,6 +166,10 @@ class Messaging:
         description = describe_message(call, peer, tag, self._comm._place)
         make = self._repeatable if persistent else self._started
         return partial(make, steps, description, receive and self._driven_receives)
+
+    def _handles(self, buf: Any, receive: bool) -> bool:
+        """Otherwise the message passes through."""
+        return active_in(buf) is not None
 
     def _started(self, steps: Callable[[], Steps], description: str, driven: bool = False) -> Request:
         operation = Operation(steps, description, self._unfinished, driven)

@@ -7,6 +7,7 @@ from typing import Any
 from mpi4py import MPI
 
 from ..kernels import _core
+from ..p2p.partitioned import base
 from ..runtime.errors import Error
 from ..runtime.request import Request
 from .operations import Repeatable, Steps
@@ -22,7 +23,7 @@ def unobserved() -> tuple[Notice, Callable[[], None]]:
     return lambda _: None, lambda: None
 
 
-class Partitioned(Repeatable):
+class Partitioned(Repeatable, base.Partitioned):
     """Passes each call on to all its `parts`. It has their methods, which are all local."""
 
     def __init__(self, parts: Sequence[Any], partitions: int, round: Round, unfinished: MutableSet[Request]):
@@ -57,11 +58,6 @@ class Partitioned(Repeatable):
         if self._is_active and not self._inner[0]._is_active:
             return iter(range(self._partitions))
         return map(self._awaited_partition, self._inner[0].arrivals())
-
-    def Free(self) -> None:
-        if self._is_active:
-            self._refuse("Free")
-        super().Free()
 
     def _awaited_partition(self, partition: int) -> int:
         _core.wait_until(partial(self.Parrived, partition), self)

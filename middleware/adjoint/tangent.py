@@ -14,7 +14,7 @@ from ..runtime.agreement import agree
 from ..runtime.async_table import join_async
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
-from .active import Active, WithTangent, adopted, derivative_for, value_of
+from .active import Active, WithTangent, adopted, derivative_for, is_differentiable, value_of
 from .buffers import Cells
 from .calls import Calls
 from .envelopes import Envelope
@@ -46,6 +46,12 @@ class Tangent(Calls):
         """Pair an ndarray or an `Array`, which is used in place, with zeros or the given `tangent`. Local."""
         value = adopted(value)
         return WithTangent(self, value, derivative_for(value, "tangent", tangent))
+
+    def _handles(self, buf: Any, receive: bool) -> bool:
+        """A passive array may be sent a bundle, which would overflow it."""
+        if receive and self._bundled and isinstance(buf, np.ndarray) and buf.flags.c_contiguous:
+            return is_differentiable(buf.dtype)
+        return super()._handles(buf, receive)
 
     def _send(self, cells: Cells, envelope: Envelope) -> Steps:
         return self._messages.send(self._comm, cells, envelope)

@@ -47,7 +47,7 @@ class Tape(Calls):
         self._adjoints: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._halos: WeakKeyDictionary[Active, dict[Hashable, Reversal]] = WeakKeyDictionary()
         self._moves: dict[Hashable, Any] = {}
-        self._serials: Counter[Hashable] = Counter()
+        self._lanes: Counter[Hashable] = Counter()
         self._stranded: list[Reversal | MoveReversal] = []
         self._reversing = False
 
@@ -136,10 +136,6 @@ class Tape(Calls):
             raise Error(MPI.ERR_REQUEST, message)
         _core.wait_until(lambda: not self._unfinished, f"{action} waiting for requests freed in flight")
 
-    def _next_serial(self, key: Hashable) -> int:
-        self._serials[key] += 1
-        return self._serials[key]
-
     def _send(self, cells: Cells, envelope: Envelope) -> Steps:
         data = cells.read(cells.value)
         data = data.copy() if envelope.call == "Sendrecv_replace" else data
@@ -172,14 +168,14 @@ class Tape(Calls):
         self, cells: Cells, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
     ) -> Prequest:
         request = init(cells.read(cells.value))
-        round = partial(self._partitioned_round, cells, envelope, partitions, self._next_serial(envelope))
+        round = partial(self._partitioned_round, cells, envelope, partitions, request)
         return Partitioned([request], partitions, round, self._unfinished)
 
     def _partitioned_round(
-        self, cells: Cells, envelope: Envelope, partitions: int, stream: int
+        self, cells: Cells, envelope: Envelope, partitions: int, request: Any
     ) -> tuple[Notice, Callable[[], None]]:
         """A partition is written up to its `Pready` and read from its arrival, so those are its places."""
-        message = self._ledger.add(envelope.call == "Psend_init", cells, envelope, stream)
+        message = self._ledger.add(envelope.call == "Psend_init", cells, envelope)
         unseen, length = set(range(partitions)), cells.size // partitions
 
         def notice(given: Sequence[int]) -> None:
@@ -189,6 +185,7 @@ class Tape(Calls):
                 self._record_part(message, int(run[0]) * length, int(run[-1] + 1) * length)
 
         def end() -> None:
+            message.stream = 1 + request._pair_number
             notice(list(unseen))  # for a send, those that another thread is just marking
             if message.sends:
                 self.record(message.expect)
@@ -234,7 +231,8 @@ class Tape(Calls):
             arrays = [
                 side._as_section()._array._identity for side in sides if isinstance(side, Subscriptable)
             ]
-            lane = self._next_serial((*arrays, nodes._grid.ranks))
+            key = *arrays, nodes._grid.ranks
+            lane = self._lanes[key] = self._lanes[key] + 1
         given = source._derivative if isinstance(source, Active) else None
         reversal = MoveReversal(self._moves, nodes, target._derivative, given, lane)
         if async_id is not None:

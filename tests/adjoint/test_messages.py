@@ -206,6 +206,26 @@ def test_a_passive_end_is_a_constant():
     y = tangent.active(np.zeros(4), np.ones(4))
     tangent.Sendrecv(np.full(4, 5.0), RIGHT, 0, y, LEFT, 0)
     assert (y.value.tolist(), y.tangent.tolist()) == ([5] * 4, [0] * 4)
+    room = np.zeros(3 * LARGE)
+    tangent.Sendrecv(tangent.active(np.ones(LARGE), np.ones(LARGE)), RIGHT, 0, room[:LARGE], LEFT, 0)
+    assert room[:LARGE].all() and not room[LARGE:].any()
+
+
+@pytest.mark.parametrize("size", [0, 2])
+def test_partitioned_requests_with_one_tag_and_passive_ends_keep_their_partners(size):
+    tape = mw.Tape()
+    x, y = tape.active(np.ones((3, size))), tape.active(np.zeros((3, size)))
+    sends = [tape.Psend_init(each, 1, RIGHT, 6) for each in (x[0], x[1], x.value[2])]
+    receives = [tape.Precv_init(each, 1, LEFT, 6) for each in (y.value[0], y[1], y[2])]
+    mw.Prequest.Startall(sends + receives)
+    for send in sends:
+        send.Pready(0)
+    mw.Request.Waitall(sends + receives)
+    y.adjoint = np.array([[1], [2], [3]])
+    tape.reverse()
+    assert x.adjoint.tolist() == [[0] * size, [2] * size, [0] * size]
+    for request in sends + receives:
+        request.Free()
 
 
 @pytest.mark.mpi_ranks(2)
@@ -260,7 +280,7 @@ def test_ends_that_cannot_be_paired_raise_on_every_rank():
 
 
 def test_active_ends_of_different_messages_are_not_taken_for_a_pair():
-    tape, tangent = mw.Tape(), mw.Tangent(WORLD.Dup(), mode="shadow")
+    tape, tangent = mw.Tape(), mw.Tangent(mode="shadow")
     x, y = tape.active(np.ones(2)), tape.active(np.zeros(2))
     tape.Sendrecv(x, RIGHT, 0, np.zeros(2), LEFT, 0)
     tape.Sendrecv(np.full(2, 7.0), RIGHT, 0, y, LEFT, 0)

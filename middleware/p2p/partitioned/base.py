@@ -13,7 +13,7 @@ from ...runtime.settings import settings
 from ..buffers import Buffer
 from ..envelope import checked_message, describe_message
 from .office import Office
-from .pairing import Terms
+from .pairing import Pairing, Terms
 from .staging import Staging
 
 # A lane copies twice, which pays while the buffer is small, or the copies overlap with its filling.
@@ -83,6 +83,13 @@ class Buffered(Partitioned):
 
 class Connected(Buffered):
     """A partitioned request with a partner."""
+
+    _pairing: Pairing
+
+    @property
+    def _pair_number(self) -> int:
+        """The same at both ends, once a round is over, and unique among the sender's to this receiver."""
+        return self._pairing.serial if self._terms.sends else self._pairing.their_serial
 
     def _connect(self, comm: Any, wanted_groups: int = 0) -> None:
         self._office: Office = comm._context.service(Office)

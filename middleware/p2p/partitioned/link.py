@@ -148,6 +148,7 @@ class Link:
             sends, tag, partitions, nbytes, host, per_group = rest[:6]
             terms = Terms(bool(sends), tag, partitions, nbytes, host, per_group, rest[6:])
             self._by_their_serial[serial] = self._match((not sends, tag), "theirs", terms)
+            self._by_their_serial[serial].their_serial = serial
         elif kind == Kind.FREED:
             pairing = self._by_their_serial.pop(serial)
             pairing.their_rounds = rest[0]

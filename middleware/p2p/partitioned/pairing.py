@@ -39,6 +39,7 @@ class Pairing:
     mine: Terms | None = None
     theirs: Terms | None = None
     serial: int = 0  # names our side in notes
+    their_serial: int = 0
     my_rounds: int | None = None  # once that side is freed
     their_rounds: int | None = None
     error: Exception | None = None
