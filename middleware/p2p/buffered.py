@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ..kernels import _core
 from ..runtime.diagnosis import describe
 from ..runtime.errors import Error
-from ..runtime.lifetime import on_drop, require_mpi
+from ..runtime.lifetime import before_shutdown, on_drop, require_mpi
 from ..runtime.request import Request
 from ..runtime.waiting import NativeOperation
 from .buffers import Buffer, parse_buffer
@@ -138,6 +139,17 @@ def bsend(comm: MPI.Comm, pool: Pool, buffer: Buffer, dest: int, tag: int, place
         if candidate.attached is not None:
             return candidate.send(comm, buffer, dest, tag, place)
     native_bsend(comm, buffer, dest, tag)
+
+
+@cache
+def deliver_copies_at_exit() -> None:
+    """For communicators whose ranks do not meet at exit, so that none can tell if a receive will come."""
+
+    def deliver() -> None:
+        for pool in {request._pool for request in _core.in_flight() if isinstance(request, Copy)}:
+            pool.flush("exit")
+
+    before_shutdown(deliver)
 
 
 class BufferedSend(PersistentMessage):

@@ -11,6 +11,7 @@ from ..runtime.errors import Error
 from ..runtime.lifetime import require_mpi
 from ..runtime.parent import Parent
 from ..runtime.request import Request
+from .buffered import deliver_copies_at_exit
 from .envelope import describe_place
 from .messaging import Messaging
 from .neighbours import mend_all_to_alls
@@ -70,7 +71,9 @@ class Comm(Messaging):
         """All the set-up that is collective, so that every `*_init` call can be local."""
         if self:
             self._place = describe_place(self)
-            if not self._local:
+            if self._local:
+                deliver_copies_at_exit()
+            else:
                 self._context.service(Office)
 
     @property

@@ -51,9 +51,12 @@ def on_drop(owner: object, cleanup: Callable[[], object]) -> Callable[[], object
     return finalizer
 
 
-def before_shutdown(farewell: Callable[[], object]) -> None:
-    """Run `farewell` as MPI ends, while requests can still be waited for. The newest runs first."""
-    _farewells.append(farewell)
+def before_shutdown(farewell: Callable[[], object], last: bool = False) -> None:
+    """Run `farewell` as MPI ends, while requests can still be waited for.
+
+    The newest runs first, an order that may differ between ranks. A `last` one comes after all of them.
+    """
+    _farewells.insert(0 if last else len(_farewells), farewell)
 
 
 def _clean_up(number: int) -> None:

@@ -18,6 +18,9 @@ class NativeOperation(_core.Native, Request):
         self._open(persistent=False, driven=False)
         self._start()
 
+    def _abandon(self) -> None:
+        self._advance()  # MPICH complains of a finished request that nobody has tested
+
     def _describe(self) -> str:
         return self._description
 

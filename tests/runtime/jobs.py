@@ -121,6 +121,42 @@ def signals():
     mw.Request.Waitall(pending)
 
 
+def early_exit():
+    comm = mw.Comm(MPI.COMM_WORLD)
+    data = np.full(100_000, 1.0 - comm.rank)
+    if comm.rank == 0:
+        with comm.Psend_init(data, 2, 1, 0) as send:
+            send.Start()
+            send.Pready_range(0, 1)
+            send.Wait()
+        mw.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+        comm.Bsend(data, 1)
+        comm.Isend(data, 1).Free()
+        with comm.Send_init(data, 1) as send:
+            send.Start()
+        return
+    with comm.Precv_init(data, 2, 0, 0) as receive:
+        time.sleep(0.3)
+        receive.Start()
+        receive.Wait()
+    for _ in range(3):
+        comm.Recv(received := np.zeros_like(data), 0)
+        assert data.all() and received.all()
+    comm.Psend_init(data, 2, 0, 5)  # a handshake that comes when its peer is leaving
+
+
+def early_exit_of_a_local_wrapper():
+    comm = mw.Comm(MPI.COMM_WORLD, local=True)
+    data = np.full(100_000, 1.0 - comm.rank)
+    if comm.rank == 0:
+        comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+        comm.Bsend(data, 1)
+    else:
+        time.sleep(0.3)
+        comm.Recv(data, 0)
+    assert data.all()
+
+
 def untidy():
     """Rank 0 leaves while its large messages are still on their way."""
     comm = mw.Comm(MPI.COMM_WORLD).Create_cart([2]).Dup()

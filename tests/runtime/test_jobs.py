@@ -41,6 +41,13 @@ def test_a_program_that_frees_nothing_ends_in_silence(job):
     assert_quiet_success(job("untidy"))
 
 
+@pytest.mark.parametrize("scenario", ["early_exit", "early_exit_of_a_local_wrapper"])
+def test_a_rank_that_exits_first_still_delivers_and_leaves_nothing_unread(job, scenario):
+    as_between_hosts = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "sm,self"}  # for MPICH
+    result = job(scenario, **as_between_hosts)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
 def test_check_mode_lists_requests_left_active_and_later_use_raises(job):
     result = job("finalize", MIDDLEWARE_CHECK="1")
     assert result.returncode == 0, result.stderr

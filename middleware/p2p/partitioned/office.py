@@ -1,6 +1,5 @@
 """A communicator's partitioned traffic: its private duplicate, its links, and their orderly end."""
 
-import time
 from contextlib import suppress
 from functools import cache, partial
 
@@ -14,9 +13,6 @@ from ..envelope import describe_place
 from . import sweeper
 from .link import Link
 from .wire import NOTE_TAG
-
-# Some MPIs warn about unread messages at exit, so a rank stays this long for its peers' last notes.
-GRACE_SECONDS = 0.05
 
 
 class Office:
@@ -41,15 +37,29 @@ class Links:
     def __init__(self, comm: MPI.Intracomm, tag_ub: int) -> None:
         self.comm, self.tag_ub = comm, tag_ub
         self.by_peer: dict[int, Link] = {}
+        self._meeting: MPI.Request | None = None
 
     def to(self, peer: int) -> Link:
         return self.by_peer.get(peer) or self.by_peer.setdefault(peer, Link(self.comm, peer, self.tag_ub))
 
-    def part(self) -> list[Link]:
-        """Say goodbye, without waiting. Returns the links on which notes are still to come or go."""
-        with suppress(MPI.Exception):  # a rank has failed
+    def part(self) -> bool:
+        """Take a step towards leaving, without waiting. True once all ranks have read all notes.
+
+        A rank joins the meeting when its goodbyes are answered, and answers others until the meeting ends.
+        """
+        try:
             if self.comm.Iprobe(MPI.ANY_SOURCE, NOTE_TAG, status := MPI.Status()):
                 self.to(status.source)
+            if self._unfinished():
+                return False
+            if self._meeting is None:
+                self._meeting = self.comm.Ibarrier()
+            return self._meeting.Test()
+        except MPI.Exception:  # a rank has failed, so there is no meeting, but others may await our pieces
+            return not any(link.wire.leaving and not link.heard_bye for link in self._unfinished())
+
+    def _unfinished(self) -> list[Link]:
+        """Say goodbye on every link. Returns those on which notes are still to come or go."""
         unfinished = []
         for link in list(self.by_peer.values()):
             link.say_bye()
@@ -68,7 +78,7 @@ def _retire_unused() -> None:
     """Free communicators only once they are drained: a later one could inherit their unread messages."""
     for _ in range(len(_unused)):
         links = _unused.pop(0)
-        if links.part():
+        if not links.part():
             _unused.append(links)
         elif not any(link.spoiled for link in links.by_peer.values()):
             _live.remove(links)
@@ -77,21 +87,25 @@ def _retire_unused() -> None:
 
 @cache
 def _register_farewell() -> None:
-    before_shutdown(_farewell)
+    before_shutdown(_farewell, last=True)
 
 
 def _farewell() -> None:
-    """A completed send may have left copies that its receiver has yet to fetch: stay for those."""
+    """Stay until all ranks leave, as `Finalize` would, but keep data moving, which MPICH's does not.
+
+    Pieces, buffered sends and freed sends may all be waiting for a receiver that is still at work.
+    """
     sweeper.stop()
-    deadline = time.monotonic() + GRACE_SECONDS
+    staying = set(_live)
 
     def may_leave() -> bool:
-        unfinished = [link for links in _live for link in links.part()]
-        owed = any(link.wire.leaving and not link.heard_bye for link in unfinished)
-        return not owed and (not unfinished or time.monotonic() > deadline)
+        staying.difference_update([links for links in staying if links.part()])
+        return not staying
 
     try:
-        _core.wait_until(may_leave, "exit waiting for other ranks to receive partitioned data")
+        while staying:
+            with suppress(TimeoutError):  # a rank may run on for as long as it likes after the others end
+                _core.wait_until(may_leave, "exit waiting for the other ranks of a communicator")
     finally:
         for links in _live:
             for link in links.by_peer.values():
