@@ -121,6 +121,20 @@ def wait_all(
     None if it was consumed, the error that consuming it raised, or the request itself.
     """
 
+def take_any(
+    name: str,
+    requests: Iterable[Any],
+    status: Any,
+    mode: int,
+    block: bool,
+    nudge: Callable[[list[Any]], object] | None,
+    /,
+) -> tuple[int | None, bool, Any]:
+    """The index or None, whether a wait would have returned, and the object. `nudge` follows a vain pass."""
+
+def use_attempt(attempt: Callable[[Any, Any, Any], object], pending: object, idle: object, /) -> None:
+    """How `take_any` looks at a request, and the two results that are not its object."""
+
 def catch_signal(number: int, /) -> None:
     """Count the signal for `await_signal`, and pass it on to the handler that it had."""
 

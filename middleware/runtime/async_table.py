@@ -6,7 +6,7 @@ from typing import Any
 from mpi4py import MPI
 
 from ..kernels import _core
-from .attempts import Mode, is_over
+from .attempts import Mode, all_over_or_one_failed
 from .completion import take_what_is_over
 from .errors import Error
 from .lifetime import require_mpi
@@ -69,10 +69,7 @@ def test_async(async_id: int) -> bool:
     """If every operation under the id is over, act as `wait_async` and return True. Local."""
     require_mpi("test_async")
     requests = _core.still_current(_pools.get(checked_async_id(async_id), []))
-    _core.progress()
-    over = [is_over(request) for request in requests]
-    if not all(over) and not any(isinstance(each, _core.Request) and each._error for each in requests):
-        _core.give_way()
+    if not all_over_or_one_failed(requests):
         return False
     wait_async(async_id)
     return True

@@ -2,7 +2,7 @@
 
 import weakref
 from contextlib import suppress
-from enum import Enum, auto
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
@@ -11,12 +11,12 @@ from ..kernels import _core
 from .statuses import clear_status, copy_status
 
 
-class Mode(Enum):
-    BUFFERS = auto()
+class Mode(IntEnum):
+    BUFFERS = 0
     """Consume a finished request, as `Test` does."""
-    OBJECTS = auto()
+    OBJECTS = 1
     """Consume it and return its object, as `test` does."""
-    PEEK = auto()
+    PEEK = 2
     """Leave it active, as `Get_status` does."""
 
 
@@ -55,6 +55,16 @@ def is_over(request: Any) -> bool:
     with suppress(MPI.Exception):  # the test that consumes it raises again
         return _peek_native(request, None) is not PENDING
     return True
+
+
+def all_over_or_one_failed(requests: list[Any]) -> bool:
+    """The test of an "all" call: whether its wait would return or raise now."""
+    _core.progress()
+    over = [is_over(request) for request in requests]
+    if all(over) or any(isinstance(each, _core.Request) and each._error for each in requests):
+        return True
+    _core.give_way()
+    return False
 
 
 def test_native(request: MPI.Request, status: MPI.Status | None) -> bool:
@@ -126,3 +136,4 @@ def _recall(outcome: _Outcome | None, status: MPI.Status | None) -> Any:
 
 
 _core.introduce(MPI.Status, MPI.Request, test_native, peek_native)
+_core.use_attempt(attempt, PENDING, IDLE)

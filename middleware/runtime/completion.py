@@ -1,25 +1,19 @@
 """The all, any and some forms of completion, over any mix of our requests and mpi4py's."""
 
-from collections.abc import Callable, Iterable
-from itertools import compress, count, repeat
+from collections.abc import Iterable
+from itertools import compress, count
 from typing import Any
 
 from mpi4py import MPI
 
 from ..kernels import _core
-from .attempts import IDLE, PENDING, Mode, attempt, is_over
+from .attempts import IDLE, PENDING, Mode, all_over_or_one_failed, attempt
 from .errors import CallbackError, Error, error_class_of
 from .lifetime import require_mpi
 from .sleepers import nudge, sleep_through, sleepers
 from .statuses import check_status, check_statuses, clear_status, deliver_statuses
 
-MOST_TICKETS = 1 << 16
-
 Failures = list[tuple[int, Exception]]
-
-# For each request, by id, the first "any" call that saw it since it was last served. The oldest goes first.
-_tickets: dict[int, int] = {}
-_any_calls = count()
 
 
 def _begin(name: str, requests: Iterable[Any], statuses: Any = None) -> list[Any]:
@@ -43,12 +37,7 @@ def wait_all(name: str, requests: Iterable[Any], statuses: Any, mode: Mode) -> l
 
 def test_all(name: str, requests: Iterable[Any], statuses: Any, mode: Mode) -> list[Any] | None:
     entries = _begin(name, requests, statuses)
-    _core.progress()
-    over = [is_over(entry) for entry in entries]
-    if all(over) or any(isinstance(entry, _core.Request) and entry._error for entry in entries):
-        return conclude(name, entries, statuses, mode)
-    _core.give_way()
-    return None
+    return conclude(name, entries, statuses, mode) if all_over_or_one_failed(entries) else None
 
 
 def conclude(
@@ -94,63 +83,20 @@ def error_in_status(name: str, failures: Failures) -> Error:
     return error
 
 
-def _look(name: str, entries: list[Any], scan: Callable[[], bool], block: bool) -> bool:
-    """Run `scan` once, or until it succeeds."""
-    if not block:
-        _core.progress()
-        if scan():
-            return True
-        _core.give_way()
-        return False
-
-    def nudge_and_scan() -> bool:
-        if scan():
-            return True
-        nudge(entries)
-        return False
-
-    _core.wait_until(nudge_and_scan if sleepers else scan, (name, entries))
-    return True
-
-
-def _oldest_first(entries: list[Any]) -> list[int]:
-    if len(_tickets) > MOST_TICKETS + 2 * len(entries):
-        kept = {key: _tickets[key] for key in map(id, entries) if key in _tickets}
-        _tickets.clear()
-        _tickets.update(kept)
-    tickets = list(map(_tickets.setdefault, map(id, entries), repeat(next(_any_calls))))
-    return sorted(compress(count(), entries), key=tickets.__getitem__)
-
-
 def take_any(
     name: str, requests: Iterable[Any], status: MPI.Status | None, mode: Mode, block: bool
 ) -> tuple[int, bool, Any]:
     """The index, whether a wait would have returned, and the object."""
+    require_mpi(name)
     check_status(status)
-    entries = _begin(name, requests)
-    candidates = _oldest_first(entries)
-    index, value = MPI.UNDEFINED, None
-
-    def scan() -> bool:
-        nonlocal candidates, index, value
-        pending = []
-        for k in candidates:
-            ticket = _tickets.pop(id(entries[k]), None)  # also a request that fails has had its turn
-            outcome = attempt(entries[k], status, mode)
-            if ticket is not None and (outcome is PENDING or mode is Mode.PEEK):
-                _tickets[id(entries[k])] = ticket
-            if outcome is PENDING:
-                pending.append(k)
-            elif outcome is not IDLE:
-                index, value = k, outcome
-                return True
-        candidates = pending
-        return not pending
-
-    over = _look(name, entries, scan, block)
-    if index == MPI.UNDEFINED and status is not None:
+    index, over, value = _core.take_any(
+        name, requests, status, mode, block, nudge if block and sleepers else None
+    )
+    if index is not None:
+        return index, over, value
+    if status is not None:
         clear_status(status)
-    return index, over, value
+    return MPI.UNDEFINED, over, None
 
 
 def take_some(
@@ -179,9 +125,16 @@ def take_some(
                 values[k], filled[-1].error = outcome, code
                 filled.append(MPI.Status())
         candidates = pending
+        if block and sleepers and not values:
+            nudge(entries)
         return bool(values) or not pending
 
-    _look(name, entries, scan, block)
+    if block:
+        _core.wait_until(scan, (name, entries))
+    else:
+        _core.progress()
+        if not scan():
+            _core.give_way()
     if statuses is not None:
         deliver_statuses(filled[:-1], statuses)
     if failures:

@@ -1,4 +1,6 @@
+import sys
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -238,6 +240,38 @@ def test_no_request_starves_in_waitany(renew):
     for order in served:
         assert all(set(order[k : k + 10]) == set(range(5)) for k in range(6))
     R.Waitall(lists[0] + lists[1])
+
+
+def test_persistent_requests_take_turns_in_waitany_even_if_they_fail(comm):
+    requests = [comm.Recv_init(None, MPI.PROC_NULL) for _ in range(3)]
+    mw.Prequest.Startall(requests)
+    failing, served = mw.Grequest.Start(poll_fn=lambda _: 1 / 0), []
+    for _ in range(7):
+        try:
+            served.append(R.Waitany([*requests, failing]))
+            requests[served[-1]].Start()
+        except MPI.Exception:
+            served.append("failed")
+            failing = mw.Grequest.Start(poll_fn=lambda _: 1 / 0)
+    assert served == [0, 1, 2, "failed", 0, 1, 2]
+    failing.Complete()
+    with suppress(MPI.Exception):
+        R.Waitall([*requests, failing])
+
+
+def test_waitany_keeps_no_reference_and_stays_fair_past_its_limit_of_tickets():
+    value = object()
+    references = sys.getrefcount(value)
+    assert R.waitany([MPI.REQUEST_NULL, completed(value)]) == (1, value)
+    assert sys.getrefcount(value) == references
+    template = MPI.COMM_SELF.Recv_init(bytearray(1), 0)
+    first, second = (MPI.COMM_SELF.Isend(b"", MPI.PROC_NULL) for _ in range(2))
+    crowd = [MPI.Prequest(template) for _ in range(70_000)]
+    assert R.Waitany([first, second, *crowd]) == 0
+    fresh = completed()
+    assert R.Waitany([fresh, second]) == 1
+    fresh.Wait()
+    template.Free()
 
 
 class Recorded(mw.Prequest):

@@ -10,11 +10,10 @@ typedef struct {
     bool peek, failed;
 } Batch;
 
-static bool is_ours(PyObject *entry) { return PyObject_TypeCheck(entry, RequestType); }
 static bool is_native(PyObject *entry) { return PyObject_TypeCheck(entry, (PyTypeObject *)engine.native_type); }
 
 /* A list of our own, which no callback or other thread can change. */
-static PyObject *list_of_requests(PyObject *requests) {
+PyObject *list_of_requests(PyObject *requests) {
     PyObject *entries = PySequence_List(requests);
     for (Py_ssize_t k = 0; entries && k < PyList_Size(entries); k++) {
         PyObject *entry = PyList_GetItem(entries, k);

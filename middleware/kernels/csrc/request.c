@@ -239,10 +239,7 @@ static int is_live(Request *self) { return !self->freed && self->state != NULL_R
 static PyObject *is_null(Request *self, void *unused) { return PyBool_FromLong(!is_live(self)); }
 static PyObject *get_serial(Request *self, void *unused) { return PyLong_FromUnsignedLongLong(self->start_serial); }
 
-static PyObject *is_active(Request *self, void *unused) {
-    return PyBool_FromLong(!self->freed && self->state >= ACTIVE);
-}
-
+static PyObject *is_active(Request *self, void *unused) { return PyBool_FromLong(request_is_active(self)); }
 static PyObject *get_error(Request *self, void *unused) { return Py_NewRef(self->error ? self->error : Py_None); }
 
 static int begin_in_python(Request *self) { return call_hook(self, "_begin", NULL); }
