@@ -8,7 +8,6 @@ The benchmark's 19-point stencil has zero diagonal coefficients, so only the six
 import sys
 
 import numpy as np
-from mpi4py import MPI
 
 import middleware as mw
 
@@ -42,7 +41,7 @@ def main():
 
     for _ in range(SWEEPS):
         sweep(p, interior, residual)
-        gosa = grid.nodes.comm.allreduce(np.sum(residual.local**2, dtype=np.float64), MPI.SUM)
+        gosa = mw.reduction(np.sum(residual.local**2, dtype=np.float64))
 
     # The original adds the squares one by one in float32, and its figure includes that rounding.
     whole = residual.gather(root=0)
