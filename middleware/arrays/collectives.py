@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..geometry.arguments import position
 from ..kernels.devices import assign, on_device, require_host, to_host
-from ..runtime.agreement import agreeing
+from ..runtime.agreement import agree, agreeing
 from ..runtime.async_table import checked_async_id, join_async
 from ..runtime.broadcast import broadcast_object, in_parts
 from ..runtime.calls import NativeCalls
@@ -44,8 +44,15 @@ class Call:
             shown.update(show(parsed), asynchronous=self.async_id is not None)
         return parsed
 
-    def complete(self, natives: list[MPI.Request], finish: Callable[[], object] = lambda: None) -> None:
-        request = NativeCalls(natives, self, finish)
+    def compare(self, shown: Mapping[str, object]) -> None:
+        """Raise on all nodes if they differ in what MPI takes on trust."""
+        if self.async_id is None and not settings().check:
+            agree(self.comm, self.operation, shown)
+
+    def complete(
+        self, natives: list[MPI.Request], finish: Callable[[], object] = lambda: None, buffers: object = None
+    ) -> None:
+        request = NativeCalls(natives, self, finish, buffers)
         if self.async_id is None:
             request.Wait()
         else:

@@ -31,6 +31,8 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 }
 # What a flag is where it holds and where it does not, so that the reduction itself computes "on any node".
 _FLAGS = {"sum": (1.0, 0.0), "prod": (0.0, 1.0), "max": (1.0, 0.0), "min": (0.0, 1.0)}
+# Reduced along with a scalar, these come out the same (or for a sum, added up) only if all use one operator.
+_MARKS = {"sum": (1024, -1024), "prod": (0, 1), "max": (3, -3), "min": (5, -5)}
 _EXACT_IN_A_FLOAT = 2**53
 
 
@@ -66,9 +68,10 @@ def reduction(
         return value if location is None else (value, result[1])
     indices = [] if location is None else list(location) if isinstance(location, tuple) else [location]
     name = call.checked(
-        lambda: _checked_operator(call, value, op, indices),
-        lambda name: {"op": name, "indices in location": len(indices), **_described(value)},
+        lambda: _checked_operator(call, value, op, indices), lambda name: _described(name, value, indices)
     )
+    if isinstance(value, np.ndarray) or name not in _MARKS:
+        call.compare(_described(name, value, indices))
     if name in LOCATING:
         locate = _locate_in_arrays if isinstance(value, np.ndarray) else _locate_in_scalars
         value, indices = locate(call, name, value, indices)
@@ -80,10 +83,9 @@ def reduction(
     return _reduce_scalar(call, name, value)
 
 
-def _described(value: object) -> dict[str, object]:
-    if isinstance(value, np.ndarray):
-        return {"shape": value.shape, "dtype": value.dtype}
-    return {"shape": "a scalar"}
+def _described(name: str, value: object, indices: list[Any]) -> dict[str, object]:
+    shape, dtype = (value.shape, value.dtype) if isinstance(value, np.ndarray) else ("a scalar", None)
+    return {"op": name, "indices in location": len(indices), "shape": shape, "dtype": dtype}
 
 
 def _checked_operator(call: Call, value: object, op: object, indices: list[Any]) -> str:
@@ -142,12 +144,25 @@ def _reduce_scalar(call: Call, name: str, value: Any) -> Any:
         is_whole = isinstance(value, int | np.integer | np.bool_) and name != "prod"
         fits = is_float or (is_whole and abs(int(value)) * call.nodes.size <= _EXACT_IN_A_FLOAT)
         flags = (not fits, is_float, is_float and isnan(value))
-        buffer = np.array([float(value) if fits else no, *(yes if flag else no for flag in flags)])
-        call.complete([call.comm.Iallreduce(MPI.IN_PLACE, buffer, OPERATORS[name].op)])
-        result, unfit, floats, nans = buffer.tolist()
+        numbers = [float(value) if fits else no, *(yes if flag else no for flag in flags)]
+        result, unfit, floats, nans = _reduce_marked(call, name, numbers)
         if unfit == no:
             return nan if nans != no else result if floats != no else int(result)
     return reduce(_COMBINE[name], gather_objects(call.comm, _plain(value), str(call)))
+
+
+def _reduce_marked(call: Call, name: str, numbers: list[float]) -> list[float]:
+    """Notices nodes that differ in the operator, with no second reduction."""
+    buffer = np.array([*_MARKS[name], *numbers])
+    call.complete([call.comm.Iallreduce(MPI.IN_PLACE, buffer, OPERATORS[name].op)], buffers=buffer)
+    first, second, *results = buffer.tolist()
+    times = call.nodes.size if name == "sum" else 1
+    if (first / times, second / times) != _MARKS[name]:
+        raise ValueError(
+            f"reduction: another node made another call than this one, with op={name!r} and a scalar. "
+            "Make the same call on every rank; MIDDLEWARE_CHECK=1 names the argument that differs"
+        )
+    return cast(list[float], results)
 
 
 def _plain(value: Any) -> Any:
@@ -156,8 +171,6 @@ def _plain(value: Any) -> Any:
 
 def _locate_in_scalars(call: Call, name: str, value: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
     offers = gather_objects(call.comm, (_plain(value), [int(index) for index in indices]), str(call))
-    if len(lengths := {len(location) for _, location in offers}) > 1:
-        raise ValueError(f"reduction: the nodes' locations have {sorted(lengths)} indices; give all as many")
     best = reduce(_COMBINE[name[-3:]], [offered for offered, _ in offers])
     ties = [offer for offer in offers if offer[0] == best or offer[0] != offer[0]]
     winner: tuple[Any, list[Any]] = (max if name.startswith("last") else min)(ties, key=lambda tie: tie[1])

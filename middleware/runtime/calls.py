@@ -9,12 +9,19 @@ from .request import Request
 
 
 class NativeCalls(Request):
-    """Calls that are under way, with what to do at the wait. The `str` of `subject` says what they await."""
+    """Calls that are under way, with what to do at the wait. The `str` of `subject` says what they await.
+
+    `buffers` live until the calls end, even if a wait does not: mpi4py's reductions keep none.
+    """
 
     def __init__(
-        self, natives: list[MPI.Request], subject: object, finish: Callable[[], object] = lambda: None
+        self,
+        natives: list[MPI.Request],
+        subject: object,
+        finish: Callable[[], object] = lambda: None,
+        buffers: object = None,
     ) -> None:
-        self._natives, self._subject, self._at_wait = natives, subject, finish
+        self._natives, self._subject, self._at_wait, self._buffers = natives, subject, finish, buffers
         self._open(persistent=False, driven=False)
         self._start()
 

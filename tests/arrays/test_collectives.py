@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import reduce
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -228,4 +229,22 @@ def test_check_mode_names_what_differs(monkeypatch):
             call()
     with pytest.raises(TypeError, match="value is a list"):
         mw.reduction([] if odd else 1)
+    assert mw.reduction(1) == SIZE
+
+
+@pytest.mark.mpi_ranks(2, 3, 4)
+def test_reductions_that_differ_raise_without_check_mode_and_write_nothing():
+    odd, memory = RANK == 1, np.ones(40_000)
+    for name, call in {
+        "shape": lambda: mw.reduction(memory[: 10_000 if odd else None]),
+        "dtype": lambda: mw.reduction(memory.view(int if odd else float)),
+        "op": lambda: mw.reduction(memory, "max" if odd else "sum"),
+        "indices in location": lambda: mw.reduction(1, "firstmax", location=(0,) * (1 + odd)),
+    }.items():
+        with pytest.raises(ValueError, match=f"differ in {name}:"):
+            call()
+    assert (memory == 1).all()
+    for ours, theirs in permutations(["sum", "prod", "max", "min"], 2):
+        with pytest.raises(ValueError, match=r"another call|differ in op"):
+            mw.reduction(1.0, ours if odd else theirs)
     assert mw.reduction(1) == SIZE
