@@ -152,10 +152,7 @@ def _translated(nodes: Nodes, base: Nodes) -> Grid:
     """The grid of `nodes`, with the ranks that they have in the communicator of `base`, in any order."""
     if nodes._context is base._context:
         return nodes._grid
-    ours, theirs = nodes._context.comm.Get_group(), base._context.comm.Get_group()
-    ranks = ours.Translate_ranks(list(nodes._grid.ranks), theirs)
-    ours.Free()
-    theirs.Free()
+    ranks = nodes._translated(base._context)
     if MPI.UNDEFINED in ranks:
         raise ValueError(
             f"gmove between {nodes} and {base}: the second's communicator lacks some of the first's ranks; "

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 from ..geometry.distributions import GBlock
 from ..geometry.layout import Layout, widths
 from ..kernels.devices import allocate, checked_device, device_of
-from ..runtime.agreement import agree, gather_objects
+from ..runtime.agreement import agree, agreeing, gather_objects
 from .halo import Halo
 from .memory import adopt, as_array, checked_array, checked_dtype, is_array, require_on, runs_fortran_way
 from .nodes import Nodes, as_nodes
@@ -84,12 +84,9 @@ def template_of_blocks(padded: object, shadow: object, onto: object) -> Template
     if not nodes.is_member:
         raise ValueError(f"from_local: this rank is not among nodes={nodes}; call it on the members only")
     comm = nodes._private_comm()
-    try:
+    with agreeing(comm, "from_local") as shown:
         mine = _owned_shape(checked_array("padded", padded).shape, shadow, nodes)
-    except (TypeError, ValueError, ImportError) as error:
-        agree(comm, "from_local", {}, error)
-        raise
-    agree(comm, "from_local", {"number of axes": len(mine), "nodes": nodes.shape})
+        shown.update({"number of axes": len(mine), "nodes": nodes.shape})
     blocks = np.reshape(
         gather_objects(comm, mine, "from_local waiting for all its ranks"), (*nodes.shape, -1)
     )

@@ -1,5 +1,6 @@
 """gather and scatter: assignments between an array and an ndarray on one of its nodes, or on all."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..geometry.arguments import integer
 from ..geometry.grid import Grid
-from ..runtime.agreement import agree
+from ..runtime.agreement import agreeing
 from ..runtime.settings import settings
 from .assignment import Assignment, Operand, local_values
 from .nodes import Nodes
@@ -22,15 +23,11 @@ def gather(array: "Array", root: int | None) -> NDArray[Any] | None:
     require_members("gather", nodes)
     if not nodes.is_member:
         return None
-    try:
+    unchecked: dict[str, object] = {}
+    with agreeing(nodes._private_comm(), "gather") if settings().check else nullcontext(unchecked) as shown:
         holders = _holders(nodes, root)
         whole = np.empty(array.shape, array.dtype) if nodes._context.rank in holders.ranks else None
-    except (TypeError, ValueError, MemoryError) as error:
-        if settings().check:
-            agree(nodes._private_comm(), "gather", {}, error)
-        raise
-    if settings().check:
-        _agree("gather", array, holders)
+        shown.update(_described(array, holders))
     _run(Assignment("gather", nodes, _whole(array, whole, holders), _spread(array)))
     return whole
 
@@ -41,13 +38,10 @@ def scatter(array: "Array", whole: object, root: int | None) -> None:
     require_members("scatter", nodes)
     if not nodes.is_member:
         return
-    try:
+    with agreeing(nodes._private_comm(), "scatter") as shown:
         holders = _holders(nodes, root)
         values = _checked_whole(array, whole) if nodes._context.rank in holders.ranks else None
-    except Exception as error:
-        agree(nodes._private_comm(), "scatter", {}, error)
-        raise
-    _agree("scatter", array, holders)
+        shown.update(_described(array, holders))
     _run(Assignment("scatter", nodes, _spread(array), _whole(array, values, holders)))
 
 
@@ -70,9 +64,9 @@ def _checked_whole(array: "Array", whole: object) -> NDArray[Any]:
     return values
 
 
-def _agree(operation: str, array: "Array", holders: Grid) -> None:
+def _described(array: "Array", holders: Grid) -> dict[str, object]:
     root = array._number(holders.ranks[0]) if holders.size == 1 else None
-    agree(array.nodes._private_comm(), operation, {"array": array._halo.subject, "root": root})
+    return {"array": array._halo.subject, "root": root}
 
 
 def _spread(array: "Array") -> Operand:

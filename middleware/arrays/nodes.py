@@ -92,11 +92,15 @@ class Nodes:
         """Those of the nodes that another communicator has, as its ranks."""
         if context is self._context:
             return self._grid.ranks
+        return as_ranks(sorted(rank for rank in self._translated(context) if rank != MPI.UNDEFINED))
+
+    def _translated(self, context: Context) -> list[int]:
+        """Each node's rank in another communicator, or `MPI.UNDEFINED`."""
         ours, theirs = self._context.comm.Get_group(), context.comm.Get_group()
         ranks = ours.Translate_ranks(list(self._grid.ranks), theirs)
         ours.Free()
         theirs.Free()
-        return as_ranks(sorted(rank for rank in ranks if rank != MPI.UNDEFINED))
+        return ranks
 
     def reshape(self, *shape: Any) -> "Nodes":
         """The same nodes in another shape. Local."""

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise, product
 
+from .distributions import BalancedBlocks
 from .layout import Layout
 from .plan import Move, Plan, Section
 
 
 def slab_edges(length: int, slabs: int) -> list[int]:
     """Where the slabs of `length` cells begin and the last ends, as `np.array_split` cuts."""
-    size, longer = divmod(length, slabs)
-    return [k * size + min(k, longer) for k in range(slabs + 1)]
+    return list(map(BalancedBlocks(length, slabs).start, range(slabs + 1)))
 
 
 def slab_plans(plan: Plan, layout: Layout, rank: int, axis: int, slabs: int) -> list[Plan]:

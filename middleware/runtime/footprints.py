@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from ..geometry.plan import Section
 from .broadcast import MOST_PER_CALL
-
-Loops = list[tuple[int, int]]
+from .strided import Loops, Strided
 
 
 class Place(NamedTuple):
@@ -41,24 +40,16 @@ class Footprint:
         self._buffer = np.empty([loops[k][0] for k in order], dtype)
         turned: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in strides), ...)
         self.cells: NDArray[Any] = self._buffer.transpose(np.argsort(order))[turned]
-        self._loops = [(loops[k][0], abs(strides[k])) for k in order if loops[k][0] > 1]
+        self._bytes = Strided.of_cells([(loops[k][0], abs(strides[k])) for k in order], dtype.itemsize)
 
     def pieces(self) -> Iterator[tuple[NDArray[np.uint8], tuple[int, int, MPI.Datatype]]]:
         """The origin and target arguments of each MPI call. A target lasts until the next is asked for."""
         raw, done = self._buffer.reshape(-1).view(np.uint8), 0
-        for offset, loops in _cut(self.offset, _merged([*self._loops, (self._buffer.itemsize, 1)])):
+        for offset, loops in _cut(self.offset, [*self._bytes.loops, (self._bytes.run, 1)]):
             nbytes = prod(length for length, _ in loops)
             with _described(loops) as (count, datatype):
                 yield raw[done : done + nbytes], (offset, count, datatype)
             done += nbytes
-
-
-def _merged(loops: Loops) -> Loops:
-    """The same bytes, with the longest run as the last loop."""
-    *outer, (run, _) = loops
-    while outer and outer[-1][1] == run:
-        run *= outer.pop()[0]
-    return [*outer, (run, 1)]
 
 
 def _cut(offset: int, loops: Loops) -> Iterator[tuple[int, Loops]]:
@@ -78,10 +69,7 @@ def _described(loops: Loops) -> Iterator[tuple[int, MPI.Datatype]]:
     if not outer:
         yield run, MPI.BYTE
         return
-    datatype = MPI.BYTE.Create_contiguous(run)
-    for length, stride in reversed(outer):
-        inner, datatype = datatype, datatype.Create_hvector(length, 1, stride)
-        inner.Free()
+    datatype = Strided(outer, run).datatype()
     try:
         yield 1, datatype.Commit()
     finally:

@@ -20,7 +20,8 @@ from .footprints import Footprint, Place
 from .lifetime import on_drop, require_mpi
 from .mapping import map_blocks
 from .request import Request
-from .window_pool import IS_OPEN_MPI, Slot
+from .vendor import IS_OPEN_MPI
+from .window_pool import Slot
 
 _ATOMIC_OPS = {"r": MPI.REPLACE, "+": MPI.SUM, "=": MPI.NO_OP}
 

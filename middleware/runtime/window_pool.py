@@ -15,12 +15,12 @@ from .agreement import agree, gather_objects
 from .context import Context
 from .errors import Error
 from .lifetime import before_shutdown
+from .vendor import IS_OPEN_MPI
 from .waiting import NativeOperation
 
 # MPICH has about 2,000 communicators and windows in all, and crashes past that. The limit also holds where
 # no MPI window is needed, so that a program that runs on one host runs on several.
 MOST_WINDOWS = 500
-IS_OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"
 _FALSE_ALARM = b"OSC UCX component priority set inside component query failed"
 
 # Oldest first, which is the same order on all the ranks of any two.

@@ -9,18 +9,18 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..kernels.programs import Cells
-
-LARGEST_COUNT = 1 << 30
+from ..runtime.broadcast import MOST_PER_CALL
+from ..runtime.strided import Strided
 
 
 @contextmanager
 def bytes_type(nbytes: int, gap: tuple[int, int] = (0, 0)) -> Iterator[tuple[int, MPI.Datatype]]:
     """A count and a type for `nbytes` bytes, also where counts stop at 2**31. `gap` is (after, length)."""
     gap_after, gap_length = gap
-    if nbytes <= LARGEST_COUNT and not gap_length:
+    if nbytes <= MOST_PER_CALL and not gap_length:
         yield nbytes, MPI.BYTE
         return
-    starts = sorted({*range(0, nbytes, LARGEST_COUNT), gap_after})
+    starts = sorted({*range(0, nbytes, MOST_PER_CALL), gap_after})
     lengths = [stop - start for start, stop in pairwise([*starts, nbytes])]
     places = [start + gap_length * (start >= gap_after) for start in starts]
     datatype = MPI.BYTE.Create_hindexed(lengths, places).Commit()
@@ -30,26 +30,13 @@ def bytes_type(nbytes: int, gap: tuple[int, int] = (0, 0)) -> Iterator[tuple[int
         datatype.Free()
 
 
-def byte_loops(cells: Cells) -> tuple[int, int, list[tuple[int, int]]]:
-    """The first cell's address, the bytes in a run, and (length, stride) of each loop around the runs."""
-    loops = [loop for loop in zip(cells.section.shape, cells.strides, strict=True) if loop[0] > 1]
-    run = cells.array.itemsize
-    while loops and loops[-1][1] == run:
-        run *= loops.pop()[0]
-    return cells.address, run, loops
+def bytes_of(cells: Cells) -> Strided:
+    return Strided.of_cells(list(zip(cells.section.shape, cells.strides, strict=True)), cells.array.itemsize)
 
 
 def cells_type(pieces: Sequence[Cells], trailer: NDArray[Any]) -> MPI.Datatype:
     """The bytes of `pieces`, then of `trailer`, by their absolute addresses."""
-    addresses, types = [], []
-    for cells in pieces:
-        address, run, loops = byte_loops(cells)
-        datatype = MPI.BYTE.Create_contiguous(run)
-        for length, stride in reversed(loops):
-            inner, datatype = datatype, datatype.Create_hvector(length, 1, stride)
-            inner.Free()
-        addresses.append(address)
-        types.append(datatype)
+    addresses, types = [cells.address for cells in pieces], [bytes_of(cells).datatype() for cells in pieces]
     lengths = [1] * len(types) + [trailer.nbytes]
     whole = MPI.Datatype.Create_struct(
         lengths, [*addresses, trailer.ctypes.data], [*types, MPI.BYTE]

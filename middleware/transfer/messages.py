@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from ..kernels import _core
 from ..kernels.programs import Cells
-from .datatypes import LARGEST_COUNT, byte_loops, bytes_type, cells_type
+from ..runtime.broadcast import MOST_PER_CALL
+from ..runtime.vendor import IS_OPEN_MPI
+from .datatypes import bytes_of, bytes_type, cells_type
 
 SIGNATURE_BYTES = 8
-IS_OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"
 _FEWEST_BYTES_FOR_DATATYPE = 4096
 _SHORTEST_MEAN_RUN_FOR_DATATYPE = 64
 
@@ -37,7 +38,7 @@ def prefers_datatype(pieces: Sequence[Cells]) -> bool:
     if not IS_OPEN_MPI:
         return False
     nbytes = sum(cells.nbytes for cells in pieces)
-    runs = sum(cells.nbytes // byte_loops(cells)[1] for cells in pieces)
+    runs = sum(cells.nbytes // bytes_of(cells).run for cells in pieces)
     return nbytes >= max(_FEWEST_BYTES_FOR_DATATYPE, runs * _SHORTEST_MEAN_RUN_FOR_DATATYPE)
 
 
@@ -74,7 +75,7 @@ class Messages:
 
     def in_place(self, peer: int, pieces: Sequence[Cells], receive: bool) -> Message | None:
         """A message that needs no packing, if that is the faster."""
-        if sum(cells.nbytes for cells in pieces) >= LARGEST_COUNT or not prefers_datatype(pieces):
+        if sum(cells.nbytes for cells in pieces) >= MOST_PER_CALL or not prefers_datatype(pieces):
             return None
         signature = np.empty(SIGNATURE_BYTES, np.uint8)
         datatype = cells_type(pieces, signature)
