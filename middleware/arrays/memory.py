@@ -69,7 +69,21 @@ def checked_array(name: str, value: object) -> NDArray[Any]:
         raise ValueError(f"{name} is read-only; pass a writable array, such as {name}.copy()")
     if data.size and any(n > 1 and stride == 0 for n, stride in zip(data.shape, data.strides, strict=True)):
         raise ValueError(f"{name} has strides {data.strides}, so its cells share memory; pass {name}.copy()")
+    if hidden := _hidden_fields(data):
+        raise ValueError(
+            f"{name} views some fields of an array, and copying its cells would overwrite {hidden} too; "
+            "pass the whole array, a single field, or a copy"
+        )
     return data
+
+
+def _hidden_fields(array: NDArray[Any]) -> list[str]:
+    """The fields that a view such as `a[["x", "z"]]` leaves out, but still has within its cells."""
+    base, shown = array.base, set(array.dtype.names or ())
+    if not shown or not isinstance(base, np.ndarray) or base.itemsize != array.itemsize:
+        return []
+    fields = base.dtype.names or ()
+    return [field for field in fields if field not in shown] if shown.issubset(fields) else []
 
 
 def adopt(data: object, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> NDArray[Any]:

@@ -101,6 +101,7 @@ def read_only(shape):
             "share memory",
             lambda shape: np.lib.stride_tricks.as_strided(np.zeros(1), (shape,), (0,)),
         ),
+        (ValueError, "overwrite .'f1'. too", lambda shape: np.zeros(shape, "f8,f8,f8")[["f0", "f2"]]),
         (TypeError, "references", lambda shape: np.zeros(shape, object)),
         (TypeError, "references", lambda shape: np.zeros(shape, "f8,O")),
         (TypeError, "references", lambda shape: np.zeros(shape, "T")),
