@@ -1,7 +1,7 @@
 """Broadcasts in our wait loop, of any size."""
 
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -23,7 +23,7 @@ def broadcast_object(comm: MPI.Intracomm, value: object, root: int, description:
     """`comm.bcast`; one message when the pickle is short. Collective over `comm`."""
     first = bytearray(_FIRST_BYTES)
     if comm.rank == root:
-        pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        value, pickled = _pickled(value)
         message = bytearray((_LENGTH_BYTES + len(pickled)).to_bytes(_LENGTH_BYTES, "little")) + pickled
         first[: len(message)] = message[:_FIRST_BYTES]
     wait_native(comm.Ibcast(first, root), description)
@@ -31,4 +31,20 @@ def broadcast_object(comm: MPI.Intracomm, value: object, root: int, description:
         message = first.ljust(int.from_bytes(first[:_LENGTH_BYTES], "little"))
     for part in in_parts(np.frombuffer(message, np.uint8)[_FIRST_BYTES:]):
         wait_native(comm.Ibcast(part, root), description)
-    return value if comm.rank == root else pickle.loads(memoryview(message)[_LENGTH_BYTES:])
+    if comm.rank != root:
+        value = pickle.loads(memoryview(message)[_LENGTH_BYTES:])
+    if isinstance(value, _Unpicklable):
+        raise TypeError(f"the root's value cannot be pickled ({value.reason}); pass one that can")
+    return value
+
+
+class _Unpicklable(NamedTuple):
+    reason: str
+
+
+def _pickled(value: object) -> tuple[object, bytes]:
+    """What is sent, and its pickle. The other ranks must hear of a failure, or they would wait for ever."""
+    try:
+        return value, pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        return _pickled(_Unpicklable(f"{type(error).__name__}: {error}"))

@@ -206,6 +206,7 @@ def test_a_barrier_holds_until_all_have_come():
         (lambda: mw.reduction(np.broadcast_to(1, 3)), ValueError, "read-only"),
         (lambda: mw.bcast(1, root=SIZE), IndexError, "root"),
         (lambda: mw.bcast(np.array([None])), TypeError, "references"),
+        (lambda: mw.bcast((lambda: 1) if RANK == 0 else None), TypeError, "cannot be pickled"),
         (lambda: mw.barrier(on=3), TypeError, "on=3"),
     ],
 )
