@@ -136,10 +136,12 @@ def local_values(name: str, value: object, dtype: np.dtype[Any]) -> NDArray[Any]
         return np.array(value, dtype)
     except (TypeError, ValueError, OverflowError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{name}, a {type(value).__name__}, cannot be stored as {dtype}: {error}") from None
+        raise kind(f"{name}, of type {type(value).__name__}, cannot be stored as {dtype}: {error}") from None
 
 
 def _require_castable(name: str, given: np.dtype[Any], wanted: np.dtype[Any]) -> None:
+    if given.kind in "iu" and wanted.kind in "iu":  # NumPy counts signed and unsigned as two kinds
+        return
     # Decoding bytes fails for some values, which would be on some ranks only.
     if not np.can_cast(given, wanted, "same_kind") or (given.kind, wanted.kind) == ("S", "U"):
         raise TypeError(

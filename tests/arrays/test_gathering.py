@@ -66,3 +66,9 @@ def test_a_bad_root_is_refused():
     if WORLD.size > 1:
         with pytest.raises(ValueError, match="ranks differ in root"):
             u.scatter(np.ones(8), WORLD.rank)
+
+
+def test_signed_integers_are_scattered_into_unsigned_cells():
+    u = mw.zeros(5, np.uint8)
+    u.scatter(np.arange(-1, 4))
+    assert u.gather(root=None).tolist() == [255, 0, 1, 2, 3]
