@@ -11,7 +11,7 @@ from ..runtime.signals import Kind, Signals
 from ..runtime.window_pool import sync_windows
 from .collectives import meet
 from .nodes import Nodes
-from .tasks import Target, nodes_of
+from .tasks import Target, executing, nodes_of
 
 _LARGEST_TAG = 2**63 - 1
 
@@ -104,10 +104,12 @@ def wait(
 def _resolve(operation: str, name: str, named: object, on: Target | None) -> tuple[Nodes, list[int]]:
     """The nodes that numbers count in, and the ranks of their communicator that are `named`."""
     require_mpi(operation)
-    nodes = Nodes() if on is None else nodes_of(on)
     if isinstance(named, Target):
+        # Not `Nodes()`, which may be the first use of COMM_WORLD, and so wait for all of its ranks.
         given = nodes_of(named)
+        nodes = executing(given) if on is None else nodes_of(on)
         return nodes if given._context is nodes._context else given, list(given._grid.ranks)
+    nodes = Nodes() if on is None else nodes_of(on)
     numbers = named if isinstance(named, Iterable) else [named]
     return nodes, [nodes._grid.ranks[position(name, number, nodes.size)] for number in numbers]
 

@@ -229,3 +229,12 @@ def test_bad_arguments(transport):
     if SIZE > 1:
         with pytest.raises(ValueError, match="differ in shape"):
             mw.Coarray(RANK + 1)
+
+
+def test_nodes_of_another_communicator_are_numbered_in_it():
+    backwards = MPI.COMM_WORLD.Split(0, -RANK)
+    nodes = mw.Nodes(comm=backwards)
+    mw.post(nodes[nodes.rank - 1], 6)
+    sender = (nodes.rank + 1) % nodes.size
+    assert mw.wait(nodes[sender]) == (sender, 6)
+    backwards.Free()
