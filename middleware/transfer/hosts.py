@@ -123,10 +123,13 @@ class SpilledSend(NativeOperation):
 
 
 def _finish_spilled_sends() -> None:
-    _core.wait_until(
-        lambda: not any(isinstance(request, SpilledSend) for request in _core.in_flight()),
-        "exit waiting for other ranks to receive their halos",
-    )
+    def are_over() -> bool:
+        spilled = [request for request in _core.in_flight() if isinstance(request, SpilledSend)]
+        for request in spilled:  # the wait loop does not poll freed requests
+            request._advance()
+        return not spilled
+
+    _core.wait_until(are_over, "exit waiting for other ranks to receive their halos")
 
 
 def _room_per_rank(ranks: int) -> int:

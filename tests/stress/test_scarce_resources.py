@@ -13,7 +13,7 @@ MOUNT = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
 SHARING = {"MIDDLEWARE_SHARED_MEMORY": "1", "PYTHONWARNINGS": "always::RuntimeWarning"}
 
 START = """
-import os, shutil, signal
+import os, shutil, signal, time
 import numpy as np
 from mpi4py import MPI
 import middleware as mw
@@ -53,10 +53,15 @@ world.Barrier()
 exchange(150_000)
 kept.reflect(periodic=True)
 world.Barrier()
-if world.rank == 0:
+nodes = mw.Nodes()
+source, target = (mw.zeros(mw.Template((300_000,), onto=nodes[k : k + 1])) for k in range(2))
+source.local = 7
+if world.rank == 1:
+    time.sleep(0.3)  # the sender is at its exit by now
+mw.gmove(target, source)
+assert (target.local == 7).all()
+if world.rank == 1:
     os.unlink("/dev/shm/filler")
-world.Barrier()
-exchange(150_000)
 """
 
 KILLED = """
@@ -98,7 +103,10 @@ def in_container(mpiexec, monkeypatch):
     trial = subprocess.run([*unshare, MOUNT], capture_output=True, text=True)
     if trial.returncode:
         pytest.skip(f"needs the privilege to mount a tmpfs: {trial.stderr.strip()}")
-    script = f'{MOUNT} && "$@"; status=$?; echo left:; ls /dev/shm; sed 1d /proc/sysvipc/shm; exit $status'
+    script = (
+        f'{MOUNT} || exit; "$@" & job=$!; trap "kill $job" TERM; wait $job; status=$?; '
+        "echo left:; ls /dev/shm; sed 1d /proc/sysvipc/shm; exit $status"
+    )
     monkeypatch.setenv("MIDDLEWARE_MPIEXEC", shlex.join([*unshare, script, "sh", *find_launcher()]))
     return lambda program: mpiexec(2, "-c", START + program, env=SHARING)
 
@@ -111,6 +119,7 @@ def in_container(mpiexec, monkeypatch):
 def test_exchanges_go_by_message_with_one_warning_a_rank(in_container, program, problem):
     job = in_container(program)
     assert (job.returncode, job.stdout) == (0, "left:\n"), job.stderr
+    assert "Traceback" not in job.stderr
     assert job.stderr.count("Warning: ") == job.stderr.count(f"/dev/shm {problem}") == 2, job.stderr
 
 
