@@ -10,6 +10,7 @@ from ..geometry.grid import Grid, Ranks, as_ranks
 from ..geometry.selection import subscripts
 from ..runtime.context import Context, context_of, duplicate
 from ..runtime.signals import Signals
+from ..runtime.subsets import subcomm
 from ..transfer.hosts import connect
 
 # The nodes of the tasks that this rank is inside, outermost first.
@@ -86,7 +87,7 @@ class Nodes:
 
     def _private_comm(self) -> MPI.Intracomm:
         """Collective over the members the first time."""
-        return self._context.subcomm(self._grid.ranks)
+        return subcomm(self._context, self._grid.ranks)
 
     def _ranks_in(self, context: Context) -> Ranks:
         """Those of the nodes that another communicator has, as its ranks."""

@@ -15,6 +15,7 @@ from ..runtime.agreement import agree, digest
 from ..runtime.request import Prequest, Request
 from ..runtime.settings import settings
 from ..runtime.signals import Signals
+from ..runtime.waiting import InTurn
 from ..runtime.window import Window
 from ..runtime.window_pool import sync_windows
 from .assignment import Assignment, Operand, assignment_of, likely_stream
@@ -123,8 +124,7 @@ class OneSidedMove(Prequest):
                 )
         self._exchange.Start()
         key = nodes._grid.ranks, self._assignment.label.stream
-        self._steps = self._conditions(digest((key, nodes._context.next_serial(key))))
-        self._condition: Callable[[], object] | None = next(self._steps)
+        self._steps = InTurn(self._conditions(digest((key, nodes._context.next_serial(key)))))
 
     def _landing(self, cells: NDArray[Any]) -> NDArray[Any]:
         """Host memory for a get to fill."""
@@ -146,9 +146,7 @@ class OneSidedMove(Prequest):
         yield from nodes._context.service(Signals).barrier(nodes._grid.ranks, tag)
 
     def _poll(self) -> bool:
-        while self._condition and self._condition():
-            self._condition = next(self._steps, None)
-        return self._condition is None
+        return self._steps.are_met()
 
     def _release(self) -> None:
         if self._exchange:

@@ -1,7 +1,7 @@
 """What we keep for each communicator of the user's."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -13,9 +13,6 @@ from .errors import Error
 from .failures import SURVIVABLE, Lifeline, failed_ranks, revoke
 from .lifetime import on_drop, require_mpi
 from .waiting import wait_native
-
-# MPICH has about 2,000 communicators in all, and the program needs some too.
-MOST_SUBCOMMS = 1000
 
 T = TypeVar("T")
 
@@ -37,10 +34,8 @@ class Context:
         self.rank, self.size = self.comm.rank, self.comm.size
         self.tag_ub: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._serials: Counter[Hashable] = Counter()
-        self._subcomms: dict[tuple[int, ...], MPI.Intracomm] = {}
         self._services: dict[Callable[[Context], Any], Any] = {}
         self._owned = [self.comm]
-        self.on_new_subcomm: Callable[[MPI.Intracomm, Sequence[int]], None] = lambda *_: None
         on_drop(self, partial(_unused_comms.extend, self._owned))
         self.lifeline = Lifeline(user_comm)
         self.lifeline.tie(partial(revoke, self._owned))
@@ -79,23 +74,6 @@ class Context:
     def existing_service(self, create: Callable[["Context"], T]) -> T | None:
         """What `service(create)` made, if it has been called. Local."""
         return self._services.get(create)
-
-    def subcomm(self, ranks: Sequence[int]) -> MPI.Intracomm:
-        """A private communicator of `ranks`, in their order. Collective over them the first time."""
-        if len(ranks) == self.size and (ranks == range(self.size) or list(ranks) == list(range(self.size))):
-            return self.comm
-        members = tuple(ranks)
-        if members not in self._subcomms:
-            if len(self._subcomms) >= MOST_SUBCOMMS:
-                message = f"more than {MOST_SUBCOMMS} different node subsets hold this rank: use fewer"
-                raise Error(MPI.ERR_COMM, message)
-            with_all = self.comm.Get_group()
-            group = with_all.Incl(members)
-            self._subcomms[members] = self.own(self.comm.Create_group(group))
-            group.Free()
-            with_all.Free()
-            self.on_new_subcomm(self._subcomms[members], members)
-        return self._subcomms[members]
 
 
 def duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:

@@ -34,7 +34,6 @@ class Signals:
         self._inbox: Inbox = defaultdict(deque)
         self.comparer = Comparer(self._comm)
         self.comparer.enrol(context.comm, range(context.size))
-        context.on_new_subcomm = self.comparer.enrol
         # MPI would hand what nobody took to the next communicator with this one's number.
         on_drop(self, partial(_discard_all, self._comm))
 

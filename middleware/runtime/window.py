@@ -20,6 +20,7 @@ from .footprints import Footprint, Place
 from .lifetime import on_drop, require_mpi
 from .mapping import map_blocks
 from .request import Request
+from .subsets import subcomm
 from .vendor import IS_OPEN_MPI
 from .window_pool import Slot
 
@@ -36,7 +37,7 @@ class Window:
 
     def __init__(self, context: Context, ranks: Ranks, subject: str) -> None:
         self.ranks, self.subject = ranks, subject
-        self._rank, self._comm = context.rank, context.subcomm(ranks)
+        self._rank, self._comm = context.rank, subcomm(context, ranks)
         self._making = f"making {subject}"
         self._slot = Slot(context, self._comm, self._making)
         self._mapped: NDArray[np.uint8] | None = None

@@ -1,3 +1,6 @@
+import signal
+import threading
+
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -124,3 +127,15 @@ def test_tasks_hold_across_communicators():
     assert left_neighbour(mw.Template(4, onto=everyone)) == (RANK + 1) % 4
     half.Free()
     backwards.Free()
+
+
+def test_the_first_use_of_a_subset_can_be_interrupted_and_tried_again():
+    comm = WORLD.Dup()
+    three = mw.Nodes(comm=comm)[1:]
+    if RANK == 1:
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            mw.barrier(on=three)
+    WORLD.Barrier()
+    assert mw.reduction(RANK, on=three) == [0, 6, 6, 6][RANK]
+    comm.Free()
