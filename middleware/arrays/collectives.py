@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from ..geometry.arguments import position
 from ..kernels.devices import assign, on_device, require_host, to_host
-from ..runtime.agreement import agree, agreeing
+from ..runtime.agreement import agree, agreeing, show
 from ..runtime.async_table import checked_async_id, join_async
 from ..runtime.broadcast import broadcast_object, in_parts
-from ..runtime.calls import NativeCalls
+from ..runtime.calls import NativeCalls, Vote
 from ..runtime.lifetime import require_mpi
 from ..runtime.settings import settings
 from .memory import checked_array, checked_dtype
@@ -29,30 +29,35 @@ class Call:
         require_mpi(operation)
         self.operation, self.nodes = operation, Nodes() if on is None else nodes_of(on)
         self.async_id = None if async_id is None else checked_async_id(async_id)
+        self._vote: Vote | None = None
         require_members(operation, self.nodes)
 
     @property
     def comm(self) -> MPI.Intracomm:
         return self.nodes._private_comm()
 
-    def checked(self, parse: Callable[[], T], show: Callable[[T], Mapping[str, object]]) -> T:
-        """`parse()`. In check mode all nodes raise if one does, or if what they `show` of it differs."""
+    def checked(self, parse: Callable[[], T], describe: Callable[[T], Mapping[str, object]]) -> T:
+        """`parse()`. In check mode all nodes raise if one does, or if how they `describe` it differs."""
         if not settings().check:
             return parse()
         with agreeing(self.comm, self.operation) as shown:
             parsed = parse()
-            shown.update(show(parsed), asynchronous=self.async_id is not None)
+            shown.update(describe(parsed), asynchronous=self.async_id is not None)
         return parsed
 
     def compare(self, shown: Mapping[str, object]) -> None:
-        """Raise on all nodes if they differ in what MPI takes on trust."""
-        if self.async_id is None and not settings().check:
+        """Raise on all nodes if they differ in what MPI takes on trust: now, or else at the async wait."""
+        if settings().check or self.nodes.size == 1:
+            return
+        if self.async_id is None:
             agree(self.comm, self.operation, shown)
+        else:
+            self._vote = Vote(self.comm, show(self.operation, shown))
 
     def complete(
         self, natives: list[MPI.Request], finish: Callable[[], object] = lambda: None, buffers: object = None
     ) -> None:
-        request = NativeCalls(natives, self, finish, buffers)
+        request = NativeCalls(natives, self, finish, buffers, self._vote)
         if self.async_id is None:
             request.Wait()
         else:
@@ -104,6 +109,7 @@ def bcast(value: T, root: int | Target = 0, on: Target | None = None, async_id: 
     )
     is_root = call.nodes.rank == source
     if async_id is not None:
+        call.compare({"root": source, "value": _outline(value)})
         return cast(T, _broadcast_array(call, cast(NDArray[Any], value), source))
     # The root first says what it has, so that the others may pass None, and a wrong array is noticed.
     outline = _outline(value)

@@ -10,7 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..kernels.devices import assign, on_device, require_host, to_host
-from ..runtime.agreement import gather_objects
+from ..runtime.agreement import another_call, gather_objects, show
 from ..runtime.broadcast import in_parts
 from .collectives import Call
 from .memory import checked_array
@@ -158,10 +158,7 @@ def _reduce_marked(call: Call, name: str, numbers: list[float]) -> list[float]:
     first, second, *results = buffer.tolist()
     times = call.nodes.size if name == "sum" else 1
     if (first / times, second / times) != _MARKS[name]:
-        raise ValueError(
-            f"reduction: another node made another call than this one, with op={name!r} and a scalar. "
-            "Make the same call on every rank; MIDDLEWARE_CHECK=1 names the argument that differs"
-        )
+        raise another_call(show("reduction", _described(name, 0.0, [])))
     return cast(list[float], results)
 
 

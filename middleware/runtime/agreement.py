@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 from .diagnosis import name_ranks
 from .settings import settings
@@ -44,8 +45,7 @@ def agree(
     if settings().check and (precede := comm.Get_attr(_keyval())):
         cast(Callable[[str], object], precede)(operation)
     shown = show(operation, arguments)
-    mine = digest(shown)
-    largest = np.array([mine, -mine, error is not None, vote], np.int64)
+    largest = ballot(shown, error is not None, vote)
     description = f"{operation} waiting for all of its {comm.size} ranks to call it"
     if comm.size > 1:
         wait_native(comm.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX), description, largest)
@@ -58,6 +58,12 @@ def agree(
     if largest[0] != -largest[1]:
         raise difference(operation, gather_objects(comm, (MPI.COMM_WORLD.rank, shown), description))
     return int(largest[3])
+
+
+def ballot(shown: dict[str, str], failed: bool = False, vote: int = 0) -> NDArray[np.int64]:
+    """Reduced with MAX, its first two entries still cancel only if all ranks show the same."""
+    mine = digest(shown)
+    return np.array([mine, -mine, failed, vote], np.int64)
 
 
 def precede_agreements(comm: MPI.Intracomm, precede: Callable[[str], object]) -> None:
@@ -112,3 +118,12 @@ def difference(operation: str, calls: list[tuple[int, dict[str, str]]]) -> Value
                 f"{operation}: ranks differ in {name}: {sides}. Make the same call on every rank"
             )
     return ValueError(f"{operation}: ranks differ in their arguments. Make the same call on every rank")
+
+
+def another_call(shown: dict[str, str]) -> ValueError:
+    """For a rank that knows that the calls differ, but not how."""
+    ours = ", ".join(f"{name}={value}" for name, value in shown.items() if name != "operation")
+    return ValueError(
+        f"{shown['operation']}: some rank made another call than this one, which has {ours}. "
+        "Make the same call on every rank; MIDDLEWARE_CHECK=1 names the argument that differs"
+    )

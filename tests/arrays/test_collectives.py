@@ -249,3 +249,11 @@ def test_reductions_that_differ_raise_without_check_mode_and_write_nothing():
         with pytest.raises(ValueError, match=r"another call|differ in op"):
             mw.reduction(1.0, ours if odd else theirs)
     assert mw.reduction(1) == SIZE
+
+
+@pytest.mark.mpi_ranks(2, 3)
+def test_an_async_reduction_that_differs_raises_at_the_wait():
+    mw.reduction(np.ones(3), "max" if RANK == 1 else "sum", async_id=1)
+    with pytest.raises(ValueError, match=r"another call|differ in op"):
+        mw.wait_async(1)
+    assert mw.reduction(1) == SIZE
