@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..arrays.array import Array
 from ..arrays.assignment import assignment_of, parties
-from ..arrays.gmove import gmove, recent
+from ..arrays.gmove import gmove
 from ..arrays.schedules import MOST_SCHEDULES, checked_options
 from ..arrays.sections import ArraySection, Subscriptable
 from ..geometry.arguments import integer
@@ -21,6 +21,7 @@ from ..p2p.envelope import describe_message
 from ..runtime.agreement import agree
 from ..runtime.context import context_of
 from ..runtime.lifetime import require_mpi
+from ..runtime.recency import recent
 from ..runtime.waiting import NativeOperation, wait_native
 from .active import memory_of, require_differentiable
 from .patterns import Patterns, operator_name

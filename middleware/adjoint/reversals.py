@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
-from ..arrays.gmove import recent
 from ..arrays.nodes import Nodes
 from ..arrays.sections import Subscriptable
+from ..runtime.recency import recent
 from .transposes import MoveAdjoint
 
 MOST_BOUND_MOVES = 64

@@ -10,7 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..arrays.assignment import parties
-from ..arrays.gmove import gmove, recent
+from ..arrays.gmove import gmove
 from ..arrays.schedules import MOST_SCHEDULES
 from ..arrays.sections import Subscriptable
 from ..geometry.halo_options import HaloOptions
@@ -18,6 +18,7 @@ from ..kernels import _core
 from ..kernels.devices import assign
 from ..runtime.async_table import join_async
 from ..runtime.errors import Error
+from ..runtime.recency import recent
 from ..runtime.request import Prequest
 from .active import Active, WithAdjoint, adopted, derivative_for, memory_of, value_of
 from .buffers import Cells

@@ -1,11 +1,11 @@
 """gmove: NumPy's assignment between sections of distributed and local arrays."""
 
-from collections.abc import Callable, MutableMapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from ..geometry.selection import Selection
 from ..runtime.async_table import checked_async_id, join_async
+from ..runtime.recency import recent
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
 from .assignment import Assignment, assignment_of, likely_stream, parties
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 MOST_SOURCES_PER_TARGET = 8
 MOST_SCHEDULES_PER_PAIR = 8
 
-K = TypeVar("K")
-V = TypeVar("V")
 Schedules = dict[tuple[Selection, Selection], Prequest]
 
 # By target, then by source. A request holds the arrays' memory but not the arrays, so it goes with either.
@@ -100,12 +98,3 @@ def _scheduled(target: ArraySection, source: ArraySection) -> Prequest:
     key = target._selection, source._selection
     request = recent(requests, key, lambda: _bind(target, source), MOST_SCHEDULES_PER_PAIR)
     return _bind(target, source) if request._is_active else request
-
-
-def recent(table: MutableMapping[K, V], key: K, create: Callable[[], V], most: int) -> V:
-    """The table's entry, made if missing. The least recently used makes room."""
-    entry = table.pop(key, None)
-    table[key] = entry = create() if entry is None else entry
-    if len(table) > most:
-        del table[next(iter(table))]
-    return entry

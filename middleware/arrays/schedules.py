@@ -7,6 +7,7 @@ from functools import partial
 from ..geometry.halo_options import HaloOptions
 from ..kernels.replay import Action
 from ..runtime.async_table import checked_async_id, join_async
+from ..runtime.recency import recent
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
 from .async_checks import ArgumentCheck, Checked, SourceWatch, sharing_errors
@@ -66,11 +67,7 @@ class Schedules:
 
     def _schedule(self, operation: str, options: HaloOptions) -> Schedule:
         key = operation, options
-        schedule = self._recent.pop(key) if key in self._recent else Schedule(self._halo, *key)
-        self._recent[key] = schedule
-        if len(self._recent) > MOST_SCHEDULES:
-            del self._recent[next(iter(self._recent))]
-        return schedule
+        return recent(self._recent, key, partial(Schedule, self._halo, *key), MOST_SCHEDULES)
 
 
 def checked_options(
