@@ -32,7 +32,7 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 # What a flag is where it holds and where it does not, so that the reduction itself computes "on any node".
 _FLAGS = {"sum": (1.0, 0.0), "prod": (0.0, 1.0), "max": (1.0, 0.0), "min": (0.0, 1.0)}
 # Reduced along with a scalar, these come out the same (or for a sum, added up) only if all use one operator.
-_MARKS = {"sum": (1024, -1024), "prod": (0, 1), "max": (3, -3), "min": (5, -5)}
+_MARKS = {"sum": (1024, -1024), "prod": (0, 1), "max": (-3, 3), "min": (-5, 5)}
 _EXACT_IN_A_FLOAT = 2**53
 
 
@@ -153,13 +153,15 @@ def _reduce_scalar(call: Call, name: str, value: Any) -> Any:
 
 def _reduce_marked(call: Call, name: str, numbers: list[float]) -> list[float]:
     """Notices nodes that differ in the operator, with no second reduction."""
-    buffer = np.array([*_MARKS[name], *numbers])
-    call.complete([call.comm.Iallreduce(MPI.IN_PLACE, buffer, OPERATORS[name].op)], buffers=buffer)
+    # A minimum goes as a maximum, or it could wipe out what a node with the other left in the marks.
+    sign, op = (-1, MPI.MAX) if name == "min" else (1, OPERATORS[name].op)
+    buffer = np.array([*_MARKS[name], *(sign * number for number in numbers)])
+    call.complete([call.comm.Iallreduce(MPI.IN_PLACE, buffer, op)], buffers=buffer)
     first, second, *results = buffer.tolist()
     times = call.nodes.size if name == "sum" else 1
     if (first / times, second / times) != _MARKS[name]:
         raise another_call(show("reduction", _described(name, 0.0, [])))
-    return cast(list[float], results)
+    return [sign * result for result in results]
 
 
 def _plain(value: Any) -> Any:
