@@ -79,7 +79,7 @@ def checked_array(name: str, value: object) -> NDArray[Any]:
 
 def _hidden_fields(array: NDArray[Any]) -> list[str]:
     """The fields that a view such as `a[["x", "z"]]` leaves out, but still has within its cells."""
-    base, shown = array.base, set(array.dtype.names or ())
+    base, shown = None if on_device(array) else array.base, set(array.dtype.names or ())
     if not shown or not isinstance(base, np.ndarray) or base.itemsize != array.itemsize:
         return []
     fields = base.dtype.names or ()
