@@ -1,4 +1,4 @@
-"""Cuts a plan by where its sources lie, so that each slab of a block can leave by itself."""
+"""Cuts a plan by where its sources lie, so that each slab of a block can move by itself."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -38,6 +38,22 @@ def slab_plans(plan: Plan, layout: Layout, rank: int, axis: int, slabs: int) -> 
         )
         for slab in range(slabs)
     ]
+
+
+def shift_stages(move: Move, most_cells: int) -> list[Move]:
+    """A move within one array, in slabs of which none overwrites the source of a later one.
+
+    That takes a plain shift; any other move stays whole.
+    """
+    loops = move.source.loops
+    if not loops or loops != move.target.loops or loops[0].axis in [loop.axis for loop in loops[1:]]:
+        return [move]
+    axis, step, length = loops[0]
+    rows = max(1, most_cells * length // move.source.size)
+    picks = [{0: range(length)[first : first + rows]} for first in range(0, length, rows)]
+    if (move.target.origin[axis] - move.source.origin[axis]) * step > 0:
+        picks.reverse()
+    return [Move(move.peer, _picked(move.source, pick), _picked(move.target, pick)) for pick in picks]
 
 
 def _within(move: Move, axis: int, span: range) -> Iterator[Move]:

@@ -3,11 +3,10 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..geometry.plan import Fill, Loop, Plan, Section
+from ..geometry.plan import Plan, Section
 from ..kernels import _core
 from ..kernels.devices import may_share_memory, on_device
 from ..kernels.programs import Cells, Program, Step, build_program
@@ -21,11 +20,11 @@ from ..runtime.request import Prequest
 from .device_staging import DeviceStaging, common_device
 from .drains import Drains
 from .hosts import Host
+from .local_work import device_work, fill_step, host_work
 from .messages import Message, Messages
 
 Arrays = Sequence[NDArray[Any]]
 
-_LONGEST_FILL_ROW = 1 << 14
 _SECONDS_TO_RUN_ON_AFTER_A_FAULT = 1.0
 
 
@@ -51,13 +50,6 @@ class Leg(NamedTuple):
     message: Message | None
     relay: Program | None = None
     """Takes the signature to a message on a GPU before it is sent, or from it once it has landed."""
-
-
-class LocalWork(NamedTuple):
-    before: Program | None
-    at_start: Program | None
-    at_end: tuple[Program, ...]
-    staging: NDArray[Any]
 
 
 def bind(
@@ -104,8 +96,8 @@ def bind(
     legs = [leg(*each, receive=False) for each in sent] + [leg(*each, receive=True) for each in received]
     plan, draining = drains.split_off(plan)
     copies = [Step(_cells(targets, move.target), _cells(sources, move.source)) for move in plan.copies]
-    fills = [_fill_step(fill, targets) for fill in plan.fills]
-    work = _device_work(gpu, copies, fills, disjoint) if gpu else _local_work(copies, fills, add, disjoint)
+    fills = [fill_step(_cells(targets, fill.target), fill.value) for fill in plan.fills]
+    work = device_work(gpu, copies, fills, disjoint) if gpu else host_work(copies, fills, add, disjoint)
     exchange._bind(
         tuple(legs),
         len(sent),
@@ -128,39 +120,6 @@ def _by_peer(pieces: Iterable[tuple[int, Cells]]) -> list[tuple[int, list[Cells]
     for peer, cells in pieces:
         grouped.setdefault(peer, []).append(cells)
     return [(peer, grouped[peer]) for peer in sorted(grouped)]
-
-
-def _device_work(
-    gpu: DeviceStaging, steps: Sequence[Step], fills: Sequence[Step], disjoint: bool
-) -> LocalWork:
-    before, after = gpu.programs(steps, fills, disjoint)
-    return LocalWork(before, None, (after,), np.empty(0, np.uint8))
-
-
-def _local_work(steps: Sequence[Step], fills: Sequence[Step], add: bool, disjoint: bool) -> LocalWork:
-    filling = (build_program(fills),) if fills else ()
-    nothing = np.empty(0, np.uint8)
-    if not steps:
-        return LocalWork(None, None, filling, nothing)
-    if disjoint and add:
-        return LocalWork(None, None, (build_program(steps, add), *filling), nothing)
-    if disjoint:
-        return LocalWork(None, build_program(steps), filling, nothing)
-    pack = build_program([Step(None, source) for _, source in steps])
-    unpack = build_program([Step(target, None) for target, _ in steps], add)
-    staging = np.empty(sum(source.nbytes for _, source in steps if source), np.uint8)
-    return LocalWork(None, pack, (unpack, *filling), staging)
-
-
-def _fill_step(fill: Fill, targets: Arrays) -> Step:
-    target = _cells(targets, fill.target)
-    loops = [Loop(0, 0, length) for length in fill.target.shape]
-    # Copying a row of the value beats storing it cell by cell.
-    if loops and target.strides[-1] == target.array.itemsize and loops[-1].length <= _LONGEST_FILL_ROW:
-        loops[-1] = loops[-1]._replace(step=1)
-    constant = np.empty(loops[-1].length if loops and loops[-1].step else 1, target.array.dtype)
-    constant[:] = fill.value
-    return Step(target, Cells(constant, Section(0, (0,), tuple(loops))))
 
 
 class Exchange(_core.Exchange, Prequest):

@@ -10,6 +10,7 @@ from mpi4py import MPI
 import middleware as mw
 from middleware.arrays import gathering, gmove
 from middleware.runtime.settings import settings
+from middleware.transfer import local_work
 from support.assignments import numbered, random_keys
 from support.layouts import random_case
 
@@ -255,3 +256,31 @@ def test_loops_of_templates_and_arrays():
         u.padded[box.at()] = box.indices[0]
     assert_holds(u, [0, 1, 0, 3, 0, 5, 0, 7, 0, 9, 0])
     assert list(u.template.loop()) == u.indices()[0].tolist()
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_shifts_go_in_stages_that_overwrite_no_source(order, monkeypatch):
+    monkeypatch.setattr(local_work, "_STAGE_BYTES", 100)
+    rng, u = np.random.default_rng(5), mw.zeros((23, 11), shadow=1, order=order)
+    for _ in range(20):
+        whole, steps = rng.random(u.shape), rng.choice([1, 1, 2, -1], 2)
+        u.scatter(whole, root=None)
+        to, of = (
+            tuple(
+                slice(start, start + size - 3, step) if step > 0 else slice(start + size - 4, start, step)
+                for start, size, step in zip(rng.integers(0, 4, 2), u.shape, steps, strict=True)
+            )
+            for _ in "ab"
+        )
+        mw.gmove(u[to], u[of])
+        whole[to] = whole[of].copy()
+        np.testing.assert_array_equal(u.gather(root=None), whole)
+
+
+def test_a_shift_buffers_no_copy_of_the_block():
+    u = mw.zeros((mw.Nodes().size * 1000, 1000))
+    tracemalloc.start()
+    mw.gmove(u[1:], u[:-1])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < u.local.nbytes / 10
