@@ -78,7 +78,8 @@ def parse_buffer(spec: Any, writable: bool, parts: int = 1, name: str = "buf") -
     if data is MPI.BOTTOM:
         return Buffer(data, count, datatype)
     _check_reach(data, memory, offset, count, datatype, name)
-    return Buffer(memory[offset:] if offset else memory, count, datatype, _is_on_host(data))
+    on_host = not (is_on_device(data) or isinstance(data, MPI.buffer))
+    return Buffer(memory[offset:] if offset else memory, count, datatype, on_host)
 
 
 def _split(spec: Any, name: str) -> tuple[Any, Any, Any, Any]:
@@ -111,10 +112,11 @@ def _memory_of(data: Any, writable: bool, name: str) -> MPI.buffer:
         raise ValueError(f"{name}: {error}; pass a {wanted} array, or one with a derived datatype") from None
 
 
-def _is_on_host(data: Any) -> bool:
+def is_on_device(data: Any) -> bool:
+    """Whether an array of any library says that it is."""
     if hasattr(data, "__dlpack_device__"):
-        return bool(data.__dlpack_device__()[0] == _DLPACK_CPU)
-    return not hasattr(data, "__cuda_array_interface__") and not isinstance(data, MPI.buffer)
+        return bool(data.__dlpack_device__()[0] != _DLPACK_CPU)
+    return hasattr(data, "__cuda_array_interface__")
 
 
 def _named_datatype(datatype: Any, name: str) -> MPI.Datatype:

@@ -4,9 +4,10 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..runtime.handles import overwrite_handle
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest, Request
-from ..runtime.tracked import Tracked, overwrite_handle
+from ..runtime.tracked import Tracked
 from .buffered import BufferedSend, Pool, bsend, pool_of
 from .envelope import checked_message
 from .nonblocking import track_requests

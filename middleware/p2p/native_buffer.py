@@ -9,8 +9,9 @@ from mpi4py import MPI
 
 from ..runtime.errors import Error
 from ..runtime.lifetime import before_shutdown
+from ..runtime.vendor import IS_OPEN_MPI
 from .buffers import Buffer
-from .persistent import LARGEST_SILENT_CUT, is_open_mpi
+from .persistent import LARGEST_SILENT_CUT
 
 HOW_TO_ATTACH = "attach a larger buffer, or call comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)"
 
@@ -39,7 +40,7 @@ def _free_private_self() -> None:
 
 def native_bsend(comm: MPI.Comm, buffer: Buffer, dest: int, tag: int) -> None:
     try:
-        if is_open_mpi():
+        if IS_OPEN_MPI:
             _rehearse(buffer)
         with buffer.portable() as spec:
             MPI.Comm.Bsend(comm, spec, dest, tag)

@@ -6,7 +6,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..runtime.tracked import Tracked, TrackedPersistent, holding
+from ..runtime.handles import holding
+from ..runtime.tracked import Tracked, TrackedPersistent
 from .envelope import describe_collective, describe_message
 
 Start = Callable[..., Any]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from mpi4py import MPI
@@ -13,17 +13,13 @@ from ..runtime.failures import is_pending
 from ..runtime.lifetime import on_drop
 from ..runtime.request import Prequest
 from ..runtime.statuses import clear_status, copy_status
+from ..runtime.vendor import IS_OPEN_MPI
 from .buffers import Buffer
 from .envelope import checked_message, describe_message
 
 Init = Callable[[Any, Any, int, int], Any]
 
 LARGEST_SILENT_CUT = 1024  # Open MPI's eager limit from a rank to itself
-
-
-@cache
-def is_open_mpi() -> bool:
-    return MPI.get_vendor()[0] == "Open MPI"
 
 
 class PersistentMessage(Prequest):
@@ -137,6 +133,6 @@ def recv_init(comm: Any, buf: Any, source: int, tag: int) -> Prequest:
     if source == MPI.PROC_NULL:
         return PersistentMessage("Recv_init", comm, source, tag)
     small = buffer.nbytes <= LARGEST_SILENT_CUT
-    if is_open_mpi() and buffer.on_host and (source == comm.rank or (source == MPI.ANY_SOURCE and small)):
+    if IS_OPEN_MPI and buffer.on_host and (source == comm.rank or (source == MPI.ANY_SOURCE and small)):
         return GuardedReceive(comm, buffer, source, tag)
     return Receive(comm, buffer, source, tag)

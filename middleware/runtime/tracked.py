@@ -3,7 +3,6 @@
 Other libraries can complete them. Their own methods wait in our loop, and their buffers outlive them.
 """
 
-import gc
 import sys
 import weakref
 from collections.abc import Callable, Generator
@@ -15,39 +14,9 @@ from mpi4py import MPI
 from ..kernels import _core
 from .attempts import IDLE, PENDING, Mode, attempt, is_over, peek_native, test_native
 from .awaiting import until_complete
+from .handles import held_by, overwrite_handle
 from .lifetime import before_shutdown, require_mpi
 from .waiting import NativeOperation
-
-
-def overwrite_handle(target: MPI.Request | MPI.Comm, source: MPI.Request | MPI.Comm) -> None:
-    """Make `target` stand for the same MPI object as `source`. What it stood for is not freed."""
-    target_memory, source_memory = (
-        MPI.buffer.fromaddress(MPI._addressof(each), MPI._sizeof(each)) for each in (target, source)
-    )
-    target_memory[:] = source_memory
-
-
-def _held_by(request: MPI.Request) -> list[object]:
-    return [each for each in gc.get_referents(request) if each is not None and not isinstance(each, type)]
-
-
-class _Holder(bytearray):
-    held: object
-
-
-def holding(request: MPI.Request, arguments: object) -> MPI.Request:
-    """`request`, made to keep `arguments` alive until it is complete. mpi4py's reductions keep nothing.
-
-    Its place for that can be filled only by a send or a receive, which then hands over its handle.
-    """
-    if _held_by(request):
-        return request
-    holder = _Holder()
-    holder.held = arguments
-    carrier = MPI.COMM_SELF.Send_init(holder, 0)
-    carrier.Free()
-    overwrite_handle(carrier, request)
-    return carrier
 
 
 class Tracked(MPI.Request):
@@ -135,7 +104,7 @@ class Tracked(MPI.Request):
     def _needs_an_heir(self) -> bool:
         """Not if `MPI.Request(self)` made a copy, which shares the buffer and will end the operation."""
         copy = MPI.Request(self)
-        held, unshared = _held_by(copy), [object()]
+        held, unshared = held_by(copy), [object()]
         return bool(held) and sys.getrefcount(held[0]) <= sys.getrefcount(unshared[0]) + 2
 
     @property

@@ -1,22 +1,22 @@
 """The bytes of a partitioned buffer, which are all that travels."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from ..buffers import Buffer
+from ..buffers import Buffer, is_on_device
 
 LARGEST_PACK = 1 << 30  # MPI_Pack counts bytes in an int
-_CPU = 1  # DLPack's device type
 
 
 class Staging:
     """`data` is the user's memory, or a packed copy if the datatype has gaps or an order of its own."""
 
     def __init__(self, buffer: Buffer, partitions: int) -> None:
-        _require_host_memory(getattr(buffer.memory, "obj", None))
+        if is_on_device(array := getattr(buffer.memory, "obj", None)):
+            kind = type(array).__name__
+            raise TypeError(f"buf is a {kind} on a device: partitioned calls take host memory")
         self._buffer = buffer
         self._items = buffer.count // partitions
         self._address = 0 if buffer.memory is MPI.BOTTOM else buffer.memory.address
@@ -31,7 +31,7 @@ class Staging:
                 f"partitioned calls need a positive extent and at most {LARGEST_PACK} bytes an item"
             )
         self.data = np.empty(buffer.nbytes, np.uint8).data
-        self.datatypes.append(buffer.datatype.Dup())
+        self.datatypes.append(buffer.datatype.Dup().Commit())
 
     def pack(self, first: int, stop: int) -> None:
         """Copy those partitions from the user's memory."""
@@ -61,9 +61,3 @@ def _is_plain(datatype: MPI.Datatype) -> bool:
     plain = _is_plain(inner)
     inner.free()
     return plain
-
-
-def _require_host_memory(array: Any) -> None:
-    device = array.__dlpack_device__()[0] if hasattr(array, "__dlpack_device__") else _CPU
-    if device != _CPU or hasattr(array, "__cuda_array_interface__"):
-        raise TypeError(f"buf is a {type(array).__name__} on a device: partitioned calls take host memory")
