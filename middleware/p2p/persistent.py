@@ -1,5 +1,6 @@
 """Persistent sends and receives. MPI's own persistent requests carry them, so any peer matches them."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,7 @@ from ..runtime.errors import Error
 from ..runtime.failures import is_pending
 from ..runtime.lifetime import on_drop
 from ..runtime.request import Prequest
+from ..runtime.settings import settings
 from ..runtime.statuses import clear_status, copy_status
 from ..runtime.vendor import IS_OPEN_MPI
 from .buffers import Buffer
@@ -92,33 +94,43 @@ class Receive(NativeMessage):
 
 
 class GuardedReceive(Receive):
-    """Open MPI cuts off a rank's overlong message to itself in silence, or writes it past the buffer.
+    """Open MPI writes an overlong message past a contiguous buffer, or cuts off one to itself in silence.
 
-    Neither happens to a receive with room for one more byte, elsewhere in memory.
+    Neither happens to a receive with room for two more bytes, elsewhere in memory. That is slower, so
+    unless `always`, it serves only until a message has fitted: ranks that disagree usually do so at once.
     """
 
-    def __init__(self, comm: Any, buffer: Buffer, source: int, tag: int) -> None:
-        self._memory = buffer.memory, bytearray(2)
-        data, spare = map(MPI.Get_address, self._memory)
+    def __init__(self, comm: Any, buffer: Buffer, source: int, tag: int, always: bool) -> None:
+        super().__init__(comm, buffer, source, tag)
+        self._plain, self._always = self._native, always
+        self._capacity, self._spare = buffer.nbytes, bytearray(4)
+        data, spare = MPI.Get_address(buffer.memory), MPI.Get_address(self._spare)
         with buffer.portable() as (_, count, datatype):
-            both = MPI.Datatype.Create_struct([count, 1], [data, spare + 1], [datatype, MPI.BYTE]).Commit()
+            places, types = [data, spare + 1, spare + 3], [datatype, MPI.BYTE, MPI.BYTE]
+            gapped = MPI.Datatype.Create_struct([count, 1, 1], places, types).Commit()
         try:
-            super().__init__(comm, Buffer(MPI.BOTTOM, 1, both), source, tag)
+            self._native = MPI.Comm.Recv_init(comm, (MPI.BOTTOM, 1, gapped), source, tag)
         finally:
-            both.Free()
-        self._attach(self._native.Start, partial(_test_fit, self._native.Test, buffer.nbytes), self._status)
+            gapped.Free()
+        self._free_guarded = on_drop(self, self._native.free)
+        self._attach(self._native.Start, partial(GuardedReceive._test_fit, weakref.proxy(self)), self._status)
+
+    def _test_fit(self, status: MPI.Status) -> bool:
+        over: bool = self._native.Test(status)
+        if not over or status.Is_cancelled():
+            return over
+        if status.Get_elements(MPI.BYTE) > self._capacity:
+            message = f"rank {status.source} sent more than the {self._capacity} bytes of the buffer"
+            raise Error(MPI.ERR_TRUNCATE, f"message truncated: {message}")
+        if not self._always:
+            self._native = self._plain
+            self._attach(self._native.Start, self._native.Test, self._status)
+        return True
 
     def _release(self) -> None:
+        self._free_guarded()
         super()._release()
-        del self._memory
-
-
-def _test_fit(test: Callable[[MPI.Status], bool], capacity: int, status: MPI.Status) -> bool:
-    over = test(status)
-    if over and not status.Is_cancelled() and status.Get_elements(MPI.BYTE) > capacity:
-        message = f"message truncated: rank {status.source} sent more than the {capacity} bytes of the buffer"
-        raise Error(MPI.ERR_TRUNCATE, message)
-    return over
+        del self._plain
 
 
 def send_init(init: Init, comm: Any, buf: Any, dest: int, tag: int) -> Prequest:
@@ -132,7 +144,7 @@ def recv_init(comm: Any, buf: Any, source: int, tag: int) -> Prequest:
     buffer, source, tag = checked_message(comm, buf, source, tag, receive=True)
     if source == MPI.PROC_NULL:
         return PersistentMessage("Recv_init", comm, source, tag)
-    small = buffer.nbytes <= LARGEST_SILENT_CUT
-    if IS_OPEN_MPI and buffer.on_host and (source == comm.rank or (source == MPI.ANY_SOURCE and small)):
-        return GuardedReceive(comm, buffer, source, tag)
-    return Receive(comm, buffer, source, tag)
+    if not (IS_OPEN_MPI and buffer.on_host):
+        return Receive(comm, buffer, source, tag)
+    may_be_cut = source == comm.rank or (source == MPI.ANY_SOURCE and buffer.nbytes <= LARGEST_SILENT_CUT)
+    return GuardedReceive(comm, buffer, source, tag, always=may_be_cut or settings().check)

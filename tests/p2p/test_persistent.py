@@ -1,5 +1,6 @@
 import pickle
 import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -207,6 +208,21 @@ def test_a_message_that_is_too_long_raises_and_the_request_recovers(comm, source
                     assert receive.Wait(status := MPI.Status()) and status.count == length
                 send.Wait()
                 assert not memory[room:].any()
+
+
+@pytest.mark.parametrize("room", [0, 8, 20_000])
+def test_a_first_message_that_is_far_too_long_stays_inside_the_buffer(comm, room):
+    left, right = ring(comm)
+    memory = np.zeros(100_000, np.uint8)
+    with comm.Recv_init(memory[:room], left) as receive:
+        for value, length in enumerate([memory.size, memory.size, room, room, room // 2], 1):
+            receive.Start()
+            send = comm.Isend(np.full(length, value, np.uint8), right)
+            with raises_mpi(MPI.ERR_TRUNCATE) if length > room else nullcontext():
+                receive.Wait(status := MPI.Status())
+                assert status.count == length and (memory[:length] == value).all()
+            send.Wait()
+            assert not memory[room:].any()
 
 
 @pytest.mark.parametrize("end", ["drop", "Free"])
