@@ -29,6 +29,7 @@ def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
 
     @wraps(make)
     def method(*args: Any, **kwargs: Any) -> "Comm":
+        require_mpi(make.__name__)
         made = make(*args, **kwargs)
         local = bool(args) and getattr(args[0], "_local", False)
         if isinstance(made, Comm):  # mpi4py keeps the class of a duplicate, but does not initialise it
@@ -84,6 +85,7 @@ class Comm(Messaging):
 
     def Idup(self, info: MPI.Info | None = None) -> tuple[Self, Request]:  # type: ignore[override]
         """As mpi4py's; the duplicate is wrapped once the request is complete. Collective over the members."""
+        require_mpi("Idup")
         made, request = super().Idup(info)
         made._local = self._local
         return made, Duplication(MPI.Intracomm(self), made, request)
@@ -91,6 +93,14 @@ class Comm(Messaging):
     def Idup_with_info(self, info: MPI.Info) -> tuple[Self, Request]:  # type: ignore[override]
         """The same as `Idup(info)`. Collective over the members."""
         return self.Idup(info)
+
+    def Ishrink(self) -> tuple[Self, MPI.Request]:
+        """As mpi4py's, and the result is wrapped with `local=True`. Collective over the live members."""
+        require_mpi("Ishrink")
+        made, request = super().Ishrink()
+        made._local = True  # no moment of its making is collective
+        deliver_copies_at_exit()
+        return made, request
 
     def Psend_init(  # type: ignore[override]
         self, buf: Any, partitions: int, dest: int, tag: int = 0, info: MPI.Info = MPI.INFO_NULL

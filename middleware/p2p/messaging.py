@@ -7,7 +7,6 @@ from mpi4py import MPI
 from ..runtime.handles import overwrite_handle
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest, Request
-from ..runtime.tracked import Tracked
 from .buffered import BufferedSend, Pool, bsend, pool_of
 from .envelope import checked_message
 from .nonblocking import track_requests
@@ -86,7 +85,7 @@ class Messaging(MPI.Intracomm):
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> MPI.Request:
         """`Bsend`, with a request that is complete already. Local."""
         self.Bsend(buf, dest, tag)
-        return _complete_request()
+        return self.Isend(b"", MPI.PROC_NULL)
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> MPI.Request:
         """`Ibsend` for an object. Local."""
@@ -110,14 +109,6 @@ class Messaging(MPI.Intracomm):
     def Iflush_buffer(self) -> Request:  # type: ignore[override]
         """`Flush_buffer` as a request. Local."""
         return self._pool.iflush()
-
-
-def _complete_request() -> Tracked:
-    native = MPI.Grequest.Start()
-    native.Complete()
-    request = Tracked(native)
-    request._call = str, "Ibsend"
-    return request
 
 
 track_requests(Messaging)

@@ -14,6 +14,7 @@ from mpi4py import MPI
 from ..kernels import _core
 from .attempts import IDLE, PENDING, Mode, attempt, is_over, peek_native, test_native
 from .awaiting import until_complete
+from .errors import Error
 from .handles import held_by, overwrite_handle
 from .lifetime import before_shutdown, require_mpi
 from .waiting import NativeOperation
@@ -58,7 +59,11 @@ class Tracked(MPI.Request):
     def Cancel(self) -> None:
         """As mpi4py's. Local."""
         require_mpi("Cancel")
-        super().Cancel()
+        try:
+            super().Cancel()
+        except MPI.Exception as error:
+            message = f"Cancel refused ({self}): only an active send or receive can be cancelled"
+            raise Error(MPI.ERR_REQUEST, message) from error
 
     def Free(self) -> None:
         """Make the request null. The operation still finishes, and its buffer lives until then. Local."""
@@ -132,7 +137,13 @@ class TrackedPersistent(MPI.Prequest, Tracked):
     def Start(self) -> None:
         """As mpi4py's. Collective over the request's communicator."""
         require_mpi("Start")
-        super().Start()
+        try:
+            super().Start()
+        except MPI.Exception as error:
+            if error.Get_error_class() != MPI.ERR_REQUEST:
+                raise
+            advice = f"an active request ({self}): Wait for it first" if self else "a freed request: make a new one"
+            raise Error(MPI.ERR_REQUEST, f"Start on {advice}") from None
 
     def __enter__(self) -> "TrackedPersistent":
         return self

@@ -1,3 +1,4 @@
+import sys
 import weakref
 
 import numpy as np
@@ -5,6 +6,8 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.kernels import _core
+from middleware.runtime.tracked import Orphan
 from support.requests import HAS_PERSISTENT_COLLECTIVES, SIZES, payload, raises_mpi, ring
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 4)
@@ -147,3 +150,40 @@ def test_a_reduction_keeps_its_buffers(comm, dropped):
     while alive() is not None:
         mw.Request().Test()
     assert (total == comm.size).all()
+
+
+def test_the_receive_of_a_probed_message_is_tracked(comm):
+    left, right = ring(comm)
+    sends = [comm.Isend(payload(comm.rank, 40_000), right, 1), comm.isend("word", right, 2)]
+    received = np.zeros(40_000)
+    message = comm.Mprobe(left, 1)
+    message.Irecv(received[:])
+    assert message == MPI.MESSAGE_NULL and comm.Improbe(left, 3) is None
+    assert comm.mprobe(source=left, tag=2).irecv().wait() == "word"
+    while any(isinstance(each, Orphan) and "probed" in str(each) for each in _core.in_flight()):
+        mw.Request().Test()
+    assert np.array_equal(received, payload(left, 40_000))
+    mw.Request.Waitall(sends)
+
+
+def test_a_dropped_ibsend_leaves_nothing_behind(comm):
+    before = sys.getallocatedblocks()
+    for _ in range(2000):
+        comm.Ibsend(b"x", MPI.PROC_NULL)
+    assert sys.getallocatedblocks() < before + 1000
+    assert mw.Request.Waitany([MPI.REQUEST_NULL, comm.Ibsend(b"x", MPI.PROC_NULL)]) == 1
+
+
+def test_misuse_of_a_native_request_is_explained(comm):
+    request = comm.Ibarrier()
+    request.Wait()
+    with raises_mpi(MPI.ERR_REQUEST, "only an active send or receive"):
+        request.Cancel()
+    if HAS_PERSISTENT_COLLECTIVES:
+        with comm.Barrier_init() as request:
+            request.Start()
+            with raises_mpi(MPI.ERR_REQUEST, "Wait for it first"):
+                request.Start()
+            request.Wait()
+        with raises_mpi(MPI.ERR_REQUEST, "freed"):
+            request.Start()

@@ -204,6 +204,7 @@ def finalize():
     ]
     calls += [mw.Grequest.Start, mw.wait_async, comm.Flush_buffer, comm.Free, lambda: mw.Comm(comm)]
     calls += [lambda: comm.Recv_init(bytearray(1)), lambda: comm.Bsend(b"", 0), lambda: mw.test_async(1)]
+    calls += [lambda: comm.Isend(b"", 0), comm.irecv, comm.Ibarrier, comm.Improbe, comm.Dup, comm.Idup]
     for call in (
         mw.Prequest.Startall,
         mw.Request.Waitall,
