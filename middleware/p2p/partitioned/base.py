@@ -1,5 +1,6 @@
 """What partitioned sends and receives have in common."""
 
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -95,6 +96,7 @@ class Connected(Buffered):
         self._office: Office = comm._context.service(Office)
         self._link, self._place = self._office.link(self._peer), self._office.place
         self._pairing = self._link.open(self._terms, wanted_groups)
+        self._pairing.request = weakref.ref(self)
         self._pairing.datatypes += self._staging.datatypes
         self._terms = self._pairing.mine or self._terms
 

@@ -64,8 +64,7 @@ class Link:
         if not self._lock.acquire(blocking=False):
             return
         try:
-            while self.dropped:
-                self.close(*self.dropped.popleft())
+            self._close_dropped()
             if self.wire.leaving:
                 self.wire.reap()
             while not self.heard_bye and (note := self.wire.receive()):
@@ -80,7 +79,7 @@ class Link:
         if pairing.error or self.wire.error:
             return pairing.error or self.wire.error
         if pairing.their_rounds is not None and round_number > pairing.their_rounds:
-            reason = f"freed its partitioned request after {pairing.their_rounds} rounds"
+            reason = f"freed its partitioned request, or exited, after {pairing.their_rounds} rounds"
         elif self.heard_bye and pairing.theirs is None:
             reason = "is done with this communicator, and made no matching partitioned request"
         else:
@@ -108,12 +107,17 @@ class Link:
 
     def say_bye(self) -> None:
         with self._lock:
-            self.dropped.clear()
+            self._close_dropped()
             for pairing in list(self._open):
-                self.close(pairing, None)
+                request = pairing.request and pairing.request()
+                self.close(pairing, None if request is None else request._round)
             if not self.said_bye:
                 self.said_bye = True
                 self.wire.send((Kind.BYE, 0))
+
+    def _close_dropped(self) -> None:
+        while self.dropped:
+            self.close(*self.dropped.popleft())
 
     def _match(self, key: tuple[bool, int], side: str, terms: Terms) -> Pairing:
         """The k-th init here meets the k-th there, so all that wait under one key lack the same side."""

@@ -1,9 +1,9 @@
 """What one side of a partitioned transfer knows about itself and its partner."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
@@ -38,6 +38,7 @@ class Pairing:
 
     mine: Terms | None = None
     theirs: Terms | None = None
+    request: Callable[[], Any] | None = None  # a weak reference to ours
     serial: int = 0  # names our side in notes
     their_serial: int = 0
     my_rounds: int | None = None  # once that side is freed

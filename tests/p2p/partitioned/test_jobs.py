@@ -58,6 +58,20 @@ last.Wait()
 assert (data == 7).all()
 """
 
+DESERTED = """
+request = init(np.zeros(8), 2)
+for round_number in range(4 if sends else 5):
+    request.Start()
+    if sends:
+        request.Pready_range(0, 1)
+    try:
+        request.Wait()
+    except MPI.Exception as error:
+        assert round_number == 4 and "exited, after 4 rounds" in str(error), error
+    else:
+        assert round_number < 4
+"""
+
 TIMEOUT = """
 request = init(np.zeros(8), 4)
 request.Start()
@@ -93,9 +107,10 @@ with init(data, 1 if sends else 2) as request:
         (FUNNELED, {"MPI4PY_RC_THREAD_LEVEL": "funneled"}),
         (UNTIDY, {}),
         (UNTIDY + "MPI.Finalize()", {}),
+        (DESERTED, {}),
         (TIMEOUT, {"MIDDLEWARE_TIMEOUT": "1", "MIDDLEWARE_AGGREGATE": "32"}),
     ],
-    ids=["funneled", "nothing freed", "nothing freed before Finalize", "timeout and aggregation settings"],
+    ids=["funneled", "nothing freed", "nothing freed before Finalize", "a peer exits early", "timeout and aggregation settings"],
 )
 def test_the_job_ends_silently(mpiexec, program, env):
     job = mpiexec(2, "-c", START + program, env=env)
