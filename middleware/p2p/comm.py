@@ -94,14 +94,6 @@ class Comm(Messaging):
         """The same as `Idup(info)`. Collective over the members."""
         return self.Idup(info)
 
-    def Ishrink(self) -> tuple[Self, MPI.Request]:
-        """As mpi4py's, and the result is wrapped with `local=True`. Collective over the live members."""
-        require_mpi("Ishrink")
-        made, request = super().Ishrink()
-        made._local = True  # no moment of its making is collective
-        deliver_copies_at_exit()
-        return made, request
-
     def Psend_init(  # type: ignore[override]
         self, buf: Any, partitions: int, dest: int, tag: int = 0, info: MPI.Info = MPI.INFO_NULL
     ) -> Send:

@@ -142,7 +142,11 @@ class TrackedPersistent(MPI.Prequest, Tracked):
         except MPI.Exception as error:
             if error.Get_error_class() != MPI.ERR_REQUEST:
                 raise
-            advice = f"an active request ({self}): Wait for it first" if self else "a freed request: make a new one"
+            advice = (
+                f"an active request ({self}): Wait for it first"
+                if self
+                else "a freed request: make a new one"
+            )
             raise Error(MPI.ERR_REQUEST, f"Start on {advice}") from None
 
     def __enter__(self) -> "TrackedPersistent":

@@ -110,7 +110,13 @@ with init(data, 1 if sends else 2) as request:
         (DESERTED, {}),
         (TIMEOUT, {"MIDDLEWARE_TIMEOUT": "1", "MIDDLEWARE_AGGREGATE": "32"}),
     ],
-    ids=["funneled", "nothing freed", "nothing freed before Finalize", "a peer exits early", "timeout and aggregation settings"],
+    ids=[
+        "funneled",
+        "nothing freed",
+        "nothing freed before Finalize",
+        "a peer exits early",
+        "timeout and aggregation settings",
+    ],
 )
 def test_the_job_ends_silently(mpiexec, program, env):
     job = mpiexec(2, "-c", START + program, env=env)
