@@ -166,6 +166,26 @@ def test_the_receive_of_a_probed_message_is_tracked(comm):
     mw.Request.Waitall(sends)
 
 
+@pytest.mark.parametrize("how", ["Isend", "Bsend", "Send_init"])
+def test_a_program_that_only_drops_its_sends_does_not_pile_them_up(comm, how):
+    left, right = ring(comm)
+    comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    before, received = len(_core.in_flight()), np.zeros(SIZES[1])
+    pending = [comm.Recv_init(bytearray(1), left, 9) for _ in range(3)]
+    mw.Prequest.Startall(pending)
+    for _ in range(60):
+        request = getattr(comm, how)(np.ones(SIZES[1]), right)
+        if how == "Send_init":
+            request.Start()
+        del request
+        comm.Recv(received, left, 0)
+    assert len(_core.in_flight()) < 2 * before + 30
+    for request in pending:
+        request.Cancel()
+    mw.Request.Waitall(pending)
+    comm.Detach_buffer()
+
+
 def test_a_dropped_ibsend_leaves_nothing_behind(comm):
     before = sys.getallocatedblocks()
     for _ in range(2000):

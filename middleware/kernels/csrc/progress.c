@@ -60,12 +60,17 @@ static int advance_each(RequestList *list, bool only_dropped, PyObject *except) 
     return 0;
 }
 
-/* MPI advances held requests by itself; now and then we let go of those nobody can wait for. */
+/* MPI advances held requests by itself. We let go of those nobody can wait for now and then, and whenever
+ * the list has doubled: a program may do nothing but start and drop. */
 int reap_dropped(void) {
-    static Py_ssize_t calls;
-    if (!held.length || ++calls < CALLS_PER_REAPED_ENTRY * (held.length - 1)) return 0;
+    static Py_ssize_t calls, survivors;
+    if (!held.length) return 0;
+    if (++calls < CALLS_PER_REAPED_ENTRY * (held.length - 1) && held.length <= 2 * survivors) return 0;
     calls = 0;
-    return advance_each(&held, true, NULL);
+    survivors = held.length; /* for the calls that the polls make */
+    const int result = advance_each(&held, true, NULL);
+    survivors = held.length;
+    return result;
 }
 
 int progress(void) { return reap_dropped() < 0 ? -1 : advance_each(&driven, false, NULL); }
