@@ -1,24 +1,19 @@
 """Starts the engine at first use, and frees what the program left before MPI ends."""
 
 import atexit
-import sys
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
 from itertools import count
-from types import TracebackType
 
 from mpi4py import MPI
-from mpi4py.run import set_abort_status
 
 from ..kernels import _core
 from . import diagnosis
+from .aborting import abort_job_on_failure
 from .errors import Error
 from .failures import leave_without_the_failed
 from .settings import settings
-
-SECONDS_BEFORE_ABORT = 2.0
 
 _cleanups: dict[int, Callable[[], object]] = {}
 _cleanup_numbers = count()
@@ -59,6 +54,12 @@ def before_shutdown(farewell: Callable[[], object], last: bool = False) -> None:
     _farewells.insert(0 if last else len(_farewells), farewell)
 
 
+def _skip_shutdown() -> None:
+    """The job is about to be aborted: wait for no other rank, and free nothing."""
+    _farewells.clear()
+    _cleanups.clear()
+
+
 def _clean_up(number: int) -> None:
     if cleanup := _cleanups.pop(number, None):
         cleanup()
@@ -76,42 +77,6 @@ def _start() -> None:
     MPI.COMM_SELF.Set_attr(keyval, True)
     atexit.register(_exit, keyval)
     diagnosis.install()
-
-
-def _abort_job_at_exit(
-    report: Callable[..., object],
-    kind: type[BaseException],
-    error: BaseException,
-    trace: TracebackType | None,
-) -> None:
-    """After an uncaught exception, `Finalize` would wait forever for ranks that wait for this one."""
-    report(kind, error, trace)
-    interactive = hasattr(sys, "ps1") or sys.flags.interactive
-    if interactive or not MPI.Is_initialized() or MPI.Is_finalized() or MPI.COMM_WORLD.size == 1:
-        return
-    set_abort_status(error)
-    _farewells.clear()
-    _cleanups.clear()
-    if any(thread is not threading.main_thread() and not thread.daemon for thread in threading.enumerate()):
-        # Python joins these before it exits, and they too may be waiting for other ranks.
-        timer = threading.Timer(SECONDS_BEFORE_ABORT, _abort_now)
-        timer.daemon = True
-        timer.start()
-
-
-def _abort_now() -> None:
-    try:
-        sys.stdout.flush()
-    finally:
-        MPI.COMM_WORLD.Abort(1)
-
-
-def _skip_shutdown_before_abort(request_abort: Callable[[int], object], status: int) -> None:
-    """The abort comes after our farewells, which would wait forever for ranks that wait for this one."""
-    request_abort(status)
-    if status:
-        _farewells.clear()
-        _cleanups.clear()
 
 
 def _exit(keyval: int) -> None:
@@ -137,7 +102,4 @@ def _shut_down() -> None:
             _cleanups.popitem()[1]()
 
 
-sys.excepthook = partial(_abort_job_at_exit, sys.excepthook)
-# `python -m mpi4py` asks for an abort after `sys.exit(1)` too, and offers no way to find that out.
-if _request_abort := getattr(MPI, "_set_abort_status", None):
-    vars(MPI)["_set_abort_status"] = partial(_skip_shutdown_before_abort, _request_abort)
+abort_job_on_failure(_skip_shutdown)

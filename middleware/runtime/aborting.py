@@ -1,0 +1,57 @@
+"""Makes a rank that fails end the job, rather than wait for ranks that wait for it."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+
+from mpi4py import MPI
+from mpi4py.run import set_abort_status
+
+SECONDS_BEFORE_ABORT = 2.0
+
+
+def abort_job_on_failure(skip_shutdown: Callable[[], object]) -> None:
+    """From now on, an uncaught exception aborts the job. `skip_shutdown` runs before any such abort."""
+    sys.excepthook = partial(_abort_job_at_exit, skip_shutdown, sys.excepthook)
+    # `python -m mpi4py` asks for an abort after `sys.exit(1)` too, and offers no way to find that out.
+    if request_abort := getattr(MPI, "_set_abort_status", None):
+        vars(MPI)["_set_abort_status"] = partial(_skip_shutdown_before_abort, skip_shutdown, request_abort)
+
+
+def _abort_job_at_exit(
+    skip_shutdown: Callable[[], object],
+    report: Callable[..., object],
+    kind: type[BaseException],
+    error: BaseException,
+    trace: TracebackType | None,
+) -> None:
+    """After an uncaught exception, `Finalize` would wait forever for ranks that wait for this one."""
+    report(kind, error, trace)
+    interactive = hasattr(sys, "ps1") or sys.flags.interactive
+    if interactive or not MPI.Is_initialized() or MPI.Is_finalized() or MPI.COMM_WORLD.size == 1:
+        return
+    set_abort_status(error)
+    skip_shutdown()
+    if any(thread is not threading.main_thread() and not thread.daemon for thread in threading.enumerate()):
+        # Python joins these before it exits, and they too may be waiting for other ranks.
+        timer = threading.Timer(SECONDS_BEFORE_ABORT, _abort_now)
+        timer.daemon = True
+        timer.start()
+
+
+def _abort_now() -> None:
+    try:
+        sys.stdout.flush()
+    finally:
+        MPI.COMM_WORLD.Abort(1)
+
+
+def _skip_shutdown_before_abort(
+    skip_shutdown: Callable[[], object], request_abort: Callable[[int], object], status: int
+) -> None:
+    """The abort comes after our farewells, which would wait forever for ranks that wait for this one."""
+    request_abort(status)
+    if status:
+        skip_shutdown()
