@@ -23,6 +23,8 @@ def _request_of(round: tuple[Any, int]) -> Any:
 
 
 class Parent(Request):
+    _has_failed_child = False
+
     def __init__(self, requests: Requests, statuses: list[MPI.Status] | None = None) -> None:
         require_mpi("when_all")
         check_statuses(statuses)
@@ -44,7 +46,12 @@ class Parent(Request):
     def _poll(self) -> bool:
         while self._over < len(self._children) and is_over(_request_of(self._children[self._over])):
             self._over += 1
-        return self._over == len(self._children)
+        return self._over == len(self._children) or self._has_failed_child
+
+    def _check_stall(self, seconds: float) -> None:
+        """As in `Waitall`, a child that is pending must not hide the failure of a later one."""
+        ours = [child for child in self._requests() if isinstance(child, Request)]
+        self._has_failed_child = any(child._advance() and child._error for child in ours)
 
     def _finish(self) -> None:
         self._value = conclude("when_all", self._requests(), self._statuses, Mode.OBJECTS)

@@ -43,6 +43,15 @@ def test_the_error_of_a_child_reaches_the_parent():
         mw.when_all([completed(), child]).Wait()
 
 
+def test_a_pending_child_does_not_hide_the_error_of_a_later_one():
+    pending, statuses = mw.Grequest.Start(), []
+    with raises_mpi(MPI.ERR_IN_STATUS, "ZeroDivisionError"):
+        mw.when_all([pending, mw.Grequest.Start(poll_fn=lambda _: 1 / 0)], statuses).Wait()
+    assert [status.error for status in statuses] == [MPI.ERR_PENDING, MPI.ERR_OTHER]
+    pending.complete(3)
+    assert pending.wait() == 3
+
+
 def test_a_callback_runs_once_in_any_wait_and_sees_the_data(comm):
     left, right = ring(comm)
     received, seen = np.zeros(1), []
