@@ -178,6 +178,7 @@ class Prequest(Request):
     """A persistent request, with the methods of `MPI.Prequest`. All are local."""
 
     Start = _core.Request._start
+    """`Start()` begins one round. Local."""
 
     @staticmethod
     def Startall(requests: Iterable["Prequest | MPI.Prequest"]) -> None:
