@@ -1,7 +1,8 @@
 """The plan for `target[...] = source[...]` between sections of any two layouts."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import islice, product
+from math import prod
 from typing import NamedTuple
 
 from .axis import Axis
@@ -10,6 +11,9 @@ from .layout import Layout
 from .plan import Loop, Move, Plan, Section
 from .progressions import Comb, Nest, find_parts, intersect
 from .selection import Selection, pair_axes
+
+# Only block lengths with no large common divisor come near this. A move takes about 1 kB and 0.1 ms.
+MOST_MOVES_PER_PEER = 50_000
 
 
 class Side(NamedTuple):
@@ -111,7 +115,7 @@ class _Pair:
         key = taker, giver = self.target.coord(to), self.source.coord(of)
         if key not in self._traces:
             combs = self.target.combs(range(taker, taker + 1)) + self.source.combs(range(giver, giver + 1))
-            nests = intersect(combs, self._length)
+            nests = islice(intersect(combs, self._length), MOST_MOVES_PER_PEER + 1)
             self._traces[key] = [(self.source.trace(nest), self.target.trace(nest)) for nest in nests]
         return self._traces[key]
 
@@ -154,7 +158,13 @@ class _Planner:
     def moves(self, reader: int, supplier: int, peer: int) -> Iterator[Move]:
         to = self._target.grid.coords_of(reader) or ()
         of = self._source.grid.coords_of(supplier) or ()
-        for chosen in product(*(pair.traces(to, of) for pair in self._pairs)):
+        traces = [pair.traces(to, of) for pair in self._pairs]
+        if prod(map(len, traces)) > MOST_MOVES_PER_PEER:
+            raise ValueError(
+                f"the cells from rank {supplier} to rank {reader} lie in over {MOST_MOVES_PER_PEER} pieces; "
+                "choose Cyclic sizes with a larger common divisor, or go by way of a block distribution"
+            )
+        for chosen in product(*traces):
             sources, targets = zip(*chosen, strict=True)
             yield Move(peer, _section(sources), _section(targets))
 

@@ -109,3 +109,9 @@ def test_a_local_source_among_a_billion_ranks_is_one_copy():
     layout = Layout.distribute(10**12, ["cyclic"], Grid.of(10**9))
     plan = plan_assignment(side(layout), side(Layout.whole((1,), layout.grid)), 500)
     assert (plan.sends, plan.receives, [move.target.size for move in plan.copies]) == ((), (), [1000])
+
+
+def test_a_plan_in_too_many_pieces_is_refused():
+    to, of = (Layout.distribute((10**6,) * 3, [Cyclic(n)] * 3, Grid.of(2, 2, 2)) for n in (100, 99))
+    with pytest.raises(ValueError, match="over 50000 pieces; choose Cyclic sizes"):
+        plan_assignment(side(to), side(of), 0)
