@@ -70,17 +70,17 @@ def test_too_little_room_raises_and_leaves_the_request_usable(comm, place, lengt
 
 
 def test_room_returns_when_a_message_has_left(comm):
-    right = ring(comm)[1]
-    with attached(comm, room_for(2, LARGE)):
+    right, length = ring(comm)[1], 1 << 20  # over TCP, UCX sends LARGE with no receiver
+    with attached(comm, room_for(2, length)):
         for _ in range(2):
-            comm.Bsend(np.zeros(LARGE), right)
-            comm.Ibsend(np.zeros(LARGE), right).Wait()
+            comm.Bsend(np.zeros(length), right)
+            comm.Ibsend(np.zeros(length), right).Wait()
             with raises_mpi(MPI.ERR_BUFFER, "0 of the attached"):
                 comm.Bsend(b"", right)
             flush = comm.Iflush_buffer()
             assert not flush.Test()
             comm.Barrier()
-            receive(comm, LARGE), receive(comm, LARGE)
+            receive(comm, length), receive(comm, length)
             flush.Wait()
             comm.Barrier()
 
