@@ -134,7 +134,8 @@ static PyObject *take_any(PyObject *module, PyObject *const *args, Py_ssize_t co
     Choice choice = {list_of_requests(args[1]), args[2], args[3], args[5], .served = -1};
     const int over = !choice.entries || line_up(&choice) < 0 ? -1 : decide(&choice, args[0], args[4] == Py_True);
     PyObject *index = over < 0 ? NULL : choice.served < 0 ? Py_NewRef(Py_None) : PyLong_FromSsize_t(choice.served);
-    PyObject *result = index ? PyTuple_Pack(3, index, over ? Py_True : Py_False, choice.value ? choice.value : Py_None) : NULL;
+    PyObject *value = choice.value ? choice.value : Py_None;
+    PyObject *result = index ? PyTuple_Pack(3, index, over ? Py_True : Py_False, value) : NULL;
     PyMem_Free(choice.turns);
     Py_XDECREF(index);
     Py_XDECREF(choice.value);
