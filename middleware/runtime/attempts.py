@@ -3,6 +3,7 @@
 import weakref
 from contextlib import suppress
 from enum import IntEnum
+from functools import cache
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
@@ -113,16 +114,35 @@ def _peek_native(request: MPI.Request, status: MPI.Status | None) -> Any:
 
 
 def _peek_persistent(request: MPI.Prequest) -> tuple[object, MPI.Status, MPI.Exception | None]:
-    """Both MPIs write the empty status only for an inactive request; for a send, MPICH writes no tag."""
-    seen = MPI.Status()
-    seen.tag = 0
+    """An inactive request is told from a finished one by the fields of the status that MPI writes."""
+    seen = _marked_status()
     try:
         if not MPI.Request.Get_status(request, seen):
             return PENDING, seen, None
     except MPI.Exception as error:
         return None, seen, error.with_traceback(None)
-    empty = (seen.source, seen.tag, seen.cancelled) == (MPI.ANY_SOURCE, MPI.ANY_TAG, False)
-    return IDLE if empty else None, seen, None
+    inactive = _fields(seen) == _fields_when_inactive()
+    seen.error = MPI.SUCCESS
+    return IDLE if inactive else None, seen, None
+
+
+def _marked_status() -> MPI.Status:
+    """MPICH writes no tag for a send. For a collective it writes a stale one, but leaves the error."""
+    status = MPI.Status()
+    status.tag, status.error = 0, MPI.ERR_PENDING
+    return status
+
+
+def _fields(status: MPI.Status) -> tuple[int, int, int, bool]:
+    return status.source, status.tag, status.error, status.cancelled
+
+
+@cache
+def _fields_when_inactive() -> tuple[int, int, int, bool]:
+    request, status = MPI.COMM_SELF.Recv_init(bytearray(), 0), _marked_status()
+    request.Get_status(status)
+    request.Free()
+    return _fields(status)
 
 
 def _recall(outcome: _Outcome | None, status: MPI.Status | None) -> Any:

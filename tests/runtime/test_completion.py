@@ -339,3 +339,18 @@ def test_threads_wait_side_by_side(comm):
     for thread in threads:
         thread.join()
     assert totals == dict.fromkeys(range(5), sum(range(50)))
+
+
+@pytest.mark.skipif(not HAS_PERSISTENT_COLLECTIVES, reason="needs persistent collectives")
+def test_a_finished_persistent_collective_is_never_taken_for_inactive(comm):
+    plain = MPI.Intracomm(comm)
+    for _ in range(20):
+        # MPICH recycles these requests' wildcard statuses into the collective's.
+        wildcards = [plain.Irecv(np.zeros(1)) for _ in range(8)]
+        for request in wildcards:
+            request.Cancel()
+        MPI.Request.Waitall(wildcards)
+        barrier = plain.Barrier_init()
+        barrier.Start()
+        assert by_peeking([barrier]) == [0]
+        barrier.Free()
