@@ -90,7 +90,7 @@ install_project() {
     fi
     command -v "${CC:-gcc}" >/dev/null || apt_install gcc libc6-dev
     echo "Installing the project with [$2] in .venvs/$1"
-    "$venv/bin/python" -m pip install -qq --editable "$root[$2]"
+    "$venv/bin/python" -m pip install -qq --no-compile --editable "$root[$2]"
     echo "$state" | tee "$stamp" >"$venvs/core.stamp"
 }
 
