@@ -12,11 +12,16 @@ enum { FEWEST_BYTES = 1 << 12, MOST_BYTES = 1 << 21, FIRST_TRIAL = 8, ROUNDS_PER
 /* Only whole lines stream well, so cells are gathered here first. */
 static struct {
     char *bytes;
+    Py_ssize_t size;
     bool taken; /* packing may release the GIL */
 } scratch;
 
 static int pack_streaming(PyObject *program, char *slot, Py_ssize_t bytes) {
-    if (!scratch.bytes) scratch.bytes = PyMem_Malloc(MOST_BYTES);
+    if (!scratch.taken && scratch.size < bytes) {
+        PyMem_Free(scratch.bytes);
+        scratch.bytes = PyMem_Malloc((size_t)bytes);
+        scratch.size = scratch.bytes ? bytes : 0;
+    }
     if (!scratch.bytes || scratch.taken) return run_program(program, slot, bytes);
     scratch.taken = true;
     const int result = run_program(program, scratch.bytes, bytes);
