@@ -36,9 +36,17 @@ class Request:
 
 class Native(Request):
     def _attach(
-        self, start: Callable[[], object] | None, test: Callable[[Any], bool], status: Any, /
+        self,
+        start: Callable[[], object] | None,
+        test: Callable[[Any], bool],
+        status: Any,
+        addresses: tuple[int, int, int] = ...,
+        /,
     ) -> None:
-        """Use `start()` and `test(status)` in place of the `_begin` and `_poll` hooks."""
+        """Use `start()` and `test(status)` in place of the `_begin` and `_poll` hooks.
+
+        With the `addresses` of their request and status (or 0), and the bytes moved, MPI is called directly.
+        """
 
 class Lane:
     """Shared memory for the rounds of one partitioned transfer."""

@@ -55,8 +55,14 @@ class NativeMessage(_core.Native, PersistentMessage):
         with buffer.portable() as spec:
             self._native = init(comm, spec, peer, tag)
         self._free_native = on_drop(self, self._native.free)
-        self._attach(self._native.Start, self._native.Test, self._status)
+        self._nbytes = buffer.nbytes
+        self._attach_native()
         super().__init__(init.__name__, comm, peer, tag)
+
+    def _attach_native(self) -> None:
+        status = 0 if self._status is None else MPI._addressof(self._status)
+        addresses = MPI._addressof(self._native), status, self._nbytes
+        self._attach(self._native.Start, self._native.Test, self._status, addresses)
 
     def _release(self) -> None:
         self._free_native()
@@ -103,7 +109,7 @@ class GuardedReceive(Receive):
     def __init__(self, comm: Any, buffer: Buffer, source: int, tag: int, always: bool) -> None:
         super().__init__(comm, buffer, source, tag)
         self._plain, self._always = self._native, always
-        self._capacity, self._spare = buffer.nbytes, bytearray(4)
+        self._spare = bytearray(4)
         data, spare = MPI.Get_address(buffer.memory), MPI.Get_address(self._spare)
         with buffer.portable() as (_, count, datatype):
             places, types = [data, spare + 1, spare + 3], [datatype, MPI.BYTE, MPI.BYTE]
@@ -119,12 +125,12 @@ class GuardedReceive(Receive):
         over: bool = self._native.Test(status)
         if not over or status.Is_cancelled():
             return over
-        if status.Get_elements(MPI.BYTE) > self._capacity:
-            message = f"rank {status.source} sent more than the {self._capacity} bytes of the buffer"
+        if status.Get_elements(MPI.BYTE) > self._nbytes:
+            message = f"rank {status.source} sent more than the {self._nbytes} bytes of the buffer"
             raise Error(MPI.ERR_TRUNCATE, f"message truncated: {message}")
         if not self._always:
             self._native = self._plain
-            self._attach(self._native.Start, self._native.Test, self._status)
+            self._attach_native()
         return True
 
     def _release(self) -> None:

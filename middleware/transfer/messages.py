@@ -1,6 +1,5 @@
 """The persistent MPI requests of an exchange, and the choice between packing and datatypes."""
 
-import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,7 +8,6 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..kernels import _core
 from ..kernels.programs import Cells
 from ..runtime.broadcast import MOST_PER_CALL
 from ..runtime.vendor import IS_OPEN_MPI
@@ -98,12 +96,3 @@ class Messages:
                     request.Test()
         for request, _, _ in self._receives + self._sends:
             request.free()
-
-
-def _address_of(function: str) -> int:
-    """Looks where the linker did for mpi4py: at preloaded tools first, then at its own MPI."""
-    found = getattr(ctypes.CDLL(None), function, None) or getattr(ctypes.CDLL(MPI.__file__), function)
-    return ctypes.cast(found, ctypes.c_void_p).value or 0
-
-
-_core.use_mpi(_address_of("MPI_Start"), _address_of("MPI_Test"), MPI.Exception)

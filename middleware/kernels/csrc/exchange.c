@@ -6,7 +6,7 @@
 #include "mailbox.h"
 #include "program.h"
 
-enum { PREFETCHED_BYTES = 2048, LARGEST_STATUS = 128 };
+enum { PREFETCHED_BYTES = 2048 };
 
 typedef enum { DONE, AWAITED, LANDED } LegState;
 
@@ -40,14 +40,6 @@ typedef struct {
     Py_ssize_t sends, count;
     Leg *legs; /* the sends, then the receives */
 } Exchange;
-
-/* These two take only pointers, so they look the same in every MPI. Through mpi4py's methods, a small
- * exchange takes a quarter longer. */
-static struct {
-    int (*start)(void *request);
-    int (*test)(void *request, int *flag, void *status);
-    PyObject *exception;
-} mpi;
 
 #define MAILBOX(self) ((Mailbox *)(self)->mailbox)
 #define EACH_SEND(leg, self) for (Leg *leg = (self)->legs; leg < (self)->legs + (self)->sends; leg++)
@@ -87,23 +79,8 @@ static int raise_fault(Exchange *self) {
     return -1;
 }
 
-/* Starts the leg's MPI request, or else tests it: 1 if it is over. */
-static int call_mpi(Leg *leg, bool start) {
-    _Alignas(16) char status[LARGEST_STATUS];
-    int over = 0;
-    PyThreadState *thread = leg->bytes >= FEWEST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
-    const int code = start ? mpi.start(leg->handle) : mpi.test(leg->handle, &over, status);
-    if (thread) PyEval_RestoreThread(thread);
-    engine.called_mpi = true;
-    if (!code) return over != 0;
-    PyObject *error = PyObject_CallFunction(mpi.exception, "i", code);
-    if (error) PyErr_SetObject(mpi.exception, error);
-    Py_XDECREF(error);
-    return -1;
-}
-
-static int start_message(Leg *leg) { return call_mpi(leg, true); }
-static int test_message(Leg *leg) { return call_mpi(leg, false); }
+static int start_message(Leg *leg) { return start_by_address(leg->handle, leg->bytes); }
+static int test_message(Leg *leg) { return test_by_address(leg->handle, leg->bytes, NULL); }
 
 /* `message` is (request, the address of its handle, buffer). */
 static int attach_message(Leg *leg, PyObject *message) {
@@ -324,7 +301,7 @@ static PyObject *bind(Exchange *self, PyObject *args, PyObject *keywords) {
                                      &signature, &in_order, &before, &at_start, &PyTuple_Type, &at_end, &staging))
         return NULL;
     const Py_ssize_t count = PyTuple_Size(legs);
-    if (self->legs || !mpi.exception || sends < 0 || sends > count || (mailbox != Py_None && Py_TYPE(mailbox) != MailboxType))
+    if (self->legs || sends < 0 || sends > count || (mailbox != Py_None && Py_TYPE(mailbox) != MailboxType))
         return PyErr_Format(PyExc_ValueError, "an exchange is bound once, to its legs and a mailbox or None");
     if (PyObject_GetBuffer(staging, &self->staging, PyBUF_WRITABLE) < 0) return NULL;
     if (!(self->legs = PyMem_Calloc((size_t)count, sizeof(Leg)))) return PyErr_NoMemory();
@@ -403,18 +380,7 @@ static int exchange_clear(Exchange *self) {
     return request_clear(&self->base);
 }
 
-static PyObject *use_mpi(PyObject *module, PyObject *args) {
-    unsigned long long start, test;
-    PyObject *exception;
-    if (!PyArg_ParseTuple(args, "KKO", &start, &test, &exception)) return NULL;
-    mpi.start = (int (*)(void *))(uintptr_t)start;
-    mpi.test = (int (*)(void *, int *, void *))(uintptr_t)test;
-    replace(&mpi.exception, exception);
-    Py_RETURN_NONE;
-}
-
 int init_exchange(PyObject *module) {
-    static PyMethodDef functions[] = {{"use_mpi", use_mpi, METH_VARARGS, NULL}, {NULL}};
     static PyMethodDef methods[] = {{"_bind", METHOD(bind), METH_VARARGS | METH_KEYWORDS, NULL},
                                     {"_unbind", METHOD(unbind_method), METH_NOARGS, NULL},
                                     {"_awaited", METHOD(awaited), METH_NOARGS, NULL},
@@ -425,5 +391,5 @@ int init_exchange(PyObject *module) {
                            {Py_tp_methods, methods},      {Py_tp_getset, properties},
                            {0}};
     PyType_Spec spec = {"middleware.kernels._core.Exchange", sizeof(Exchange), 0, COLLECTABLE, slots};
-    return add_type(module, &spec, RequestType) ? PyModule_AddFunctions(module, functions) : -1;
+    return add_type(module, &spec, RequestType) ? 0 : -1;
 }

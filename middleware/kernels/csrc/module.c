@@ -1,6 +1,6 @@
 #include "core.h"
 
-int init_program(PyObject *), init_mailbox(PyObject *), init_exchange(PyObject *), init_replay(PyObject *);
+int init_program(PyObject *), init_mailbox(PyObject *), init_exchange(PyObject *), init_by_address(PyObject *), init_replay(PyObject *);
 int init_lane(PyObject *), init_psend(PyObject *), init_precv(PyObject *);
 int init_atomics(PyObject *);
 
@@ -22,6 +22,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_program,
         init_mailbox,
         init_exchange,
+        init_by_address,
         init_replay,
         init_lane,
         init_psend,
