@@ -52,7 +52,6 @@ def waitall_each(requests: int, rounds: int) -> float:
     """Median microseconds a request, for Waitall alone: the messages have arrived before it is called."""
     sent, received, seconds = np.ones(1), np.zeros((requests, 1)), []
     receives = [COMM.Recv_init(row, PEER) for row in received]
-    KEPT.extend(receives)
     for _ in range(rounds):
         received[:] = 0
         mw.Prequest.Startall(receives)
@@ -64,6 +63,8 @@ def waitall_each(requests: int, rounds: int) -> float:
         mw.Request.Waitall(receives)
         seconds.append(MPI.Wtime() - began)
         check(bool(received.all()))
+    for request in receives:
+        request.Free()
     return WORLD.allreduce(float(np.median(seconds)), MPI.MAX) / requests * 1e6
 
 
@@ -128,9 +129,9 @@ compare("Irecv, Isend and Waitall, against mpi4py", *pair.values())
 
 pair = race({"ours": exchange(mw, COMM, 10_000), "native": exchange(MPI, WORLD, 10_000)}, batches=5)
 compare("Startall and Waitall of 10,000, against mpi4py", *pair.values())
-compare(
-    "each of 10,000 in Waitall, against each of 100", waitall_each(10_000, 9), waitall_each(100, 99), "<= 2"
-)
+# In turns, since the machine's speed drifts.
+turns = [(waitall_each(10_000, 5), waitall_each(100, 33)) for _ in range(5)]
+compare("each of 10,000 in Waitall, against each of 100", *np.median(turns, axis=0), "<= 2")
 row("kB of growth over a million round trips", str(growth), "", "", "level")
 for request in KEPT + CROWD:
     request.Free()

@@ -67,6 +67,9 @@ int truth_of(PyObject *result);
 void report_unawaited_error(Request *);
 int call_for_truth(PyObject *callable, PyObject *argument);
 
+/* native.c */
+void prefetch_native(const Request *, int depth);
+
 /* by_address.c: `request` and `status` point to MPI's own types. A test gives 1 if the request is over. */
 int start_by_address(void *request, Py_ssize_t bytes);
 int test_by_address(void *request, Py_ssize_t bytes, void *status_or_null);

@@ -1,7 +1,7 @@
 /* Startall and the wait of Waitall, over any mix of our requests and mpi4py's. */
 #include "core.h"
 
-enum { PASSES_PER_SWEEP = 1024, PASSES_PER_SWEPT_ENTRY = 8 };
+enum { PASSES_PER_SWEEP = 1024, PASSES_PER_SWEPT_ENTRY = 8, PREFETCH_STEP = 6 };
 
 typedef struct {
     PyObject *entries;  /* a consumed request gives way to None, or to its error */
@@ -57,10 +57,22 @@ static int poll_entry(Batch *batch, Py_ssize_t k) {
     return over;
 }
 
+/* The requests of a long list are out of the cache, and each is a chain of three objects. */
+static void prefetch_ahead(const Batch *batch) {
+    if (batch->count - batch->next < 3 * PREFETCH_STEP + 1) return;
+    const char *furthest = (const char *)PyList_GetItem(batch->entries, batch->next + 3 * PREFETCH_STEP);
+    for (int at = 0; at < 192; at += 64) __builtin_prefetch((const void *)((uintptr_t)furthest + (uintptr_t)at));
+    for (int depth = 0; depth < 2; depth++) {
+        PyObject *entry = PyList_GetItem(batch->entries, batch->next + (2 - depth) * PREFETCH_STEP);
+        if (is_ours(entry)) prefetch_native((Request *)entry, depth);
+    }
+}
+
 /* A pass costs one poll. Now and then a sweep looks for a failure that a pending request would hide. */
 static int batch_is_over(PyObject *argument) {
     Batch *batch = (Batch *)argument;
     for (; batch->next < batch->count && !batch->failed; batch->next++, batch->passes = 0) {
+        prefetch_ahead(batch);
         const int over = poll_entry(batch, batch->next);
         if (over < 0) return -1;
         if (over) continue;

@@ -30,8 +30,23 @@ static int native_poll(Request *request) {
 
 static int native_finish(Request *request) { return 0; }
 
+static const RequestOps ops = {native_begin, native_poll, native_finish};
+
+/* Depth 0 is mpi4py's objects. Depth 1 is MPI's own request, if its handles are pointers; else no harm. */
+void prefetch_native(const Request *request, int depth) {
+    const Native *self = (const Native *)request;
+    if (request->ops != &ops || !self->handle) return;
+    if (depth == 0) {
+        __builtin_prefetch(self->handle);
+        __builtin_prefetch(self->raw_status);
+        return;
+    }
+    uintptr_t handle; /* mpi4py's object goes on after a narrower one */
+    memcpy(&handle, self->handle, sizeof handle);
+    for (uintptr_t at = 0; at < 192; at += 64) __builtin_prefetch((const void *)(handle + at));
+}
+
 static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static const RequestOps ops = {native_begin, native_poll, native_finish};
     return request_new(type, &ops);
 }
 
