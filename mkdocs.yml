@@ -1,0 +1,59 @@
+site_name: middleware
+site_description: Distributed arrays, fast halo exchange and one request engine on top of mpi4py
+theme:
+  name: material
+  font: false
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+exclude_docs: "*.py"
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            inherited_members: true
+            merge_init_into_class: true
+            members_order: source
+            filters: ["!^_"]
+nav:
+  - index.md
+  - tutorial.md
+  - from-mpi4py.md
+  - from-xcalablemp.md
+  - Arrays:
+      - arrays.md
+      - halos.md
+      - gmove.md
+      - collectives.md
+      - coarrays.md
+      - checkpoints.md
+      - gpu.md
+  - Requests and derivatives:
+      - requests.md
+      - partitioned.md
+      - derivatives.md
+  - Running:
+      - troubleshooting.md
+      - testing.md
+      - slurm.md
+  - Reference:
+      - api.md
+      - performance.md
+      - peers.md
+      - architecture.md
+      - contributing.md
