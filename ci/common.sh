@@ -5,6 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venvs=$root/.venvs
 failures=()
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+unset PYTHONDONTWRITEBYTECODE # or every rank of every job compiles all its imports again
 
 die() {
     echo "$(basename "$0"): $*" >&2

@@ -20,6 +20,7 @@ def mpiexec():
     """`mpiexec(2, script, *args)` runs `python script *args` as a job of its own."""
 
     def run(ranks, *arguments, env=None, timeout=60, cwd=None):
+        env = {"PYTHONUNBUFFERED": "", **(env or {})}  # unbuffered, the words of two ranks' lines mix
         return run_python(ranks, [str(argument) for argument in arguments], env, timeout, cwd)
 
     return run

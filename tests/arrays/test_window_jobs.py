@@ -23,6 +23,8 @@ if sys.argv[1] == "finalize":
     MPI.Finalize()
 """
 
+VENDOR = "from mpi4py import MPI; print(MPI.get_vendor())"
+
 ABSENT_TARGET = """
 import os, signal, time
 from pathlib import Path
@@ -67,6 +69,8 @@ def test_a_program_that_frees_nothing_is_silent(mpiexec, monkeypatch, shared, en
 
 @pytest.mark.parametrize("shared", ["0", "1"])
 def test_access_to_a_rank_outside_mpi_ends_or_can_be_interrupted(mpiexec, tmp_path, shared):
+    if shared == "0" and "('Open MPI', (4," in mpiexec(1, "-c", VENDOR).stdout:
+        pytest.skip("Open MPI 4 blocks inside its atomics until the target calls MPI")
     done = mpiexec(2, "-c", ABSENT_TARGET, env={"MIDDLEWARE_SHARED_MEMORY": shared}, cwd=tmp_path, timeout=30)
     assert (done.returncode, len(done.stdout.split())) == (0, 4), done.stderr
     if shared == "1":
