@@ -1,4 +1,3 @@
-import sys
 import weakref
 
 import numpy as np
@@ -8,6 +7,7 @@ from mpi4py import MPI
 import middleware as mw
 from middleware.kernels import _core
 from middleware.runtime.tracked import Orphan
+from support.memory import live_blocks
 from support.requests import HAS_PERSISTENT_COLLECTIVES, SIZES, payload, raises_mpi, ring
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 4)
@@ -187,10 +187,10 @@ def test_a_program_that_only_drops_its_sends_does_not_pile_them_up(comm, how):
 
 
 def test_a_dropped_ibsend_leaves_nothing_behind(comm):
-    before = sys.getallocatedblocks()
+    before = live_blocks()
     for _ in range(2000):
         comm.Ibsend(b"x", MPI.PROC_NULL)
-    assert sys.getallocatedblocks() < before + 1000
+    assert live_blocks() < before + 1000
     assert mw.Request.Waitany([MPI.REQUEST_NULL, comm.Ibsend(b"x", MPI.PROC_NULL)]) == 1
 
 

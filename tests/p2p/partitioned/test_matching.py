@@ -1,7 +1,5 @@
 """Who pairs with whom, and what a pairing leaves behind."""
 
-import gc
-import sys
 from contextlib import ExitStack
 
 import numpy as np
@@ -11,6 +9,7 @@ from mpi4py import MPI
 import middleware as mw
 from middleware.p2p.partitioned import office
 from middleware.runtime.context import context_of
+from support.memory import live_blocks
 from support.partitioned import ROUNDS, Transfer, poll_until, values
 
 pytestmark = pytest.mark.mpi_ranks(1, 2)
@@ -144,8 +143,7 @@ def test_init_and_free_cycles_leave_memory_and_tags_level(narrow_comm):
         for tag in tags:
             with Transfer(8, 4, aggregate=0, comm=narrow_comm, tag=tag) as t:
                 t.run(3 if tag % 20 == 0 else 0)
-        gc.collect()
-        return sys.getallocatedblocks()
+        return live_blocks()
 
     before, after = cycles(range(101)), cycles(range(101, 1101))
     assert after - before < 500
