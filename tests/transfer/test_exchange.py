@@ -8,7 +8,7 @@ from middleware.geometry.plan import Loop, Move, Plan, Section
 from middleware.kernels import _core
 from middleware.runtime.context import context_of
 from middleware.transfer import hosts, messages
-from middleware.transfer.exchange import Label, bind
+from middleware.transfer.exchange import Exchange, Label, bind
 
 pytestmark = pytest.mark.mpi_ranks(2, 3)
 WORLD = MPI.COMM_WORLD
@@ -158,7 +158,7 @@ def test_a_request_freed_or_dropped_in_flight_still_finishes(either_route):
     dropped.start(0)
     freed.request.Free()
     del dropped.request
-    _core.wait_until(lambda: not _core.in_flight(), "test")
+    _core.wait_until(lambda: not any(isinstance(each, Exchange) for each in _core.in_flight()), "test")
     assert freed.target[-1] == dropped.target[-1] == 49_999 + 1000 * LEFT
 
 
