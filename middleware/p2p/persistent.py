@@ -75,7 +75,18 @@ class Receive(NativeMessage):
 
     def __init__(self, comm: Any, buffer: Buffer, source: int, tag: int) -> None:
         self._status = MPI.Status()
+        self._arguments: tuple[Any, ...] = comm, buffer, source, tag
         super().__init__(MPI.Comm.Recv_init, comm, buffer, source, tag)
+
+    def _renew(self, comm: Any, buffer: Buffer, source: int, tag: int) -> None:
+        with buffer.portable() as spec:
+            self._native = MPI.Comm.Recv_init(comm, spec, source, tag)
+        self._free_native = on_drop(self, self._native.free)
+        self._attach_native()
+
+    def _release(self) -> None:
+        self._arguments = ()
+        super()._release()
 
     def _report(self, status: MPI.Status | None) -> None:
         if status is not None:
@@ -90,6 +101,8 @@ class Receive(NativeMessage):
                 raise
 
     def _outlasts_error(self) -> bool:
+        if not self._native:  # Open MPI 4 frees a persistent request that fails
+            self._renew(*self._arguments)
         return is_pending(self._error)
 
     def _abandon(self) -> None:
@@ -110,6 +123,12 @@ class GuardedReceive(Receive):
         super().__init__(comm, buffer, source, tag)
         self._plain, self._always = self._native, always
         self._spare = bytearray(4)
+        self._renew(comm, buffer, source, tag)
+
+    def _renew(self, comm: Any, buffer: Buffer, source: int, tag: int) -> None:
+        if not self._plain:
+            super()._renew(comm, buffer, source, tag)
+            self._plain = self._native
         data, spare = MPI.Get_address(buffer.memory), MPI.Get_address(self._spare)
         with buffer.portable() as (_, count, datatype):
             places, types = [data, spare + 1, spare + 3], [datatype, MPI.BYTE, MPI.BYTE]
