@@ -104,6 +104,10 @@ def run(module, comm, seed):
     return log
 
 
+@pytest.mark.skipif(
+    MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,),
+    reason="Open MPI 4 is no oracle: through plain mpi4py, some of these messages arrive as zeros",
+)
 @pytest.mark.parametrize("seeds", [range(k, k + 20) for k in (0, 20, 40)], ids=str)
 def test_random_programs(comm, seeds):
     MPI.Attach_buffer(bytearray(1 << 22))
