@@ -4,7 +4,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..runtime.handles import overwrite_handle
+from ..compat.handles import overwrite_handle
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest, Request
 from .buffered import BufferedSend, Pool, bsend, pool_of

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 from mpi4py import MPI
 
+from ..compat.vendor import IS_OPEN_MPI
 from ..runtime.errors import Error
 from ..runtime.lifetime import before_shutdown
-from ..runtime.vendor import IS_OPEN_MPI
 from .buffers import Buffer
 from .persistent import LARGEST_SILENT_CUT
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..compat.handles import holding
 from ..kernels._core import is_closed
-from ..runtime.handles import holding
 from ..runtime.lifetime import require_mpi
 from ..runtime.tracked import Tracked, TrackedPersistent
 from .envelope import describe_collective, describe_message

@@ -8,6 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..compat.vendor import IS_OPEN_MPI
 from ..kernels import _core
 from ..runtime.errors import Error
 from ..runtime.failures import is_pending
@@ -15,7 +16,6 @@ from ..runtime.lifetime import on_drop
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
 from ..runtime.statuses import clear_status, copy_status
-from ..runtime.vendor import IS_OPEN_MPI
 from .buffers import Buffer
 from .envelope import checked_message, describe_message
 

@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 from mpi4py import MPI
 
+from ..compat.handles import held_by, overwrite_handle
 from ..kernels import _core
 from .attempts import IDLE, PENDING, Mode, attempt, is_over, peek_native, test_native
 from .awaiting import until_complete
 from .errors import Error
-from .handles import held_by, overwrite_handle
 from .lifetime import before_shutdown, require_mpi
 from .waiting import NativeOperation
 

@@ -9,6 +9,7 @@ from mpi4py import MPI
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from ..compat.vendor import IS_OPEN_MPI
 from ..geometry.grid import Ranks
 from ..geometry.plan import Section
 from ..kernels import _core
@@ -21,7 +22,6 @@ from .lifetime import on_drop, require_mpi
 from .mapping import map_blocks
 from .request import Request
 from .subsets import subcomm
-from .vendor import IS_OPEN_MPI
 from .window_pool import Slot
 
 _ATOMIC_OPS = {"r": MPI.REPLACE, "+": MPI.SUM, "=": MPI.NO_OP}

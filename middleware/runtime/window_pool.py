@@ -10,12 +10,12 @@ from functools import cache
 
 from mpi4py import MPI
 
+from ..compat.vendor import IS_OPEN_MPI
 from ..kernels import _core
 from .agreement import agree, gather_objects
 from .context import Context
 from .errors import Error
 from .lifetime import before_shutdown
-from .vendor import IS_OPEN_MPI
 from .waiting import NativeOperation
 
 # MPICH has about 2,000 communicators and windows in all, and crashes past that. The limit also holds where
