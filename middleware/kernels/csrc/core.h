@@ -7,6 +7,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Newer headers get these wrong for a binary that must also run on 3.11: since 3.12 they take the
+ * singletons to be immortal, and since 3.13 they call functions that 3.11 lacks. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#undef PyObject_DelAttr
+#undef PyObject_DelAttrString
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+#define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
+#define PyObject_DelAttr(object, name) PyObject_SetAttr(object, name, NULL)
+#define PyObject_DelAttrString(object, name) PyObject_SetAttrString(object, name, NULL)
+
 typedef struct Request Request;
 
 /* Each returns -1 with an exception set on failure. */
