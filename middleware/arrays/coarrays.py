@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..geometry.arguments import extents, integer, is_sequence, position
+from ..geometry.arguments import extents, flag, integer, is_sequence, position
 from ..geometry.plan import Loop, Section
 from ..geometry.selection import Selection
 from ..kernels import _core
@@ -145,7 +145,7 @@ class Image:
 
     def lock(self, index: Any = None, blocking: bool = True) -> bool:
         """Take the lock, a cell that is 0 while free. Without `blocking`, say whether that worked. Local."""
-        cell = self._cell("lock", index)
+        cell, blocking = self._cell("lock", index), flag("blocking", blocking)
         if (self._number, cell) in self._coarray._held:
             raise Error(
                 MPI.ERR_RMA_CONFLICT, f"{self._name(index)} is already held by this image: unlock it first"

@@ -6,7 +6,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..geometry.arguments import is_sequence, position
+from ..geometry.arguments import flags, is_sequence, position
 from ..geometry.distributions import Distribution
 from ..geometry.layout import Layout
 from ..geometry.loops import Iterations
@@ -67,32 +67,35 @@ class Distributed:
         pairs = zip(self._layout.axes, _cell("local index", index, self.local_shape), strict=True)
         return tuple(axis.global_index(axis.coord(self._coords or ()), i) for axis, i in pairs)
 
-    def neighbors(self, axis: int, periodic: bool = False) -> tuple[int, int]:
+    def neighbors(self, axis: int, periodic: Any = False) -> tuple[int, int]:
         """The owners of the cells just before and just after this rank's along an axis. Local.
 
         Ranks that own nothing are passed over. Where there is no such cell, the rank is `MPI.PROC_NULL`.
+        `periodic`, for all axes or each, wraps them.
         """
         axis = position("axis", axis, self.ndim)
+        wraps = flags("periodic", periodic, self.ndim)[axis]
         if not all(self.local_shape):
             return MPI.PROC_NULL, MPI.PROC_NULL
         first, last = (self.global_index((end,) * self.ndim) for end in (0, -1))
         size = self.shape[axis]
         before, after = (
             self.owner((*first[:axis], i % size, *first[axis + 1 :]))
-            if periodic or 0 <= i < size
+            if wraps or 0 <= i < size
             else MPI.PROC_NULL
             for i in (first[axis] - 1, last[axis] + 1)
         )
         return before, after
 
     def loop(
-        self, *ranges: Any, expand: Any = 0, margin: Any = None, unbound: bool = False, offset: Any = 0
+        self, *ranges: Any, expand: Any = 0, margin: Any = None, unbound: Any = False, offset: Any = 0
     ) -> Iterations:
         """The iterations of a global loop nest whose element, at index + `offset`, this rank owns. Local.
 
         Each axis takes a range or a slice (a loop), an integer (fixed) or None; no entry at all loops over
         every axis. `expand`, spelled like a shadow, widens this rank's part, within the global loop unless
-        `unbound`; negative widths shrink it. `margin` gives just what that `expand` would add or remove.
+        `unbound`, for all axes or each; negative widths shrink it. `margin` gives just what that `expand`
+        would add or remove.
         """
         return Iterations(self._layout, self._coords, ranges, expand, margin, unbound, offset)
 

@@ -47,6 +47,25 @@ def per_axis(name: str, value: Any, ndim: int) -> tuple[Any, ...]:
     return tuple(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    """A bool of Python or NumPy, 0 or 1; None is False."""
+    single = value[()] if isinstance(value, np.ndarray) else value
+    if single is not None and not (isinstance(single, int | np.integer | np.bool_) and single in (0, 1)):
+        raise TypeError(f"{name} takes True or False, not {value!r}")
+    return bool(single)
+
+
+def flags(name: str, value: Any, ndim: int) -> tuple[bool, ...]:
+    """A flag for each axis, from a sequence of them or one for all."""
+    if not is_sequence(value):
+        return (flag(name, value),) * ndim
+    if len(value) != ndim:
+        raise ValueError(
+            f"{name}={value!r} has {len(value)} entries; give one per axis ({ndim}) or one for all"
+        )
+    return tuple(flag(f"each entry of {name}={value!r}", entry) for entry in value)
+
+
 def per_side(name: str, value: Any) -> tuple[Any, Any]:
     """The low and the high side's entry, from a pair or one value for both."""
     if not is_sequence(value):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .arguments import per_axis, per_side
+from .arguments import flag, flags, per_axis, per_side
 from .layout import Layout, Width, widths
 
 WALL_MODES = ("edge", "symmetric", "reflect")
@@ -49,12 +49,12 @@ def halo_options(
     orthogonal: object = False,
     wall: object = None,
 ) -> HaloOptions:
-    wraps = tuple(_flag("periodic", entry) for entry in per_axis("periodic", periodic, layout.ndim))
+    wraps = flags("periodic", periodic, layout.ndim)
     walls = []
     for entry, wrap in zip(per_axis("wall", wall, layout.ndim), wraps, strict=True):
         lo, hi = (_wall(side, dtype) for side in per_side("wall", entry))
         walls.append((None, None) if wrap else (lo, hi))
-    return HaloOptions(selected_widths(layout, width), wraps, _flag("orthogonal", orthogonal), tuple(walls))
+    return HaloOptions(selected_widths(layout, width), wraps, flag("orthogonal", orthogonal), tuple(walls))
 
 
 def selected_widths(layout: Layout, width: object) -> tuple[Width, ...]:
@@ -70,12 +70,6 @@ def selected_widths(layout: Layout, width: object) -> tuple[Width, ...]:
         if not axis.contiguous and entry not in ("full", (0, 0)):
             raise ValueError(f"width={width!r}: axis {k} is cyclic, so its width can only be 0 or 'full'")
     return selected
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
-        raise TypeError(f"{name} takes True or False, not {value!r}")
-    return bool(value)
 
 
 def _wall(value: object, dtype: np.dtype[Any]) -> Beyond:

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from .arguments import integer, is_sequence, per_axis, per_side, position
+from .arguments import flags, integer, is_sequence, per_axis, per_side, position
 from .iterations import Ranges, difference, expanded, owned_runs, positions
 from .layout import Layout
 from .selection import as_slice
@@ -55,7 +55,7 @@ class Iterations:
         entries: Sequence[object],
         expand: object = 0,
         margin: object = None,
-        unbound: bool = False,
+        unbound: Any = False,
         offset: object = 0,
     ) -> None:
         if len(entries) > layout.ndim:
@@ -74,10 +74,13 @@ class Iterations:
             for axis, indices in zip(layout.axes, ranges, strict=True)
         ]
         name, widths = ("expand", expand) if margin is None else ("margin", margin)
-        wide = list(plain)
+        # As `expand` has an entry per range, and `periodic` one per axis, either count will do.
+        if is_sequence(unbound) and len(unbound) == len(self._variables):
+            unbound = self._spread("unbound", flags("unbound", unbound, len(unbound)))
+        unbound, wide = flags("unbound", unbound, layout.ndim), list(plain)
         for k, width in self._widths(name, widths).items():
             axis = layout.axes[k]
-            run = expanded(axis.block(axis.coord(self._coords)), ranges[k], width, unbound)
+            run = expanded(axis.block(axis.coord(self._coords)), ranges[k], width, unbound[k])
             wide[k] = [run] if run and coords is not None else []
         self._plain, self._wide, self._is_margin = plain, wide, margin is not None
         self.boxes = tuple(Box(self, elements) for elements in self._products(range(layout.ndim)))

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from mpi4py import MPI
 
+from ..geometry.arguments import flag
 from ..runtime.context import Context, context_of, ready_duplicates
 from ..runtime.errors import Error
 from ..runtime.lifetime import require_mpi
@@ -65,7 +66,7 @@ class Comm(Messaging):
         return super().__new__(cls, comm)
 
     def __init__(self, comm: MPI.Comm | None = None, *, local: bool = False) -> None:
-        self._wrapped, self._local = comm, local
+        self._wrapped, self._local = comm, flag("local", local)
         self._connect()
 
     def _connect(self) -> None:

@@ -1,0 +1,121 @@
+"""Every flag of the public API takes the same spellings, and is never just tested for truth."""
+
+import inspect
+from functools import partial
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import middleware as mw
+from middleware.adjoint.functions import Functions
+from middleware.adjoint.maps import Form
+from middleware.arrays.coarrays import Image
+
+pytestmark = pytest.mark.mpi_ranks(1)
+TRUE = [True, 1, np.True_, np.uint8(1), np.array(True)]
+FALSE = [False, 0, np.False_, np.int64(0), np.array(False), None]
+UNCLEAR = ["False", "", 2, -1, 0.5, {}, {False}, np.array(3), print]
+UNCLEAR_SEQUENCES = [(), (False,), (False,) * 3, ("no", "no"), [(False, False)] * 2]
+
+
+@pytest.fixture
+def calls():
+    """For each (owner, function, flag), a call that takes the flag and shows its effect."""
+    u, lock, frameworks = mw.zeros((4, 4), shadow=1), mw.Coarray((), int), plain_functions()
+    start = np.arange(36.0).reshape(6, 6)
+
+    def halo(call):
+        def run(**flag):
+            u.padded = start
+            if request := call(**{"periodic": True} | flag):
+                with request:
+                    request.Start()
+                    if hasattr(request, "slabs"):
+                        request.Pready(0)
+                    request.Wait()
+            return u.padded.tolist()
+
+        return run
+
+    def framework(call):
+        return lambda **flag: call(start, u, **{"periodic": True} | flag).tolist()
+
+    def try_lock(**flag):
+        lock[0].lock(**flag)
+        lock[0].unlock()
+
+    halos = {
+        (None, "reflect_init"): halo(lambda **flag: mw.reflect_init(u, **flag)),
+        (None, "partitioned_reflect_init"): halo(lambda **flag: mw.partitioned_reflect_init(u, 1, **flag)),
+    }
+    for name in "reflect", "reduce_shadow":
+        halos["Array", name] = halo(getattr(u, name))
+        halos["Functions", name] = framework(getattr(frameworks, name))
+        for owner in mw.Tape(), mw.Tangent():
+            halos[type(owner).__name__, name] = halo(partial(getattr(owner, name), owner.active(u)))
+    found = {(*key, flag): call for key, call in halos.items() for flag in ("periodic", "orthogonal")}
+    for owner in u, u.template:
+        found[type(owner).__name__, "neighbors", "periodic"] = partial(owner.neighbors, 1)
+        found[type(owner).__name__, "loop", "unbound"] = lambda o=owner, **flag: [*o.loop(expand=1, **flag)]
+    found["Image", "lock", "blocking"] = try_lock
+    found[None, "Comm", "local"] = lambda **flag: mw.Comm(MPI.COMM_SELF, **flag)._local
+    yield found
+    lock.free()
+
+
+def plain_functions():
+    """What `middleware.torch` and `middleware.jax` export, with ndarrays for tensors."""
+    return Functions(lambda _, array: Form(array.shape, array.dtype), lambda map, array: map.apply(array))
+
+
+def flags_of(owner, name, function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return set()
+    return {(owner, name, each.name) for each in parameters if isinstance(each.default, bool)}
+
+
+def test_no_flag_is_left_out(calls):
+    found = set()
+    for name, thing in {
+        **{n: getattr(mw, n) for n in mw.__all__},
+        "Image": Image,
+        "Functions": Functions,
+    }.items():
+        found |= flags_of(None, name, thing)
+        for method in dir(thing) if inspect.isclass(thing) else ():
+            if not method.startswith("_") and not hasattr(MPI.Intracomm, method):  # those are as in mpi4py
+                found |= flags_of(name, method, getattr(thing, method))
+    assert found == set(calls)
+
+
+def test_clear_spellings_agree_and_others_are_refused(calls):
+    for key, call in calls.items():
+        flag = key[-1]
+        on, off = call(**{flag: True}), call(**{flag: False})
+        assert on != off or flag == "blocking", key
+        assert all(call(**{flag: value}) == on for value in TRUE), key
+        assert all(call(**{flag: value}) == off for value in FALSE), key
+        refused = UNCLEAR + UNCLEAR_SEQUENCES
+        if flag in ("periodic", "unbound"):
+            assert (call(**{flag: [1, 1]}), call(**{flag: np.zeros(2, bool)})) == (on, off), key
+        else:
+            refused += [(False, False)]
+        for value in refused:
+            with pytest.raises(
+                (TypeError, ValueError), match=f"{flag}.*(True or False|one per axis)"
+            ) as caught:
+                call(**{flag: value})
+            assert repr(value) in str(caught.value)
+
+
+def test_each_axis_has_its_own_flag():
+    t = mw.Template((4, 5, 6))
+    assert [t.neighbors(axis, (False, True, False))[0] for axis in (0, 1)] == [MPI.PROC_NULL, 0]
+    (box,) = t.loop(expand=1, unbound=(False, True, False)).boxes
+    assert box.indices == (range(4), range(-1, 6), range(6))
+    for unbound in (False, True), (False, False, True):  # for each range, or each axis
+        (box,) = t.loop(2, range(5), range(6), expand=1, unbound=unbound).boxes
+        assert box.indices == (range(2, 3), range(5), range(-1, 7))
