@@ -8,17 +8,13 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..runtime.agreement import agree
+from ..runtime.agreement import agree, agreeing
 from ..runtime.context import Context
-from ..runtime.settings import settings
 from ..runtime.waiting import NativeOperation, wait_native
 from .buffers import Cells
 from .envelopes import Envelope
 from .manifests import Channel, Entry, Manifest, census, pairs, swap
 from .private import AdjointNumbers, private_comm
-
-# A census costs more than the reverse of a few reflects, so a tape that never holds a message gives it up.
-CENSUSES_WITHOUT_MESSAGES = 16
 
 
 class Message:
@@ -79,8 +75,6 @@ class Ledger:
     def __init__(self, context: Context) -> None:
         self._comm, self._numbers = context.service(private_comm), context.service(AdjointNumbers)
         self._serial = context.next_serial(Ledger)
-        self._censuses, self._had_messages = 0, False
-        self.takes_census = True
         self.messages: list[Message] = []
         self.leaving: deque[MPI.Request] = deque()
 
@@ -113,34 +107,26 @@ class Ledger:
 
     def match(self) -> None:
         """Number the pieces of every message as its other end does. Collective over the communicator."""
+        # A rank with no message must ask too: it may have been the passive end of another's.
+        if not agree(self._comm, "reverse", {"tape": self._serial}, vote=bool(self.messages)):
+            return
         mine: dict[int, tuple[Channels, Channels]] = defaultdict(lambda: ({}, {}))
         for message in self.messages:
             _, peer, tag, _ = message.envelope
             message.pieces, message.incoming = [], None
             if peer >= 0:  # else a receive that was cancelled or failed
                 mine[peer][not message.sends].setdefault((tag, message.stream), []).append(message)
-        peers = census(self._comm, list(mine)) if self.takes_census else list(mine)
         first = self._numbers.first_unused
-        own = {peer: Manifest(_entries(mine[peer][0]), _entries(mine[peer][1]), first) for peer in peers}
-        error = None
-        try:
-            for peer, theirs in swap(self._comm, own).items():
+        own = {
+            peer: Manifest(_entries(mine[peer][0]), _entries(mine[peer][1]), first)
+            for peer in census(self._comm, list(mine))
+        }
+        manifests = swap(self._comm, own)
+        with agreeing(self._comm, "reverse"):
+            for peer, theirs in manifests.items():
                 end = _number(mine[peer][0], own[peer], theirs)
                 self._numbers.first_unused = max(self._numbers.first_unused, end)
                 _number(mine[peer][1], theirs, own[peer])
-        except (TypeError, ValueError) as found:
-            if not self.takes_census:
-                raise
-            error = found
-        if self.takes_census:
-            self._close_census(error, bool(peers))
-
-    def _close_census(self, error: Exception | None, has_messages: bool) -> None:
-        self._had_messages |= bool(agree(self._comm, "reverse", {"tape": self._serial}, error, has_messages))
-        self._censuses += 1
-        self.takes_census = (
-            self._had_messages or self._censuses < CENSUSES_WITHOUT_MESSAGES or settings().check
-        )
 
 
 def _entries(channels: Channels) -> dict[Channel, list[Entry]]:

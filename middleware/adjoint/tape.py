@@ -18,6 +18,7 @@ from ..kernels import _core
 from ..kernels.devices import assign
 from ..runtime.async_table import join_async
 from ..runtime.errors import Error
+from ..runtime.lifetime import require_mpi
 from ..runtime.recency import recent
 from ..runtime.request import Prequest
 from .active import Active, WithAdjoint, adopted, derivative_for, memory_of, value_of
@@ -71,6 +72,7 @@ class Tape(Calls):
 
         The results are gradients of the sum of all ranks' objectives. Collective over the communicator.
         """
+        require_mpi("reverse")
         if self._unfinished or self._reversing:
             self._require_rest("reverse")
         if self._stranded:
@@ -79,8 +81,7 @@ class Tape(Calls):
                 "call zero_adjoints or clear on every rank, and then set the seeds"
             )
         ledger, steps, length = self._ledger, self._steps, len(self._steps)
-        if ledger.takes_census or ledger.messages:
-            ledger.match()
+        ledger.match()
         self._reversing = True
         try:
             for step in reversed(steps):

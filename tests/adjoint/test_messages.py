@@ -211,6 +211,19 @@ def test_a_passive_end_is_a_constant():
     assert room[:LARGE].all() and not room[LARGE:].any()
 
 
+@pytest.mark.mpi_ranks(2, 4)
+@pytest.mark.parametrize("active_rank", [0, 1])
+def test_a_first_message_with_a_passive_end_may_come_after_any_number_of_reverses(active_rank):
+    tape = mw.Tape()
+    for _ in range(300):
+        tape.reverse()
+    x = tape.active(np.ones(2), np.ones(2))
+    if RANK < 2:
+        (tape.Recv if RANK else tape.Send)(x if active_rank == RANK else x.value, 1 - RANK)
+    tape.reverse()
+    assert x.adjoint.tolist() == [0 if active_rank == RANK == 1 else 1] * 2
+
+
 @pytest.mark.parametrize("size", [0, 2])
 def test_partitioned_requests_with_one_tag_and_passive_ends_keep_their_partners(size):
     tape = mw.Tape()

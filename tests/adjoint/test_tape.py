@@ -83,6 +83,8 @@ def test_a_barrier_is_a_barrier_in_reverse():
 @pytest.mark.mpi_ranks(2)
 def test_ranks_that_reverse_different_tapes_are_told():
     tapes = mw.Tape(), mw.Tape()
+    for tape in tapes * 100:
+        tape.reverse()
     with pytest.raises(ValueError, match="ranks differ in tape"):
         tapes[RANK].reverse()
 
