@@ -8,6 +8,7 @@ from mpi4py import MPI
 
 from ..p2p.comm import Comm
 from ..runtime.agreement import agree, agreeing
+from ..runtime.lifetime import require_mpi
 from ..runtime.waiting import wait_native
 from .buffers import active_in
 from .patterns import Patterns
@@ -71,6 +72,7 @@ class Collectives:
     def _collective(
         self, name: str, plan: Callable[..., Transfer], given: Sequence[Any], **fixed: Any
     ) -> None:
+        require_mpi(name)
         is_active = any(active_in(argument) is not None for argument in given)
         if not agree(self._private, name, {}, vote=is_active):
             getattr(self._comm, f"I{name.lower()}")(*given).Wait()
@@ -88,6 +90,7 @@ class Collectives:
 
 
 def barrier(comm: MPI.Intracomm, operation: str) -> None:
+    require_mpi(operation)
     wait_native(comm.Ibarrier(), f"{operation} waiting for the other ranks")
 
 

@@ -186,6 +186,7 @@ def sendrecv_map(form: Form, dest: int, source: int, tag: int, comm: MPI.Comm | 
 def _sendrecv(
     comm: MPI.Comm, dest: int, source: int, tag: int, shape: Shape, data: NDArray[Any]
 ) -> NDArray[Any]:
+    require_mpi("sendrecv")
     result, status = np.zeros(shape, data.dtype), MPI.Status()
     sending = NativeOperation(
         comm.Isend(data.ravel(), dest, tag), describe_message("sendrecv", dest, tag, "")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..geometry.slabs import Slab, plan_slabs, slab_rounds
 from ..runtime.agreement import agreeing
 from ..runtime.broadcast import broadcast_object
+from ..runtime.lifetime import require_mpi
 from ..transfer.exchange import Label, bind
 from .halo import Halo
 from .npy import DataFile, Draft, Header, header_bytes, naming, read_header
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 
 def save(array: Halo, path: Path) -> None:
+    require_mpi("save")
     require_members("save", array.nodes)
     if not array.nodes.is_member:
         return
@@ -48,6 +50,7 @@ def save(array: Halo, path: Path) -> None:
 
 
 def load(array: Halo, path: Path) -> None:
+    require_mpi("load")
     require_members("load", array.nodes)
     if not array.nodes.is_member:
         return

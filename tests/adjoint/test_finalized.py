@@ -1,0 +1,6 @@
+from pathlib import Path
+
+
+def test_calls_after_finalize_raise(mpiexec, tmp_path):
+    done = mpiexec(2, Path(__file__).with_name("finalized_job.py"), cwd=tmp_path)
+    assert done.returncode == 0, f"{done.stdout.splitlines()[-2:]}\n{done.stderr}"
