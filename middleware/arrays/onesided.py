@@ -1,17 +1,22 @@
 """gmove's "in" and "out" modes, where owners outside the executing nodes make no call."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..geometry.grid import Grid
 from ..geometry.plan import Move
 from ..kernels.devices import assign, on_device, require_host, to_host
 from ..runtime.agreement import agree, digest
+from ..runtime.context import Context
+from ..runtime.lifetime import require_mpi
 from ..runtime.request import Prequest, Request
 from ..runtime.settings import settings
 from ..runtime.signals import Signals
@@ -30,6 +35,7 @@ if TYPE_CHECKING:
 
 
 def expose(array: "Array") -> None:
+    require_mpi("expose")
     require_members("expose", array.nodes)
     nodes, subject = executing(array.nodes), array._halo.subject
     window = array._window
@@ -54,6 +60,7 @@ def _parties(mode: str, target: object, source: object) -> Nodes:
 
 
 def bind_one_sided(mode: str, target: object, source: object, async_id: int | None) -> Prequest:
+    require_mpi("gmove")
     nodes, check = _parties(mode, target, source), settings().check
     stream, blocking = likely_stream(target, source), async_id is None
     with sharing_errors(nodes, "gmove", stream, blocking) if check else nullcontext():
@@ -86,6 +93,11 @@ def _window_for(mode: str, assignment: Assignment, outside: object) -> Window | 
 
 def _owners(operand: Operand) -> Grid:
     return operand.side.layout.owners(operand.side.selection.indices)
+
+
+def _queues(context: Context) -> WeakValueDictionary[int, deque[object]]:
+    """A service of the context: for each barrier's tag, the moves in flight, in the order of their starts."""
+    return WeakValueDictionary()
 
 
 class OneSidedMove(Prequest):
@@ -123,8 +135,8 @@ class OneSidedMove(Prequest):
                     window.get(move.peer, move.source, self._landing(view_of(target, move.target)))
                 )
         self._exchange.Start()
-        key = nodes._grid.ranks, self._assignment.label.stream
-        self._steps = InTurn(self._conditions(digest((key, nodes._context.next_serial(key)))))
+        self._conditions_left = self._conditions(digest((nodes._grid.ranks, self._assignment.label.stream)))
+        self._steps = InTurn(self._conditions_left)
 
     def _landing(self, cells: NDArray[Any]) -> NDArray[Any]:
         """Host memory for a get to fill."""
@@ -137,16 +149,27 @@ class OneSidedMove(Prequest):
         while self._uploads:
             assign(*self._uploads.pop())
 
-    def _conditions(self, tag: int) -> Iterator[Callable[[], object]]:
-        while self._pending:
-            yield self._pending[0]._settle
-            self._pending.pop(0)._consume(None)
-        sync_windows()
-        nodes = self._assignment.nodes
-        yield from nodes._context.service(Signals).barrier(nodes._grid.ranks, tag)
+    def _conditions(self, tag: int) -> Generator[Callable[[], object], None, None]:
+        nodes, ticket = self._assignment.nodes, object()
+        queue = nodes._context.service(_queues).setdefault(tag, deque())
+        queue.append(ticket)
+        try:
+            while self._pending:
+                yield self._pending[0]._settle
+                self._pending.pop(0)._consume(None)
+            sync_windows()
+            # Moves of the same arrays share a tag, so they must enter the barrier in one order on all ranks.
+            yield lambda: queue[0] is ticket
+            yield from nodes._context.service(Signals).barrier(nodes._grid.ranks, tag)
+        finally:
+            queue.remove(ticket)
 
     def _poll(self) -> bool:
-        return self._steps.are_met()
+        try:
+            return self._steps.are_met()
+        except MPI.Exception:
+            self._conditions_left.close()  # or later moves would wait behind this one
+            raise
 
     def _release(self) -> None:
         if self._exchange:

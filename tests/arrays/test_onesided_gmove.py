@@ -10,6 +10,7 @@ from middleware.runtime.settings import settings
 from support.assignments import numbered, random_keys
 from support.halos import padded_with
 from support.layouts import random_case
+from support.memory import live_blocks
 
 pytestmark = pytest.mark.mpi_ranks(2, 3, 4)
 WORLD = MPI.COMM_WORLD
@@ -97,6 +98,34 @@ def test_async_moves_may_start_in_any_order():
         mw.wait_async(0, 1)
     mw.sync_all()
     assert results.tolist() == [[1 * member] * SIZE, [2 * member] * SIZE]
+
+
+@pytest.mark.mpi_ranks(2, 3)
+def test_a_move_does_not_end_on_the_barrier_of_a_later_one_of_the_same_arrays():
+    u, v = mw.zeros(SIZE), mw.zeros(SIZE)
+    first, second = (mw.gmove_init(u, v, mode="in") for _ in range(2))
+    held = mw.Grequest.Start()
+    first.Start()
+    if RANK == 0:  # as if the owner of some cells were slow
+        first._pending.append(held)
+    second.Start()
+    for _ in range(20):
+        WORLD.Barrier()
+        assert not first.Test()
+    WORLD.Barrier()
+    held.Complete()
+    mw.Request.Waitall([first, second])
+
+
+@pytest.mark.mpi_ranks(2)
+def test_moves_between_ever_new_arrays_leave_nothing():
+    def blocks_after(turns):
+        for _ in range(turns):
+            mw.gmove(mw.zeros(template), mw.zeros(template), mode="in")
+        return live_blocks()
+
+    template = mw.Template((SIZE,))
+    assert blocks_after(20) + 150 > blocks_after(300)
 
 
 def test_refusals_write_nothing():
