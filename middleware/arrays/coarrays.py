@@ -14,6 +14,7 @@ from ..geometry.selection import Selection
 from ..kernels import _core
 from ..runtime.agreement import agreeing
 from ..runtime.errors import Error
+from ..runtime.lifetime import require_mpi
 from ..runtime.window import Window
 from ..runtime.window_pool import sync_windows
 from .memory import checked_dtype
@@ -31,6 +32,7 @@ class Coarray:
     def __init__(
         self, shape: Any = (), dtype: DTypeLike = float, nodes: Nodes | MPI.Comm | None = None
     ) -> None:
+        require_mpi("making a coarray")
         self._nodes = nodes = Nodes() if nodes is None else as_nodes("nodes", nodes)
         require_members("making a coarray", nodes)
         if not nodes.is_member:
@@ -89,6 +91,7 @@ class Coarray:
 
     def free(self) -> None:
         """End access by other images; `local` stays usable. It is optional. Collective over the nodes."""
+        require_mpi("freeing a coarray")
         require_members("freeing a coarray", self._nodes)
         self._window.free()
 

@@ -7,6 +7,24 @@ from mpi4py import MPI
 from ..kernels import _core
 
 IS_OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"
+IS_INTEL_MPI = MPI.get_vendor()[0] == "Intel MPI"
+
+
+def means_no_communicator_left(error: MPI.Exception) -> bool:
+    """For the error of a call that makes one. MPICH's class is only `ERR_OTHER`, so we read the text.
+
+    A failed `Idup` loses the reason, and names just the schedule that ran it.
+    """
+    signs = "Too many communicators", "Cannot allocate context ID", "MPIDU_Sched_progress"
+    return any(sign in str(error) for sign in signs)
+
+
+def is_cuda_aware() -> bool | None:
+    """None if the library does not say."""
+    library, answer, cuda = ctypes.CDLL(MPI.__file__), ctypes.c_int(), 0
+    if hasattr(library, "MPIX_GPU_query_support"):  # in MPICH 3.4, the other call aborts
+        return None if library.MPIX_GPU_query_support(cuda, ctypes.byref(answer)) else bool(answer.value)
+    return bool(library.MPIX_Query_cuda_support()) if hasattr(library, "MPIX_Query_cuda_support") else None
 
 
 def _address_of(function: str) -> int:

@@ -1,12 +1,12 @@
 """Describes the running job. Loading this starts MPI."""
 
-import ctypes
 from collections import Counter
 from importlib import import_module
 from importlib.util import find_spec
 
 from mpi4py import MPI
 
+from ..compat.vendor import is_cuda_aware
 from ..runtime.agreement import gather_objects
 from ..runtime.context import context_of
 from ..runtime.settings import settings
@@ -45,7 +45,8 @@ def transports() -> str:
 
 
 def gpu_support() -> str:
-    return f"{_devices()}; MPI {_cuda_awareness()}"
+    awareness = {True: "is", False: "is not", None: "does not say whether it is"}[is_cuda_aware()]
+    return f"{_devices()}; MPI {awareness} CUDA-aware"
 
 
 def _devices() -> str:
@@ -56,10 +57,3 @@ def _devices() -> str:
         return f"CuPy {cupy.__version__} sees {cupy.cuda.runtime.getDeviceCount()} device(s)"
     except (ImportError, RuntimeError) as error:
         return f"CuPy finds no device ({' '.join(str(error).split())[:200]})"
-
-
-def _cuda_awareness() -> str:
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    if query is None:
-        return "does not say whether it is CUDA-aware"
-    return "is CUDA-aware" if query() else "is not CUDA-aware"

@@ -1,16 +1,19 @@
 """The public communicator: one of mpi4py's, whose requests are ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, Self
 
 from mpi4py import MPI
 
+from ..compat.handles import overwrite_handle
 from ..geometry.arguments import flag
 from ..runtime.context import Context, context_of, ready_duplicates
 from ..runtime.errors import Error
 from ..runtime.lifetime import require_mpi
 from ..runtime.parent import Parent
+from ..runtime.reclaiming import LimitError, naming_the_limit
 from ..runtime.request import Request
 from .buffered import deliver_copies_at_exit
 from .envelope import describe_place
@@ -25,19 +28,32 @@ from .partitioned.send import Send
 DUPLICATES_PER_CONNECT = 2  # the context's, and the one for partitioned traffic
 
 
+@contextmanager
+def _freed_at_the_limit(*comms: MPI.Comm) -> Iterator[None]:
+    """The user will never get `comms`, and so cannot free them."""
+    try:
+        yield
+    except LimitError:
+        for comm in comms:
+            comm.free()
+        raise
+
+
 def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
     """A method like mpi4py's `make`, whose new communicator is wrapped."""
 
     @wraps(make)
     def method(*args: Any, **kwargs: Any) -> "Comm":
         require_mpi(make.__name__)
-        made = make(*args, **kwargs)
+        with naming_the_limit():
+            made = make(*args, **kwargs)
         local = bool(args) and getattr(args[0], "_local", False)
-        if isinstance(made, Comm):  # mpi4py keeps the class of a duplicate, but does not initialise it
-            made._local = local
-            made._connect()
-            return made
-        return Comm(made, local=local)
+        with _freed_at_the_limit(made):
+            if isinstance(made, Comm):  # mpi4py keeps the class of a duplicate, but does not initialise it
+                made._local = local
+                made._connect()
+                return made
+            return Comm(made, local=local)
 
     method.__doc__ = f"As mpi4py's `{make.__name__}`, but the result is wrapped. Collective over the members."
     return method
@@ -140,10 +156,18 @@ class Duplication(Parent):
         self._made, self._size = made, original.size
         ahead = [original.Idup() for _ in range(0 if made._local else DUPLICATES_PER_CONNECT)]
         self._ready = [copy for copy, _ in ahead]
-        super().__init__([request, *(each for _, each in ahead)])
+        self._outcomes = [MPI.Status() for _ in range(1 + len(ahead))]
+        super().__init__([request, *(each for _, each in ahead)], self._outcomes)
 
     def _finish(self) -> None:
-        super()._finish()
+        copies = [self._made, *self._ready]
+        with _freed_at_the_limit(*copies), naming_the_limit():
+            try:
+                super()._finish()
+            finally:
+                for copy, outcome in zip(copies, self._outcomes, strict=True):
+                    if outcome.error:  # MPI has taken it back
+                        overwrite_handle(copy, MPI.COMM_NULL)
         self._value = None
         token = ready_duplicates.set(self._ready)
         try:

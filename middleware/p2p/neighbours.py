@@ -1,35 +1,23 @@
-"""Mends Open MPI's nonblocking and persistent neighbour all-to-alls on Cartesian communicators.
-
-Where both neighbours along an axis are one rank, they swap the two blocks; we swap them back.
-"""
+"""Gives a Cartesian communicator's neighbour all-to-alls their blocks in the order that this MPI needs."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import wraps
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
+from ..compat.neighbours import block_order
+from ..runtime.lifetime import require_mpi
+from ..runtime.reclaiming import naming_the_limit
 from .buffers import parse_buffer
 
 
-@cache
-def _swaps_sides() -> bool:
-    ring = MPI.COMM_SELF.Create_cart([1], [True])
-    received = np.zeros(2, np.int8)
-    ring.Ineighbor_alltoall(np.array([0, 1], np.int8), received).Wait()
-    ring.Free()
-    return bool(received[0] == 0)
-
-
-def _order(comm: MPI.Cartcomm) -> list[int] | None:
-    """The order in which MPI must be given the receive blocks, if it is not the plain one."""
-    dims, periods, _ = comm.Get_topo()
-    doubled = [bool(periodic) and length <= 2 for length, periodic in zip(dims, periods, strict=True)]
-    if not any(doubled) or not _swaps_sides():
-        return None
-    return [block ^ doubled[block // 2] for block in range(2 * len(dims))]
+def _order(comm: MPI.Cartcomm, call: str) -> list[int] | None:
+    require_mpi(call)
+    with naming_the_limit():
+        return block_order(comm, call)
 
 
 def _even_blocks(spec: Any, blocks: int, writable: bool) -> list[Any]:
@@ -74,27 +62,41 @@ def _reordered(items: Sequence[Any], order: list[int]) -> list[Any]:
 
 
 def _mended(template: str, form: str) -> Callable[..., Any]:
-    native, general = (getattr(MPI.Cartcomm, template.format(each)) for each in (form, form or "v"))
+    name, general = template.format(form), template.format(form or "v")
+    native = getattr(MPI.Cartcomm, name)
 
     @wraps(native)
     def call(self: MPI.Cartcomm, sendbuf: Any, recvbuf: Any, *args: Any, **kwargs: Any) -> Any:
-        if (order := _order(self)) is None:
+        if (order := _order(self, name)) is None:
             return native(self, sendbuf, recvbuf, *args, **kwargs)
         if form:
             blocks = (_typed_blocks if form == "w" else _uneven_blocks)(recvbuf, len(order))
-        else:
+        else:  # only the v form can be given an order, and it may need another
+            order = _order(self, general) or sorted(order)
             sendbuf, blocks = (
                 _even_blocks(sendbuf, len(order), False),
                 _even_blocks(recvbuf, len(order), True),
             )
         for k in (1, 2, 3) if form == "w" else (1, 2):
             blocks[k] = _reordered(blocks[k], order)
-        return general(self, sendbuf, blocks, *args, **kwargs)
+        return getattr(MPI.Cartcomm, general)(self, sendbuf, blocks, *args, **kwargs)
 
+    call.__doc__ = f"As mpi4py's `{name}`. Collective over the communicator."
     return call
 
 
-def mend_all_to_alls(cls: type) -> None:
-    for template in "Ineighbor_alltoall{}", "Neighbor_alltoall{}_init":
+def neighbor_alltoall(self: MPI.Cartcomm, sendobj: Any) -> list[Any]:
+    """As mpi4py's `neighbor_alltoall`. Collective over the communicator."""
+    if not (_order(self, "Neighbor_alltoall") or _order(self, "Neighbor_alltoallv")):  # which mpi4py calls
+        return MPI.Cartcomm.neighbor_alltoall(self, sendobj)
+    items = [None] * self.outdegree if sendobj is None else list(sendobj)
+    if len(items) != self.outdegree:
+        raise ValueError(f"sendobj has {len(items)} items: pass one for each of {self.outdegree} neighbours")
+    return [theirs and theirs[block ^ 1] for block, theirs in enumerate(self.neighbor_allgather(items))]
+
+
+def mend_all_to_alls(cls: Any) -> None:
+    cls.neighbor_alltoall = neighbor_alltoall
+    for template in "Neighbor_alltoall{}", "Ineighbor_alltoall{}", "Neighbor_alltoall{}_init":
         for form in "", "v", "w":
             setattr(cls, template.format(form), _mended(template, form))

@@ -12,12 +12,10 @@ from .diagnosis import name_ranks
 from .errors import Error
 from .failures import SURVIVABLE, Lifeline, failed_ranks, revoke
 from .lifetime import on_drop, require_mpi
+from .reclaiming import free_unused_comms, unused_comms, with_room
 from .waiting import wait_native
 
 T = TypeVar("T")
-
-# Freeing a communicator is collective, so a finalizer only queues it.
-_unused_comms: list[MPI.Comm] = []
 
 ready_duplicates: ContextVar[list[MPI.Intracomm]] = ContextVar("ready_duplicates")
 """`duplicate` takes these first. `Idup` makes them ahead, since its completion is not collective."""
@@ -36,7 +34,7 @@ class Context:
         self._serials: Counter[Hashable] = Counter()
         self._services: dict[Callable[[Context], Any], Any] = {}
         self._owned = [self.comm]
-        on_drop(self, partial(_unused_comms.extend, self._owned))
+        on_drop(self, partial(unused_comms.extend, self._owned))
         self.lifeline = Lifeline(user_comm)
         self.lifeline.tie(partial(revoke, self._owned))
 
@@ -55,7 +53,7 @@ class Context:
         return None
 
     def next_serial(self, key: Hashable) -> int:
-        """0, 1, 2, ... for each `key`. Local."""
+        """0, 1, 2, ... for each `key`, which is kept for good: never make one per array or call. Local."""
         self._serials[key] += 1
         return self._serials[key] - 1
 
@@ -78,25 +76,28 @@ class Context:
 
 def duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
     """`comm.Dup()` in our wait loop, with errors raised as exceptions. Collective over `comm`."""
-    if ready := ready_duplicates.get(None):
-        copy = ready.pop()
-    else:
-        copy, request = MPI.Intracomm(comm).Idup()
-        wait_native(request, f"first use of a communicator waiting for all of its {comm.size} ranks")
+    ready = ready_duplicates.get(None)
+    copy = ready.pop() if ready else with_room(partial(_idup, comm), comm)
     copy.Set_errhandler(MPI.ERRORS_RETURN)
     return copy
 
 
-def _free_unused_comms() -> None:
-    while _unused_comms:
-        _unused_comms.pop().free()
+def _idup(comm: MPI.Intracomm) -> MPI.Intracomm:
+    copy, request = MPI.Intracomm(comm).Idup()
+    wait_native(request, f"first use of a communicator waiting for all of its {comm.size} ranks")
+    return copy
 
 
 @cache
 def _keyval() -> int:
-    keyval = MPI.Comm.Create_keyval()
-    on_drop(Context, _free_unused_comms)
-    return keyval
+    on_drop(Context, free_unused_comms)
+    return MPI.Comm.Create_keyval(delete_fn=lambda _, __, holder: _let_go(holder))
+
+
+def _let_go(holder: list[Context]) -> None:
+    """The user frees the communicator. Ours go with it, unless an array or a request still needs them."""
+    holder.clear()
+    free_unused_comms()
 
 
 def context_of(comm: MPI.Comm) -> Context:
@@ -110,9 +111,9 @@ def context_of(comm: MPI.Comm) -> Context:
         )
     if comm.Is_inter():
         raise ValueError(f"comm={comm!r} is an intercommunicator: pass comm.Merge() instead")
-    context = comm.Get_attr(_keyval())
-    if not isinstance(context, Context):
-        _free_unused_comms()
-        context = Context(MPI.Intracomm(comm))
-        comm.Set_attr(_keyval(), context)
+    holder = comm.Get_attr(_keyval())
+    if not isinstance(holder, list):
+        holder = [Context(MPI.Intracomm(comm))]
+        comm.Set_attr(_keyval(), holder)
+    context: Context = holder[0]
     return context

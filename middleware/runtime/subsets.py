@@ -1,19 +1,22 @@
 """Private communicators for some of a context's ranks."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 
 from mpi4py import MPI
 
 from ..kernels import _core
-from .agreement import digest
+from .agreement import agree, digest
 from .context import Context
 from .diagnosis import name_ranks
 from .errors import Error
+from .lifetime import require_mpi
+from .reclaiming import with_room
 from .signals import Signals
 from .waiting import InTurn
 
-# MPICH has about 2,000 communicators in all, and the program needs some too.
+# MPICH has 2048 communicators in all, and the program needs some too.
 MOST_SUBCOMMS = 1000
 
 Members = tuple[int, ...]
@@ -27,21 +30,35 @@ class _Subsets:
 
 def subcomm(context: Context, ranks: Sequence[int]) -> MPI.Intracomm:
     """A private communicator of `ranks`, which ascend. Collective over them the first time."""
+    require_mpi("a call on nodes")
     if len(ranks) == context.size:
         return context.comm
     members, comms = tuple(ranks), context.service(_Subsets).comms
     if members not in comms:
-        if len(comms) >= MOST_SUBCOMMS:
-            message = f"more than {MOST_SUBCOMMS} different node subsets hold this rank: use fewer"
-            raise Error(MPI.ERR_COMM, message)
         _meet(context, members)
-        with_all = context.comm.Get_group()
-        group = with_all.Incl(members)
-        comms[members] = context.own(context.comm.Create_group(group))
+        comms[members] = comm = context.own(with_room(partial(_create, context.comm, members), None))
+        context.service(Signals).comparer.enrol(comm, members)
+        crowded = Error(
+            MPI.ERR_COMM,
+            f"rank {context.rank} is in {MOST_SUBCOMMS} different subsets of one communicator's nodes, "
+            "which is the limit; use fewer, or make them from a duplicate that you Free now and then",
+        )
+        try:
+            agree(comm, "first use of a subset of nodes", {}, crowded if len(comms) > MOST_SUBCOMMS else None)
+        except Error:
+            comms.pop(members).Free()
+            raise
+    return comms[members]
+
+
+def _create(comm: MPI.Intracomm, members: Members) -> MPI.Intracomm:
+    with_all = comm.Get_group()
+    group = with_all.Incl(members)
+    try:
+        return comm.Create_group(group)
+    finally:
         group.Free()
         with_all.Free()
-        context.service(Signals).comparer.enrol(comms[members], members)
-    return comms[members]
 
 
 def _meet(context: Context, members: Members) -> None:

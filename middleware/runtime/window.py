@@ -1,6 +1,8 @@
 """Windows: an array on each rank, which the others reach while its owner makes no call."""
 
+import secrets
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any, Literal, Self
 
@@ -20,6 +22,7 @@ from .errors import Error
 from .footprints import Footprint, Place
 from .lifetime import on_drop, require_mpi
 from .mapping import map_blocks
+from .reclaiming import with_room
 from .request import Request
 from .subsets import subcomm
 from .window_pool import Slot
@@ -61,14 +64,14 @@ class Window:
         self.local = array
         if len(self.ranks) > 1:
             low, high = byte_bounds(array) if array.size else (0, 0)
-            mine = Place(array.ctypes.data - low, array.strides)
-            self._places = gather_objects(self._comm, mine, f"{self._making} waiting for all of its ranks")
-            self._win = self._slot.open(array, low, high)
+            mine = Place(array.ctypes.data - low, array.strides), secrets.token_bytes(16)
+            offers = gather_objects(self._comm, mine, f"{self._making} waiting for all of its ranks")
+            self._places, name = [place for place, _ in offers], offers[0][1]
+            self._win = with_room(partial(self._slot.open, name, array, low, high), self._comm)
         return self
 
     def free(self) -> None:
         if not self._freed:
-            require_mpi(f"freeing {self.subject}")
             agree(self._comm, f"freeing {self.subject}", {})
             self._freed, self._mapped = True, None
             self._slot.free()

@@ -1,41 +1,41 @@
 """The life of MPI windows, which are scarce, and which only all their ranks together can free."""
 
 import gc
-import os
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections import Counter
+from contextlib import suppress
 from functools import cache
 
 from mpi4py import MPI
 
-from ..compat.vendor import IS_OPEN_MPI
+from ..compat.windows import create_window
 from ..kernels import _core
 from .agreement import agree, gather_objects
-from .context import Context
 from .errors import Error
 from .lifetime import before_shutdown
 from .waiting import NativeOperation
 
-# MPICH has about 2,000 communicators and windows in all, and crashes past that. The limit also holds where
+# MPICH has 2048 communicators and windows in all, and the program needs some too. The limit also holds where
 # no MPI window is needed, so that a program that runs on one host runs on several.
 MOST_WINDOWS = 500
-_FALSE_ALARM = b"OSC UCX component priority set inside component query failed"
 
 # Oldest first, which is the same order on all the ranks of any two.
 _slots: dict["Slot", None] = {}
 
 
 class Slot:
-    """A place among the windows of this process. Making one is collective over `comm`."""
+    """A place among the windows of this process. Making one is collective over `comm`.
 
-    def __init__(self, context: Context, comm: MPI.Intracomm, operation: str) -> None:
-        self._context, self._comm, self._operation = context, comm, operation
-        self._dropped = False
+    `context` owns `comm`, on which the ranks meet at exit, so the slot keeps it.
+    """
+
+    def __init__(self, context: object, comm: MPI.Intracomm, operation: str) -> None:
+        self._context, self._comm, self._size = context, comm, comm.size
+        self._name, self._dropped = b"", False
         self._owner: object = None
         self.win: MPI.Win | None = None
-        self._free_dropped()
+        if len(_slots) >= MOST_WINDOWS:
+            gc.collect()
+        free_dropped_windows(comm, operation)
         crowded = Error(
             MPI.ERR_NO_MEM,
             f"{operation}: rank {MPI.COMM_WORLD.rank} has {MOST_WINDOWS} coarrays and exposed arrays, "
@@ -45,13 +45,15 @@ class Slot:
         agree(comm, operation, {}, crowded if len(_slots) >= MOST_WINDOWS else None)
         _slots[self] = None
 
-    def open(self, owner: object, low: int, high: int) -> MPI.Win:
-        """Expose the addresses from `low` to `high`. Collective, right after all the ranks have met."""
-        self._owner = owner
+    def open(self, name: bytes, owner: object, low: int, high: int) -> MPI.Win:
+        """Expose the addresses from `low` to `high`. Collective, right after all the ranks have met.
+
+        They all give the same `name`, which no other window has.
+        """
         memory = MPI.buffer.fromaddress(low, high - low) if low < high else bytearray(8)
         _free_all_at_exit()
-        with _without_false_alarm():
-            self.win = MPI.Win.Create(memory, 1, comm=self._comm)
+        self.win = create_window(memory, self._comm)
+        self._name, self._owner = name, owner
         self.win.Set_errhandler(MPI.ERRORS_RETURN)
         self.win.Lock_all(MPI.MODE_NOCHECK)
         return self.win
@@ -64,11 +66,12 @@ class Slot:
 
     def free(self) -> None:
         """Collective, right after all the ranks have met."""
-        _slots.pop(self, None)
-        if self.win:
-            self.win.Unlock_all()
-            self.win.Free()
-        self._owner = None
+        with suppress(KeyError):  # another thread has taken it
+            del _slots[self]
+            if self.win:
+                self.win.Unlock_all()
+                self.win.Free()
+            self._owner = self._context = None
 
     def free_at_exit(self) -> None:
         meeting = NativeOperation(self._comm.Ibarrier(), "exit waiting for the other ranks of a window")
@@ -77,15 +80,18 @@ class Slot:
                 meeting.Wait()
         self.free()
 
-    def _free_dropped(self) -> None:
-        """Free the windows of this communicator that every rank has dropped."""
-        if len(_slots) >= MOST_WINDOWS:
-            gc.collect()
-        ours = [slot for slot in list(_slots) if slot.win and slot._comm is self._comm]
-        dropped = {place for place, slot in enumerate(ours) if slot._dropped}
-        description = f"{self._operation} waiting for all of its {self._comm.size} ranks to call it"
-        for place in sorted(dropped.intersection(*gather_objects(self._comm, dropped, description))):
-            ours[place].free()
+
+def free_dropped_windows(comm: MPI.Intracomm, operation: str) -> None:
+    """Free each window whose ranks are all in `comm` and have all dropped it. Collective over `comm`.
+
+    The window may be of any communicator: its own may be freed, and never see another call.
+    """
+    dropped = {slot._name: slot for slot in list(_slots) if slot.win and slot._dropped}
+    description = f"{operation} waiting for all of its {comm.size} ranks to call it"
+    votes = Counter(name for names in gather_objects(comm, list(dropped), description) for name in names)
+    for name, slot in sorted(dropped.items()):
+        if votes[name] == slot._size:
+            slot.free()
 
 
 def sync_windows() -> None:
@@ -104,25 +110,3 @@ def _free_all_at_exit() -> None:
                 slot.free_at_exit()
 
     before_shutdown(free_all)
-
-
-@contextmanager
-def _without_false_alarm() -> Iterator[None]:
-    """Open MPI 5 prints an "Error" for each window that it makes without UCX. Pass on all other output."""
-    with ExitStack() as stack:
-        if IS_OPEN_MPI and sys.stderr is not None:
-            with suppress(OSError):
-                stack.enter_context(_filtered_stderr())
-        yield
-
-
-@contextmanager
-def _filtered_stderr() -> Iterator[None]:
-    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as real:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(real.fileno(), 2)
-            held.seek(0)
-            real.writelines(line for line in held if line.strip() and _FALSE_ALARM not in line)

@@ -19,6 +19,7 @@ from ..runtime.agreement import gather_objects
 from ..runtime.context import Context
 from ..runtime.failures import revoke
 from ..runtime.lifetime import before_shutdown
+from ..runtime.reclaiming import with_room
 from ..runtime.settings import settings
 from ..runtime.waiting import NativeOperation
 from .datatypes import bytes_type
@@ -48,7 +49,9 @@ class Host:
         self._tags = cycle(range(32768))
         if context.size > 1:
             # Every rank splits, whatever its setting, so that ranks that differ in it cannot hang.
-            comm = context.comm.Split_type(MPI.COMM_TYPE_SHARED, context.rank)
+            comm = with_room(
+                lambda: context.comm.Split_type(MPI.COMM_TYPE_SHARED, context.rank), context.comm
+            )
             self._comm = context.own(MPI.Intracomm(comm))
             if self._comm.size > 1:
                 self._open_mailbox(context.rank)

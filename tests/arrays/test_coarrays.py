@@ -1,5 +1,6 @@
 import gc
 import shutil
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.runtime import diagnosis, footprints, mapping, window_pool
+from middleware.runtime import diagnosis, footprints, mapping, subsets, window_pool
 from middleware.runtime.settings import settings
 from support.assignments import numbered, random_keys
 
@@ -179,6 +180,46 @@ def test_dropped_coarrays_make_room_and_kept_ones_meet_a_limit(transport, monkey
     assert not np.any([*views, kept[0].local.repeat(3)])
     with pytest.raises(MPI.Exception, match="has been freed"):
         kept[0][0][0]
+
+
+@pytest.mark.mpi_ranks(2, 4)
+def test_a_window_goes_once_all_have_dropped_it_whichever_communicator_makes_the_next(transport):
+    def exposed(comm):
+        u = mw.zeros(mw.Template((comm.size,), onto=comm))
+        u.local = 7
+        u.expose()
+        return u
+
+    pair = WORLD.Split(RANK // 2)
+    u = exposed(pair)
+    memory = weakref.ref(u.padded)
+    pair.Free()
+    if RANK % 2:
+        del u
+    gc.collect()
+    mw.Coarray()
+    assert memory() is not None
+    if not RANK % 2:
+        with mw.task(u.nodes[0]):
+            mw.gmove(cells := np.zeros(2), u, mode="in")
+        assert (cells == 7).all()
+        del u
+    gc.collect()
+    mw.Coarray()
+    assert memory() is None
+
+
+@pytest.mark.mpi_ranks(4)
+def test_one_rank_in_too_many_subsets_makes_all_members_raise(comm, monkeypatch):
+    monkeypatch.setattr(subsets, "MOST_SUBCOMMS", 1)
+    nodes = mw.Nodes(comm=comm)
+    if RANK < 2:
+        mw.Coarray(nodes=nodes[:2])
+    if RANK:
+        with pytest.raises(MPI.Exception, match="rank 1 is in 1 different subsets"):
+            mw.Coarray(nodes=nodes[1:])
+    if RANK > 1:
+        mw.Coarray(nodes=nodes[2:])
 
 
 @pytest.mark.mpi_ranks(2)

@@ -23,6 +23,33 @@ if sys.argv[1] == "finalize":
     MPI.Finalize()
 """
 
+AFTER_FINALIZE = """
+import numpy as np, pytest
+import middleware as mw
+from mpi4py import MPI
+
+cart = mw.Comm(MPI.COMM_WORLD).Create_cart([2], [True])
+a, u, nodes = mw.Coarray(2, int), mw.zeros(2), mw.Nodes(comm=cart)
+u.expose()
+me, cells = nodes.rank, np.zeros(2)
+image, move = a[1 - me], mw.gmove_init(u, u, mode="in")
+image.lock(0)
+calls = [
+    *("mw.Coarray()", "mw.Coarray(nodes=nodes)", "a.free()", "u.expose()", "move.Start()"),
+    *("image[0]", "image.__setitem__(1, 1)", "a[me][0]", "image.lock(1)", "image.unlock(0)"),
+    *("image.atomic_add(1, 1)", "image.atomic_ref(1)", "image.atomic_define(1, 1)"),
+    *("mw.gmove(u, u, mode='in')", "mw.gmove_init(u, 1, mode='out')", "nodes[me].comm"),
+    *("cart.Neighbor_alltoall(cells, cells.copy())", "cart.Ineighbor_alltoallv(cells, cells.copy())"),
+    "cart.neighbor_alltoall([0, 1])",
+]
+with mw.task(nodes):
+    MPI.Finalize()
+    for call in calls:
+        with pytest.raises(MPI.Exception, match="after MPI.Finalize"):
+            eval(call)
+assert a.local.shape == (2,)
+"""
+
 VENDOR = "from mpi4py import MPI; print(MPI.get_vendor())"
 
 ABSENT_TARGET = """
@@ -75,6 +102,11 @@ def test_access_to_a_rank_outside_mpi_ends_or_can_be_interrupted(mpiexec, tmp_pa
     assert (done.returncode, len(done.stdout.split())) == (0, 4), done.stderr
     if shared == "1":
         assert done.stdout.split()[:3] == ["done"] * 3
+
+
+def test_calls_after_finalize_raise(mpiexec):
+    done = mpiexec(2, "-c", AFTER_FINALIZE, env={"MIDDLEWARE_SHARED_MEMORY": "0"})
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_failing_exit_under_mpi4py_does_not_wait_for_windows(mpiexec):

@@ -9,7 +9,9 @@ from mpi4py import MPI
 import middleware as mw
 
 SIZES = [1, 40_000]  # doubles: on both sides of every eager limit
-HAS_PERSISTENT_COLLECTIVES = MPI.get_vendor()[0] != "Open MPI" or MPI.get_vendor()[1] >= (5,)
+HAS_PERSISTENT_COLLECTIVES = MPI.get_vendor()[1] >= {"Open MPI": (5,), "MPICH": (4,)}.get(
+    MPI.get_vendor()[0], ()
+)
 
 
 def ring(comm):

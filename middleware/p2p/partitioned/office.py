@@ -9,6 +9,7 @@ from ...kernels import _core
 from ...runtime.context import Context, duplicate
 from ...runtime.failures import revoke
 from ...runtime.lifetime import before_shutdown, on_drop
+from ...runtime.reclaiming import retirements
 from ..envelope import describe_place
 from . import sweeper
 from .link import Link
@@ -20,7 +21,6 @@ class Office:
 
     def __init__(self, context: Context) -> None:
         _register_farewell()
-        _retire_unused()
         self.place = describe_place(context.comm)
         self._links = Links(duplicate(context.comm), context.tag_ub)
         context.lifeline.tie(partial(revoke, [self._links.comm]))
@@ -87,6 +87,7 @@ def _retire_unused() -> None:
 
 @cache
 def _register_farewell() -> None:
+    retirements.append(_retire_unused)
     before_shutdown(_farewell, last=True)
 
 

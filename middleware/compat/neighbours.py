@@ -1,0 +1,43 @@
+"""Finds where a neighbour all-to-all puts its blocks when one rank is a neighbour more than once.
+
+That happens along a periodic axis of one or two ranks. Open MPI swaps the two sides in its nonblocking and
+persistent calls, Intel MPI in all, and MPICH up to 4.0 in the v and w forms. That MPICH's plain form mixes up
+two axes of one rank.
+"""
+
+from functools import cache
+
+import numpy as np
+from mpi4py import MPI
+
+
+def block_order(comm: MPI.Cartcomm, call: str) -> list[int] | None:
+    """The order in which mpi4py's `call` must be given the receive blocks, if not the plain one. Local."""
+    dims, periods, _ = comm.Get_topo()
+    order = list(range(2 * len(dims)))
+    pairs, singles = (
+        [axis for axis, n in enumerate(dims) if n == length and periods[axis]] for length in (2, 1)
+    )
+    for axes in filter(None, [singles, *([axis] for axis in pairs)]):  # each list has one neighbour
+        blocks = [2 * axis + side for axis in axes for side in (0, 1)]
+        for block, arrival in zip(blocks, _arrivals(call, len(axes)), strict=True):
+            order[block] = blocks[arrival]
+    return None if order == sorted(order) else order
+
+
+@cache
+def _arrivals(call: str, axes: int) -> list[int]:
+    """For each block, the one whose data it gets, on a torus of only this rank."""
+    blocks = 2 * axes
+    sent, received = np.arange(blocks, dtype=np.int8) ^ 1, np.zeros(blocks, np.int8)
+    layout = [[1] * blocks, range(blocks), [MPI.INT8_T] * blocks] if "alltoallw" in call else [MPI.INT8_T]
+    torus = MPI.COMM_SELF.Create_cart([1] * axes, [True] * axes)
+    try:
+        if request := getattr(torus, call)([sent, *layout], [received, *layout]):
+            if isinstance(request, MPI.Prequest):
+                request.Start()
+            request.Wait()
+            request.free()
+    finally:
+        torus.Free()
+    return [int(block) for block in received]

@@ -1,0 +1,174 @@
+"""Jobs that use up, or might use up, MPI's communicators and windows. Run as `-m support.scarcity NAME`."""
+
+import gc
+import os
+import sys
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import middleware as mw
+from middleware.compat.vendor import IS_OPEN_MPI
+from middleware.runtime import window_pool
+
+from .memory import live_blocks
+
+WORLD = MPI.COMM_WORLD
+
+
+def all_that_are_left():
+    taken = []
+    with suppress(MPI.Exception):
+        while True:
+            taken.append(MPI.COMM_SELF.Dup())
+    return taken
+
+
+def communicators_in_use():
+    """Up to a constant. Open MPI has too many to take them all, but gives each the lowest free number."""
+    taken = [MPI.COMM_SELF.Dup() for _ in range(200)] if IS_OPEN_MPI else all_that_are_left()
+    used = max(comm.py2f() for comm in taken) if IS_OPEN_MPI else -len(taken)
+    for comm in taken:
+        comm.Free()
+    return used
+
+
+def census():
+    return {
+        "blocks": live_blocks(),
+        "communicators": communicators_in_use(),
+        "windows": len(window_pool._slots),
+        "mappings": Path("/proc/self/maps").read_text().count("middleware"),
+        "files": len(os.listdir("/proc/self/fd")),
+    }
+
+
+def array(comm):
+    u = mw.zeros(mw.Template((4 * comm.size,), onto=comm), shadow=1)
+    u.reflect(periodic=True)
+    return u
+
+
+def exposed(comm):
+    u = array(comm)
+    u.expose()
+    with mw.task(u.nodes[0]) as member:
+        if member:
+            mw.gmove(u[0], u[-1], mode="in")
+    mw.sync_all(u.nodes)
+    return u
+
+
+def coarray(comm):
+    a = mw.Coarray(2, int, comm)
+    a[0].atomic_add(1, 0)
+    mw.sync_all(a.nodes)
+    return a
+
+
+def subset(comm):
+    nodes = mw.Nodes(comm=comm)
+    with mw.task(nodes[comm.rank // 2 * 2 :][:2] if comm.size > 2 else nodes[comm.rank]):
+        return mw.Nodes().comm, exposed(mw.Nodes())
+
+
+def partitioned(comm):
+    comm, right, left = mw.Comm(comm), (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    requests = [comm.Psend_init(np.ones(4), 2, right), comm.Precv_init(np.ones(4), 2, left, 0)]
+    mw.Prequest.Startall(requests)
+    requests[0].Pready_range(0, 1)
+    mw.Request.Waitall(requests)
+    return requests
+
+
+def derivatives(comm):
+    tape = mw.Tape(comm)
+    tape.reflect(tape.active(array(comm)), periodic=True)
+    tape.reverse()
+    return tape, mw.Tangent(comm, mode="shadow")
+
+
+def rounds(many):
+    """Each round uses a new communicator. What was made on it is dropped before or after its `Free`."""
+
+    def run(turns):
+        for turn in range(turns):
+            comm = WORLD.Dup()
+            made = [use(comm) for use in (exposed, coarray, subset, partitioned, derivatives)]
+            if (turn + WORLD.rank) % 2:
+                made.clear()
+            comm.Free()
+        made.clear()
+        return census()
+
+    before, after = run(10), run(int(many))
+    allowed = {"blocks": 500, "communicators": 4}  # the last few may still be saying goodbye
+    assert all(after[name] <= before[name] + allowed.get(name, 0) for name in before), (before, after)
+
+    used = communicators_in_use()
+    comm = WORLD.Dup()
+    array(comm)
+    comm.Free()
+    assert communicators_in_use() <= used, "the private communicators go at once"
+
+
+def idup(comm):
+    made, request = comm.Idup()
+    request.Wait()
+    return made
+
+
+def limit():
+    """The last rank takes all communicators, and gives them back one by one until a call succeeds."""
+    world, nodes = mw.Comm(WORLD), mw.Nodes()
+    makers = [world.Dup, world.Split, lambda: world.Create_cart([WORLD.size]), lambda: idup(world)]
+    uses = [mw.Comm, array, exposed, coarray, derivatives, lambda _: mw.zeros(4).expose()]
+
+    def until_it_succeeds(call, *arguments):
+        taken = all_that_are_left() if WORLD.rank == WORLD.size - 1 else []
+        for refusals in count():
+            try:
+                made = call(*arguments)
+                break
+            except MPI.Exception as error:
+                assert "limit on communicators and windows" in str(error), error
+            assert refusals < 8, call
+            if taken:
+                taken.pop().Free()
+        assert len(set(WORLD.allgather(refusals))) == 1
+        for comm in taken:
+            comm.Free()
+        return made, refusals
+
+    kept = []
+    for make in makers:
+        kept.append(made := until_it_succeeds(make))
+        assert made[1] == 3 and made[0].allgather(1) == [1] * WORLD.size, (make, made)
+    for use in uses:
+        kept.append(made := until_it_succeeds(use, WORLD.Dup()))
+        assert made[1], use
+    if WORLD.rank:
+        taken = all_that_are_left()
+        with pytest.raises(MPI.Exception, match="limit on communicators"):
+            _ = nodes[1:].comm
+        for comm in taken:
+            comm.Free()
+        assert nodes[1:].comm.allreduce(1) == WORLD.size - 1
+
+    # What is only garbage makes room: a window, and a communicator that must be drained, in a cycle.
+    gc.disable()
+    comm = WORLD.Dup()
+    cycle = [exposed(comm), partitioned(comm)]
+    cycle.append(cycle)
+    comm.Free()
+    comm = WORLD.Dup()
+    del cycle
+    assert until_it_succeeds(lambda: (exposed(comm), partitioned(comm)))[1] == 0
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
