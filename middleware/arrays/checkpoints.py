@@ -15,7 +15,8 @@ from ..runtime.broadcast import broadcast_object
 from ..runtime.lifetime import require_mpi
 from ..transfer.exchange import Label, bind
 from .halo import Halo
-from .npy import DataFile, Draft, Header, header_bytes, naming, read_header
+from .npy import DataFile, Draft, header_of, naming
+from .npy_headers import Header, header_bytes
 from .tasks import require_members
 
 SLAB_BYTES = 4 << 20
@@ -40,7 +41,7 @@ def save(array: Halo, path: Path) -> None:
 
         draft = job.on_first(begin)
         file = job.open(stack, draft.path, writing=True)
-        for turn in job.turns(Header(array.padded.dtype, "C", len(text))):
+        for turn in job.turns(Header("C", len(text))):
             job.exchange(turn, "C", outward=True)
             job.on_all(file.write, turn.offset, turn.raw)
         # The header comes last, so that what a killed job leaves behind cannot be taken for an array.
@@ -55,13 +56,13 @@ def load(array: Halo, path: Path) -> None:
     if not array.nodes.is_member:
         return
     job = _Job("load", array, path)
-    header = job.on_first(read_header, job.path, array.layout.shape, array.padded.dtype)
+    header = job.on_first(header_of, job.path, array.layout.shape, array.padded.dtype)
     with ExitStack() as stack:
         file = job.open(stack, job.on_first(os.path.realpath, job.path), writing=False)
         for turn in job.turns(header):
             job.on_all(file.read, turn.offset, turn.raw)
-            if header.dtype != turn.cells.dtype:
-                turn.cells[...] = turn.cells.view(header.dtype).copy(order="K")
+            if header.swapped is not None:
+                turn.cells[...] = turn.cells.view(header.swapped).copy(order="K")
             job.exchange(turn, header.order, outward=False)
 
 

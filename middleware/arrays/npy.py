@@ -1,81 +1,26 @@
-"""What one rank does to a `.npy` file: headers, stretches of data, and replacing it at one stroke."""
+"""What one rank does to a `.npy` file: stretches of data, and replacing it at one stroke."""
 
 import errno
-import io
 import os
 import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from math import prod
-from tokenize import TokenError
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
-from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-_LONGEST_HEADER = 1 << 20
+from .npy_headers import Header, read_header
+
+_ACL = "system.posix_acl_access"
 
 
-class Header(NamedTuple):
-    dtype: np.dtype[Any]
-    order: str
-    nbytes: int
-
-
-class _Escaped(NamedTuple):
-    """NumPy's public writers take only Latin-1, but its readers understand escapes in field names."""
-
-    value: object
-
-    def __repr__(self) -> str:
-        return ascii(self.value)
-
-
-def header_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    fields = {"descr": _Escaped(npy_format.dtype_to_descr(dtype)), "fortran_order": False, "shape": shape}
-    text = io.BytesIO()
-    try:
-        npy_format.write_array_header_1_0(text, fields)
-    except ValueError:  # too long for the version that every reader knows
-        npy_format.write_array_header_2_0(text, fields)
-    return text.getvalue()
-
-
-def read_header(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Header:
-    """The header of a file that holds all of such an array, in either byte order."""
+def header_of(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Header:
     _require_regular(path, os.stat(path).st_mode)
     with open(path, "rb") as file:
-        try:
-            found_shape, fortran, found = _parse_header(file)
-        except (ValueError, TypeError, SyntaxError, TokenError) as error:
-            raise ValueError(f"{path!r} is not a .npy file, or is truncated in its header: {error}") from None
-        start, size = file.tell(), os.fstat(file.fileno()).st_size
-    if found.hasobject:
-        raise ValueError(f"{path!r} holds pickled objects, which are never loaded; save a fixed-size dtype")
-    if found_shape != shape:
-        raise ValueError(f"{path!r} has shape {found_shape}, not {shape}; load it into an array of its shape")
-    if found.newbyteorder("=") != dtype.newbyteorder("="):
-        raise ValueError(f"{path!r} has dtype {found}, not {dtype}; load it into an array of its dtype")
-    if size < (needed := start + prod(shape) * dtype.itemsize):
-        raise ValueError(f"{path!r} is truncated: it has {size} of {needed} bytes")
-    return Header(found, "F" if fortran else "C", start)
-
-
-def _parse_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    version = npy_format.read_magic(file)
-    if version == (1, 0):
-        return npy_format.read_array_header_1_0(file, max_header_size=_LONGEST_HEADER)
-    if version not in ((2, 0), (3, 0)):
-        raise ValueError(f"unknown format version {version}")
-    # Version 3 is version 2 in UTF-8, and has no public reader.
-    length = min(int.from_bytes(file.read(4), "little"), _LONGEST_HEADER)
-    text = file.read(length).decode("utf-8" if version == (3, 0) else "latin-1")
-    escaped = text.encode("ascii", "backslashreplace")
-    header = io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
-    return npy_format.read_array_header_2_0(header, max_header_size=_LONGEST_HEADER)
+        return read_header(file, shape, dtype)
 
 
 def _require_regular(path: str, mode: int) -> None:
@@ -136,25 +81,48 @@ class DataFile:
 
 
 class Draft(NamedTuple):
-    """A new file beside `final`, which takes its place once it is whole."""
+    """A new file beside `final`, which takes its place once it is whole, with the earlier file's `mode`."""
 
     path: str
     final: str
+    mode: int | None = None
 
     @classmethod
     def create(cls, path: str) -> "Draft":
-        final = os.path.realpath(path)
+        final, earlier = os.path.realpath(path), None
         with suppress(FileNotFoundError):
-            _require_regular(final, os.stat(final).st_mode)
+            earlier = os.stat(final)
+            _require_regular(final, earlier.st_mode)
             os.close(os.open(final, os.O_WRONLY))  # renaming would get past a write protection
         folder, name = os.path.split(final)
         draft = cls(os.path.join(folder, f"{name[:50]}.{secrets.token_hex(4)}.partial"), final)
-        os.close(os.open(draft.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        os.close(os.open(draft.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if earlier else 0o666))
+        return draft._replace(mode=draft._inherit(earlier)) if earlier else draft
+
+    def _inherit(self, earlier: os.stat_result) -> int:
+        """Take what the user may set of the earlier file's attributes. Returns the mode to end with."""
+        mode = stat.S_IMODE(earlier.st_mode)
+        # Before the data, which counts against the group's quota.
+        for ids, set_id in ((-1, earlier.st_gid), stat.S_ISGID), ((earlier.st_uid, -1), stat.S_ISUID):
+            try:
+                os.chown(self.path, *ids)
+            except OSError:
+                mode &= ~set_id
         with suppress(OSError):
-            os.chmod(draft.path, stat.S_IMODE(os.stat(final).st_mode))
-        return draft
+            os.removexattr(self.path, _ACL)  # the folder's default, which the earlier file may not have had
+        with suppress(OSError):
+            # The ACL comes last, as it may take away our right to set the others.
+            for name in sorted(os.listxattr(self.final), key=_ACL.__eq__):
+                with suppress(OSError):
+                    os.setxattr(self.path, name, os.getxattr(self.final, name))
+        with suppress(OSError):
+            os.chmod(self.path, mode & 0o777 | 0o600)  # every rank must still open it
+        return mode
 
     def commit(self) -> None:
+        if self.mode is not None:
+            with suppress(OSError):  # not every file system has modes
+                os.chmod(self.path, self.mode)
         os.replace(self.path, self.final)
         with suppress(OSError):  # not every file system can flush a folder
             folder = os.open(os.path.dirname(self.final), os.O_RDONLY)

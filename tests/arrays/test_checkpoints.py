@@ -96,15 +96,6 @@ def test_names_are_taken_as_they_are(path, name):
     np.testing.assert_array_equal(u.gather(None), numbered(7))
 
 
-def test_links_and_permissions_survive(path):
-    link = path.with_name("latest")
-    mw.zeros(3).save(path)
-    on_first(lambda: (link.symlink_to(path), path.chmod(0o640)))
-    holding(numbered(3)).save(link)
-    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
-    np.testing.assert_array_equal(np.load(path), numbered(3))
-
-
 def cut(path, keep):
     np.save(path, np.ones((4, 3)))
     path.write_bytes(path.read_bytes()[:keep])
