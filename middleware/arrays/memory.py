@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..kernels.devices import device_name, device_of, load_cupy, on_device, require_device_dtype
+from ..kernels.streams import current_device
 
 
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -52,7 +53,7 @@ def _view_of_tensor(name: str, tensor: Any) -> Any:
         if not tensor.is_cuda:
             return tensor.numpy()
         cupy = load_cupy()
-        with cupy.cuda.Device(tensor.device.index):
+        with current_device(tensor.device.index):
             return cupy.from_dlpack(tensor)
     except (TypeError, BufferError, RuntimeError) as error:
         raise TypeError(

@@ -9,10 +9,28 @@ from typing import Any
 
 
 @contextmanager
+def current_device(device: int) -> Iterator[None]:
+    """As `cupy.cuda.Device`, but it does not go back to a GPU that this thread has never used.
+
+    That is GPU 0 by default, and since CUDA 12 choosing a GPU takes its memory for a context.
+    """
+    cuda = sys.modules["cupy"].cuda
+    earlier = cuda.runtime.getDevice()
+    goes_back = earlier != device and cuda.driver.ctxGetCurrent()
+    if earlier != device:
+        cuda.runtime.setDevice(device)
+    try:
+        yield
+    finally:
+        if goes_back:
+            cuda.runtime.setDevice(earlier)
+
+
+@contextmanager
 def on_current_stream(device: int) -> Iterator[Any]:
     """Gives CuPy's current stream. What is queued on it meanwhile is in order on PyTorch's, too."""
     cuda = sys.modules["cupy"].cuda
-    with cuda.Device(device):
+    with current_device(device):
         stream = cuda.get_current_stream()
         other = _stream_of_torch(device, stream.ptr)
         _follow(stream.ptr, other)
@@ -44,7 +62,7 @@ class Queue:
         """What the work uses. A pool would hand it out again at once, so it outlives the last turn."""
         with on_current_stream(device):
             self._last_turn = sys.modules["cupy"].cuda.Event(disable_timing=True)
-        weakref.finalize(self, _outlive, self._last_turn, self.memory).atexit = False
+        weakref.finalize(self, _outlive, device, self._last_turn, self.memory).atexit = False
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -55,18 +73,20 @@ class Queue:
 
     def finish(self) -> None:
         """Block until the GPU has done every turn."""
-        self._last_turn.synchronize()
+        with current_device(self.device):
+            self._last_turn.synchronize()
 
 
-def _outlive(event: Any, memory: list[object]) -> None:
-    event.synchronize()
+def _outlive(device: int, event: Any, memory: list[object]) -> None:
+    with current_device(device):  # any thread may collect a request
+        event.synchronize()
     memory.clear()
 
 
 def copy_now(device: int, target: int, source: int, nbytes: int) -> None:
     """Copy between two addresses, without waiting for the user's kernels."""
     cuda = sys.modules["cupy"].cuda
-    with cuda.Device(device):
+    with current_device(device):
         stream = _side_stream(device)
         cuda.runtime.memcpyAsync(target, source, nbytes, cuda.runtime.memcpyDefault, stream.ptr)
         stream.synchronize()

@@ -20,6 +20,7 @@ def cupy(monkeypatch):
 
         return cupy
     monkeypatch.setitem(sys.modules, "cupy", stand_in)
+    stand_in.cuda._as_at_start()
     return stand_in
 
 

@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.kernels.devices import to_host
+from support.gpu.torch import Tensor, torch_with
 
 WORLD = MPI.COMM_WORLD
 SHAPE = (3 * WORLD.size,)
@@ -78,29 +79,9 @@ def test_host_arrays_never_import_cupy(monkeypatch):
     assert u.gather(None).all() and "cupy" not in asked
 
 
-class Tensor:
-    """As much of a PyTorch CUDA tensor as the library looks at."""
-
-    requires_grad, is_cuda, device = False, True, SimpleNamespace(index=0)
-
-    def __init__(self, array):
-        self.array = array
-
-    def is_neg(self):
-        return False
-
-    is_conj = is_neg
-
-    def __dlpack__(self, stream):
-        return self.array
-
-
 def test_work_is_ordered_on_pytorchs_stream(simulated, monkeypatch):
     stream = simulated.cuda.Stream(non_blocking=True)
-    cuda = SimpleNamespace(
-        is_initialized=lambda: True, current_stream=lambda _: SimpleNamespace(cuda_stream=stream.ptr)
-    )
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, cuda=cuda))
+    monkeypatch.setitem(sys.modules, "torch", torch_with(stream))
     data = simulated.asarray(np.zeros(5), blocking=True)
     u = mw.Array.from_local(Tensor(data), 1)
     for value in 1, 2:

@@ -46,12 +46,13 @@ class ndarray:
         cuda.get_current_stream()._queue(lambda: np.copyto(cells, source, "unsafe"))
 
     def _on_this_device(self):
-        if self.device.id != cuda.runtime.getDevice():
+        if self.device.id != cuda._needs_context():
             raise ValueError("The device where the array resides is different from the current device")
         return self._cells
 
     def get(self, stream=None, order="C", out=None, blocking=True):
-        cuda.get_current_stream(self.device.id).synchronize()
+        with self.device:
+            cuda.get_current_stream().synchronize()
         with machine().reachable():
             if out is None:
                 return self._cells.copy(order)
@@ -85,9 +86,8 @@ def asarray(a, dtype=None, order=None, *, blocking=False):
 
 
 def from_dlpack(array):
-    array = array.__dlpack__(stream=cuda.get_current_stream().ptr or 1)
-    array._on_this_device()
-    return array
+    with cuda.Device(array.__dlpack_device__()[1]):
+        return array.__dlpack__(stream=cuda.get_current_stream().ptr or 1)
 
 
 class RawKernel:
@@ -98,6 +98,7 @@ class RawKernel:
             raise NotImplementedError("the stand-in runs only the library's kernel")
 
     def compile(self, log_stream=None):
+        cuda._needs_context()
         machine()
 
     def __call__(self, grid, block, args):
