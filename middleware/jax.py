@@ -38,7 +38,9 @@ def _on_host(function: Map, tensor: Any) -> Any:
 
 def _run_now(tensor: Any, *, function: Map) -> Any:
     jax.effects_barrier()  # compiled calls that were made earlier may still be running
-    return jnp.asarray(_on_host(function, tensor))
+    # On the tensor's own device, not JAX's first, which this rank may not be using.
+    device = tensor.device if tensor.committed and len(tensor.devices()) == 1 else None
+    return jax.device_put(_on_host(function, tensor), device)
 
 
 def _run_later(tensor: Any, *, function: Map) -> Any:

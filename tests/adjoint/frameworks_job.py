@@ -15,6 +15,7 @@ import middleware.jax as mj
 import middleware.torch as mt
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 2)
 torch.set_num_threads(1)
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -163,6 +164,12 @@ def check_tracing_anew_on_one_rank():
     jax.effects_barrier()
 
 
+def check_results_stay_on_their_device():
+    x = jax.device_put(jnp.ones(3), jax.devices()[1])
+    for function in mj.allreduce, jax.jit(mj.allreduce), jax.grad(lambda x: (mj.allreduce(x) * x).sum()):
+        assert function(x).devices() == x.devices()
+
+
 def check_refusals():
     for m, ones in (mt, torch.ones), (mj, jnp.ones):
         with pytest.raises(ValueError, match="with its shadows has shape"):
@@ -179,6 +186,7 @@ if SIZE == 2:
     check_complex_products()
     check_second_derivatives()
     check_tracing_anew_on_one_rank()
+    check_results_stay_on_their_device()
     check_refusals()
 assert not U.padded.any()
 print("all agree")
