@@ -50,7 +50,7 @@ def read_header(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) ->
         raise ValueError(f"{path!r} holds pickled objects, which are never loaded; save a fixed-size dtype")
     if found_shape != shape:
         raise ValueError(f"{path!r} has shape {found_shape}, not {shape}; load it into an array of its shape")
-    if not raw and not (is_named and found.newbyteorder("=") == dtype.newbyteorder("=")):
+    if not raw and (_is_of_own_class(dtype) or found.newbyteorder("=") != dtype.newbyteorder("=")):
         name = text.partition(_COMMENT)[2] or found
         raise ValueError(f"{path!r} has dtype {name}, not {dtype}; load it into an array of its dtype")
     if size < (needed := start + prod(shape) * dtype.itemsize):
@@ -72,12 +72,17 @@ def _frame(dtype: np.dtype[Any]) -> tuple[str, str]:
 
 def _numpys_opening(dtype: np.dtype[Any]) -> str:
     """As `np.save` opens a header, whether or not `np.load` can read that."""
-    if dtype.str[0] not in "<>|":  # a user's DType class, for which `dtype_to_descr` would also warn
+    if _is_of_own_class(dtype):  # `dtype_to_descr` would also warn
         return _PICKLE_OPENING
     try:
         return f"{{'descr': {npy_format.dtype_to_descr(npy_format.drop_metadata(dtype))!a},"
     except ValueError:  # its fields overlap, or are out of order
         return _raw_opening(dtype)
+
+
+def _is_of_own_class(dtype: np.dtype[Any]) -> bool:
+    """Whether it comes from a user's DType class, which has neither a type string nor a byte order."""
+    return dtype.str[0] not in "<>|"
 
 
 def _raw_opening(dtype: np.dtype[Any]) -> str:

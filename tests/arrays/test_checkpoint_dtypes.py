@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.mpi_ranks(2), pytest.mark.filterwarnings("error")]
 DATA = Path(__file__).parents[1] / "data"
 BFLOAT, E4M3, E5M2 = map(np.dtype, (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2))
 FIELDS = [("a", BFLOAT, (2,)), ("b", E5M2), ("c", "f4")]
+UNION = "i4", [("low", "i2"), ("high", "i2")]
 SCALED = _get_sfloat_dtype()  # NumPy's own example of a user's DType class, which has a parameter
 OF_ML_DTYPES = [kind for kind in vars(ml_dtypes).values() if np.generic in getattr(kind, "__mro__", ())]
 OTHERS = [
@@ -22,7 +23,7 @@ OTHERS = [
     BFLOAT.newbyteorder(),
     np.dtype([("ω", [("a", E4M3)]), ("b", "f8")], align=True),
     SCALED(2.0),
-    ("i4", [("low", "i2"), ("high", "i2")]),
+    UNION,
     [((int, "titled"), "f4")],
     {"names": ["", "b"], "formats": ["V2", "f4"]},
     {"names": ["a", "b"], "formats": ["f4", "f4"], "offsets": [4, 0]},
@@ -71,6 +72,7 @@ def test_every_dtype_comes_back(path, monkeypatch):
         assert np.load(path).nbytes == 5 * np.dtype(dtype).itemsize
     assert np.load(saved(BFLOAT, path)).view("u1").tolist() == list(range(10))
     assert_loads(path, "V2")
+    assert_loads(saved("i4", path), UNION)
 
 
 def test_stored_files_still_load():
