@@ -1,13 +1,15 @@
 """mpi4py's buffer specifications, taken apart and checked against the memory that they name."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from operator import index
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+
+from ..compat.foreign_arrays import foreign_typecode, is_on_device, owners
 
 LARGEST_COUNT = 2**31 - 1  # of an MPI without the large-count calls
 _DLPACK_CPU = 1
@@ -67,7 +69,7 @@ def parse_buffer(spec: Any, writable: bool, parts: int = 1, name: str = "buf") -
     """
     data, count, displacement, datatype = _split(spec, name)
     memory = _memory_of(data, writable, name)
-    datatype = _natural_datatype(data, name) if datatype is None else _named_datatype(datatype, name)
+    datatype = _named_datatype(_typecode(data, memory, name) if datatype is None else datatype, name)
     offset = _natural_number(displacement or 0, "displacement", name) * datatype.extent
     if not 0 <= offset <= len(memory):
         raise ValueError(f"{name}: displacement={displacement} lies outside its {len(memory)} bytes")
@@ -78,8 +80,10 @@ def parse_buffer(spec: Any, writable: bool, parts: int = 1, name: str = "buf") -
     if data is MPI.BOTTOM:
         return Buffer(data, count, datatype)
     _check_reach(data, memory, offset, count, datatype, name)
-    on_host = not (is_on_device(data) or isinstance(data, MPI.buffer))
-    return Buffer(memory[offset:] if offset else memory, count, datatype, on_host)
+    on_host = not is_on_device(memory) and _names_the_host(data)
+    # mpi4py slices no device memory, but it does slice a buffer of a buffer.
+    rest = MPI.buffer.frombuffer(memory, readonly=not writable)[offset:] if offset else memory
+    return Buffer(rest, count, datatype, on_host)
 
 
 def _split(spec: Any, name: str) -> tuple[Any, Any, Any, Any]:
@@ -112,11 +116,11 @@ def _memory_of(data: Any, writable: bool, name: str) -> MPI.buffer:
         raise ValueError(f"{name}: {error}; pass a {wanted} array, or one with a derived datatype") from None
 
 
-def is_on_device(data: Any) -> bool:
-    """Whether an array of any library says that it is."""
+def _names_the_host(data: Any) -> bool:
+    """An `MPI.buffer` may stand for any address."""
     if hasattr(data, "__dlpack_device__"):
-        return bool(data.__dlpack_device__()[0] != _DLPACK_CPU)
-    return hasattr(data, "__cuda_array_interface__")
+        return bool(data.__dlpack_device__()[0] == _DLPACK_CPU)
+    return not isinstance(data, MPI.buffer)
 
 
 def _named_datatype(datatype: Any, name: str) -> MPI.Datatype:
@@ -132,25 +136,19 @@ def _named_datatype(datatype: Any, name: str) -> MPI.Datatype:
     return datatype
 
 
-def _natural_datatype(data: Any, name: str) -> MPI.Datatype:
+def _typecode(data: Any, memory: MPI.buffer, name: str) -> str:
     if data is None or data is MPI.BOTTOM:
         raise TypeError(f"{name}={data!r} has no element type: pass [{data!r}, count, datatype]")
     try:
         view = memoryview(data)
-    except TypeError:  # an array of another library, perhaps on a device
-        return _named_datatype(_foreign_typecode(data), name)
+    except (TypeError, ValueError, BufferError):  # an array of another library, perhaps on a device
+        return foreign_typecode(memory)
     if not view.c_contiguous:
         raise ValueError(
             f"{name} is in Fortran order, which a peer in C order would see scrambled: "
             "pass array.T or [array, datatype] to send or receive in memory order"
         )
-    return _named_datatype(view.format.lstrip("@=" + ("<" if np.little_endian else ">")), name)
-
-
-def _foreign_typecode(data: Any) -> str:
-    if interface := getattr(data, "__cuda_array_interface__", None):
-        return np.dtype(str(interface["typestr"])).char
-    return np.from_dlpack(data).dtype.char
+    return view.format.lstrip("@=" + ("<" if np.little_endian else ">"))
 
 
 def _natural_number(value: Any, what: str, name: str) -> int:
@@ -183,12 +181,27 @@ def _check_reach(
     lowest, span = datatype.Get_true_extent()
     last = (count - 1) * datatype.extent
     first, end = offset + lowest + min(last, 0), offset + lowest + max(last, 0) + span
-    low, high = 0, len(memory)
+    if first >= 0 and end <= len(memory):
+        return
     # A derived datatype may start at a view, such as one row, and stride through the array behind it.
-    if not datatype.is_predefined and isinstance(getattr(data, "base", None), np.ndarray):
-        low, high = (bound - memory.address for bound in np.lib.array_utils.byte_bounds(data.base))
-    if first < low or end > high:
+    if datatype.is_predefined or not _is_owned(data, memory.address + first, memory.address + end):
         raise ValueError(
             f"{name}: count={count} of this datatype reaches bytes {first} to {end}, "
             f"but the buffer has {len(memory)}; pass a smaller count or a larger buffer"
         )
+
+
+def _is_owned(data: Any, first: int, end: int) -> bool:
+    """Whether those addresses lie in the memory behind `data`. A bare address is taken on trust."""
+    for owner in owners(data):
+        if isinstance(owner, MPI.buffer) and owner.obj is None:
+            return True
+        with suppress(TypeError, ValueError, BufferError):
+            if isinstance(owner, np.ndarray):
+                low, high = np.lib.array_utils.byte_bounds(owner)
+            else:
+                whole = MPI.buffer(owner)
+                low, high = whole.address, whole.address + len(whole)
+            if low <= first and end <= high:
+                return True
+    return False

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
+import middleware as mw
 from middleware.p2p.buffers import parse_buffer
 
 pytestmark = pytest.mark.mpi_ranks(1)
@@ -70,9 +71,49 @@ def test_a_count_is_that_of_one_part():
         ([np.zeros(2), MPI.DATATYPE_NULL], ValueError, "null"),
         ([bytearray(9), MPI.DOUBLE], ValueError, "9 bytes"),
         ([None, 1, MPI.DOUBLE], ValueError, "count=1"),
+        (np.zeros(2, "M8[s]"), TypeError, "no type"),
         ([np.zeros(2)], ValueError, "list of 1"),
     ],
 )
 def test_bad_specifications_are_named(spec, error, words):
     with pytest.raises(error, match=f"buf.*{words}"):
         parse_buffer(spec, writable=True)
+
+
+LAST_CELL = {
+    "ndarray": lambda a: a[5:],
+    "memoryview": lambda a: memoryview(a)[5:],
+    "MPI.buffer": lambda a: MPI.buffer(a)[40:],
+    "ndarray of a buffer": lambda a: np.frombuffer(a.data, offset=40),
+    "address": lambda a: MPI.buffer.fromaddress(a.ctypes.data + 40, 8),
+}
+
+
+@pytest.mark.parametrize("view", LAST_CELL)
+def test_a_datatype_may_run_backwards_from_a_view(comm, view):
+    a, received, backwards = np.arange(6.0), np.zeros(6), MPI.DOUBLE.Create_resized(0, -8).Commit()
+    sent, target = ([LAST_CELL[view](each), 6, backwards] for each in (a, received))
+    comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    for init in comm.Send_init, comm.Ssend_init, comm.Bsend_init:
+        with init(sent, 0) as send, comm.Recv_init(received, 0) as receive:
+            run_round(receive, send)
+        assert received.tolist() == [5, 4, 3, 2, 1, 0]
+        with comm.Recv_init(target, 0) as receive:
+            comm.Bsend(a + 1, 0)
+            run_round(receive)
+        assert received.tolist() == [6, 5, 4, 3, 2, 1]
+    if view != "address":
+        with pytest.raises(ValueError, match="count=7"):
+            comm.Send_init([sent[0], 7, backwards], 0)
+    sent[1] = 3
+    with comm.Psend_init(sent, 2, 0) as send, comm.Precv_init(received, 2, 0, 0) as receive:
+        mw.Prequest.Startall([receive, send])
+        send.Pready_range(0, 1)
+        mw.Request.Waitall([receive, send])
+    assert received.tolist() == [5, 4, 3, 2, 1, 0]
+    backwards.Free()
+
+
+def run_round(*requests):
+    mw.Prequest.Startall(requests)
+    mw.Request.Waitall(requests)

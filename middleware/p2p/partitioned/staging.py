@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from mpi4py import MPI
 
-from ..buffers import Buffer, is_on_device
+from ...compat.foreign_arrays import is_on_device
+from ..buffers import Buffer
 
 LARGEST_PACK = 1 << 30  # MPI_Pack counts bytes in an int
 
@@ -14,9 +15,8 @@ class Staging:
     """`data` is the user's memory, or a packed copy if the datatype has gaps or an order of its own."""
 
     def __init__(self, buffer: Buffer, partitions: int) -> None:
-        if is_on_device(array := getattr(buffer.memory, "obj", None)):
-            kind = type(array).__name__
-            raise TypeError(f"buf is a {kind} on a device: partitioned calls take host memory")
+        if buffer.memory is not MPI.BOTTOM and is_on_device(buffer.memory):
+            raise TypeError("buf is on a device, but partitioned calls take host memory: use Send_init")
         self._buffer = buffer
         self._items = buffer.count // partitions
         self._address = 0 if buffer.memory is MPI.BOTTOM else buffer.memory.address
@@ -25,13 +25,15 @@ class Staging:
         if not self.packs:
             self.data = memoryview(buffer.memory[: buffer.nbytes] if buffer.nbytes else bytearray())
             return
-        if buffer.datatype.extent <= 0 or buffer.datatype.size > LARGEST_PACK:
+        if buffer.datatype.size > LARGEST_PACK:
             raise ValueError(
-                f"buf: its datatype has extent {buffer.datatype.extent} and size {buffer.datatype.size}; "
-                f"partitioned calls need a positive extent and at most {LARGEST_PACK} bytes an item"
+                f"buf: its datatype has size {buffer.datatype.size}; "
+                f"partitioned calls take at most {LARGEST_PACK} bytes an item"
             )
         self.data = np.empty(buffer.nbytes, np.uint8).data
-        self.datatypes.append(buffer.datatype.Dup().Commit())
+        # mpi4py's Pack counts items by their extent, so those that do not ascend go one by one.
+        self._extent = buffer.datatype.extent
+        self.datatypes.append(buffer.datatype.Create_resized(0, max(self._extent, 1)).Commit())
 
     def pack(self, first: int, stop: int) -> None:
         """Copy those partitions from the user's memory."""
@@ -44,10 +46,10 @@ class Staging:
 
     def _stretches(self, first: int, stop: int) -> Iterator[tuple[MPI.buffer, memoryview]]:
         extent, size = self.datatypes[0].extent, self.datatypes[0].size
-        step = LARGEST_PACK // size
+        step = LARGEST_PACK // size if self._extent > 0 else 1
         for begin in range(first * self._items, stop * self._items, step):
             end = min(begin + step, stop * self._items)
-            items = MPI.buffer.fromaddress(self._address + begin * extent, (end - begin) * extent)
+            items = MPI.buffer.fromaddress(self._address + begin * self._extent, (end - begin) * extent)
             yield items, self.data[begin * size : end * size]
 
 
