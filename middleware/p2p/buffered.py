@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ..compat.bsend_room import NativeRoom
 from ..kernels import _core
 from ..runtime.diagnosis import describe
 from ..runtime.errors import Error
@@ -25,7 +26,8 @@ from .persistent import PersistentMessage
 class Pool:
     """The place for one attached buffer: a communicator's, or the process's."""
 
-    def __init__(self) -> None:
+    def __init__(self, comm: MPI.Comm | None = None) -> None:
+        self.native = NativeRoom(comm)
         self.attached: Any = None
         self.capacity: float = 0
         self.used = 0
@@ -39,19 +41,25 @@ class Pool:
             self.attached, self.capacity = MPI.BUFFER_AUTOMATIC, float("inf")
         else:
             self.attached, self.capacity = buf, parse_buffer([buf, MPI.BYTE], writable=True).nbytes
+        self.native.open(self.capacity)
 
     def detach(self) -> Any:
-        self.flush("Detach_buffer")
+        self.drain("Detach_buffer")
+        self.native.close()
         attached, self.attached = self.attached, None
         return attached
 
-    def flush(self, operation: str = "Flush_buffer") -> None:
+    def flush(self) -> None:
+        self.drain("Flush_buffer")
+        self.native.flush()
+
+    def drain(self, operation: str) -> None:
         require_mpi(operation)
-        Flush(self, operation).Wait()
+        Flush(self, operation, MPI.Request()).Wait()
 
     def iflush(self) -> Request:
         require_mpi("Iflush_buffer")
-        return Flush(self, "Iflush_buffer")
+        return Flush(self, "Iflush_buffer", self.native.iflush())
 
     def send(self, comm: MPI.Comm, buffer: Buffer, dest: int, tag: int, place: str) -> None:
         size = buffer.nbytes + MPI.BSEND_OVERHEAD
@@ -88,8 +96,9 @@ class Copy(NativeOperation):
 class Flush(Request):
     """Complete when the messages that are in a pool now have left it."""
 
-    def __init__(self, pool: Pool, operation: str) -> None:
+    def __init__(self, pool: Pool, operation: str, native: MPI.Request) -> None:
         self._pool, self._operation, self._awaited = pool, operation, list(pool.copies)
+        self._native = native
         self._open(persistent=False, driven=False)
         self._start()
 
@@ -99,7 +108,7 @@ class Flush(Request):
             if self._awaited[-1] in self._pool.copies:
                 return False
             self._awaited.pop()
-        return True
+        return self._native.Test()
 
     def _describe(self) -> str:
         return describe((self._operation, self._awaited))
@@ -127,7 +136,7 @@ def pool_of(comm: MPI.Comm) -> Pool:
     require_comm(comm)
     pool = comm.Get_attr(_keyval())
     if not isinstance(pool, Pool):
-        comm.Set_attr(_keyval(), pool := Pool())
+        comm.Set_attr(_keyval(), pool := Pool(comm))
     return pool
 
 
@@ -147,7 +156,7 @@ def deliver_copies_at_exit() -> None:
 
     def deliver() -> None:
         for pool in {request._pool for request in _core.in_flight() if isinstance(request, Copy)}:
-            pool.flush("exit")
+            pool.drain("exit")
 
     before_shutdown(deliver)
 
@@ -169,7 +178,7 @@ class BufferedSend(PersistentMessage):
 
 
 def Attach_buffer(buf: Any) -> None:
-    """Give buffered sends room, on every wrapped communicator that has none of its own. Local.
+    """Give buffered sends room, on every communicator that has none of its own. Local.
 
     `buf` is a writable buffer, whose size is the limit, or `MPI.BUFFER_AUTOMATIC` for no limit.
     """

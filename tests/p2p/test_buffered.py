@@ -3,9 +3,10 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from mpi4py import MPI
+from mpi4py.util import pkl5
 
 import middleware as mw
-from support.requests import SIZES, payload, raises_mpi, ring
+from support.requests import SIZES, outcome, payload, raises_mpi, ring
 
 pytestmark = pytest.mark.mpi_ranks(1, 2)
 
@@ -116,3 +117,42 @@ def test_the_buffer_of_a_communicator_comes_first_and_is_its_own(comm):
             other.bsend("x", comm.rank)
             assert other.recv() == "x"
     other.Free()
+
+
+@pytest.mark.parametrize("automatic", [False, True])
+@pytest.mark.parametrize("place", ["communicator", "process"])
+def test_a_buffer_also_serves_the_sends_that_bypass_the_wrapper(comm, place, automatic):
+    if place == "communicator" and outcome(MPI.Comm.Detach_buffer, comm) == "NotImplementedError":
+        pytest.skip("mpi4py has no buffer for a communicator on this MPI")
+    left, right = ring(comm)
+    owner, pickling = owner_of(place, comm), pkl5.Intracomm(comm)
+    with attached(owner, MPI.BUFFER_AUTOMATIC if automatic else room_for(3, LARGE)):
+        for flush in owner.Flush_buffer, lambda: owner.Iflush_buffer().Wait(), bool:
+            pickling.bsend(payload(comm.rank, LARGE), right)
+            assert np.array_equal(pickling.recv(source=left), payload(left, LARGE))
+            flush()
+        if place == "process" and comm.size == 2:
+            between = MPI.COMM_SELF.Create_intercomm(0, comm, right)
+            between.Bsend(payload(comm.rank, LARGE), 0)
+            between.Recv(received := np.zeros(LARGE), 0)
+            assert np.array_equal(received, payload(left, LARGE))
+            between.Free()
+
+
+@pytest.mark.parametrize("owners", [(mw, MPI), (MPI, mw)])
+def test_a_program_may_attach_one_buffer_to_us_and_one_to_mpi(comm, owners):
+    attach = MPI.Attach_buffer
+    with attached(owners[0], room_for(4, LARGE)), attached(owners[1], room_for(4, LARGE)):
+        for sender in comm, MPI.Intracomm(comm):
+            sender.Bsend(np.ones(LARGE), ring(comm)[1])
+            assert receive(comm, LARGE).all()
+    assert MPI.Attach_buffer is attach
+
+
+def test_a_communicator_may_be_freed_with_its_buffer(comm):
+    for _ in range(3):
+        other = comm.Dup()
+        other.Attach_buffer(room_for(2, LARGE))
+        other.Bsend(np.ones(LARGE), ring(comm)[1])
+        assert receive(other, LARGE).all()
+        other.Free()

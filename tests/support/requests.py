@@ -43,6 +43,16 @@ def completed(value=None):
     return request
 
 
+def outcome(call, *arguments, **keywords):
+    """What a program sees of a call: its result, or the kind of its error."""
+    try:
+        return call(*arguments, **keywords)
+    except MPI.Exception as error:
+        return "MPI.Exception", error.Get_error_class()
+    except Exception as error:
+        return type(error).__name__
+
+
 @contextmanager
 def raises_mpi(error_class, match=None):
     with pytest.raises(MPI.Exception, match=match) as caught:
