@@ -1,5 +1,7 @@
 """Where each public name lives. Loading this starts MPI."""
 
+from typing import TYPE_CHECKING
+
 from .adjoint.tangent import Tangent as Tangent
 from .adjoint.tape import Tape as Tape
 from .arrays.array import Array as Array
@@ -31,7 +33,13 @@ from .p2p.comm import Comm as Comm
 from .runtime.async_table import join_async as join_async
 from .runtime.async_table import test_async as test_async
 from .runtime.async_table import wait_async as wait_async
-from .runtime.generalized import Grequest as Grequest
 from .runtime.parent import when_all as when_all
-from .runtime.request import Prequest as Prequest
-from .runtime.request import Request as Request
+
+if TYPE_CHECKING:  # a type checker does not see that our requests are instances of the renamed classes
+    from .runtime.generalized import Grequest as Grequest
+    from .runtime.request import Prequest as Prequest
+    from .runtime.request import Request as Request
+else:
+    from .runtime.renamed import Grequest as Grequest
+    from .runtime.renamed import Prequest as Prequest
+    from .runtime.renamed import Request as Request

@@ -47,6 +47,8 @@ class Native(Request):
 
         With the `addresses` of their request and status (or 0), and the bytes moved, MPI is called directly.
         """
+    def _lend(self) -> None:
+        """From now on, every look at the request while it is inactive calls its `_join_round` hook."""
 
 class Lane:
     """Shared memory for the rounds of one partitioned transfer."""
@@ -129,20 +131,6 @@ def wait_all(
     None if it was consumed, the error that consuming it raised, or the request itself.
     """
 
-def take_any(
-    name: str,
-    requests: Iterable[Any],
-    status: Any,
-    mode: int,
-    block: bool,
-    nudge: Callable[[list[Any]], object] | None,
-    /,
-) -> tuple[int | None, bool, Any]:
-    """The index or None, whether a wait would have returned, and the object. `nudge` follows a vain pass."""
-
-def use_attempt(attempt: Callable[[Any, Any, Any], object], pending: object, idle: object, /) -> None:
-    """How `take_any` looks at a request, and the two results that are not its object."""
-
 def catch_signal(number: int, /) -> None:
     """Count the signal for `await_signal`, and pass it on to the handler that it had."""
 
@@ -158,6 +146,8 @@ def close() -> None:
     """Refuse every later use of a request: MPI is about to end."""
 
 def is_closed() -> bool: ...
+def is_running() -> bool:
+    """Configured, and not yet closed."""
 
 class Program:
     """Moves of `(target, section, source, section, kind)`. An array of None is the buffer of the call."""

@@ -17,7 +17,7 @@ from ..runtime.reclaiming import LimitError, naming_the_limit
 from ..runtime.request import Request
 from .buffered import deliver_copies_at_exit
 from .envelope import describe_place
-from .messaging import Messaging
+from .messaging import Messaging, unless_plain
 from .neighbours import mend_all_to_alls
 from .nonblocking import track_neighbourhoods
 from .partitioned.calls import precv_init, psend_init
@@ -43,7 +43,7 @@ def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
     """A method like mpi4py's `make`, whose new communicator is wrapped."""
 
     @wraps(make)
-    def method(*args: Any, **kwargs: Any) -> "Comm":
+    def method(*args: Any, **kwargs: Any) -> MPI.Comm:
         require_mpi(make.__name__)
         with naming_the_limit():
             made = make(*args, **kwargs)
@@ -53,7 +53,7 @@ def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
                 made._local = local
                 made._connect()
                 return made
-            return Comm(made, local=local)
+            return made if isinstance(made, MPI.Intercomm) else Comm(made, local=local)
 
     method.__doc__ = f"As mpi4py's `{make.__name__}`, but the result is wrapped. Collective over the members."
     return method
@@ -72,13 +72,13 @@ class Comm(Messaging):
     def __new__(cls, comm: MPI.Comm | None = None, *, local: bool = False) -> Self:
         if comm is not None and not isinstance(comm, MPI.Comm):
             raise TypeError(f"comm={comm!r}: pass an mpi4py communicator, such as MPI.COMM_WORLD")
-        if cls is Comm and comm:
+        if comm:
             require_mpi("Comm")
-            if kind := _TOPOLOGIES.get(comm.Get_topology()):
+            if comm.Is_inter():
+                raise ValueError("comm is an intercommunicator: wrap comm.Merge(), or use it unwrapped")
+            if cls is Comm and (kind := _TOPOLOGIES.get(comm.Get_topology())):
                 made: Self = kind.__new__(kind, comm)
                 return made
-        if comm and comm.Is_inter():
-            raise ValueError("comm is an intercommunicator: wrap comm.Merge(), or use it unwrapped")
         return super().__new__(cls, comm)
 
     def __init__(self, comm: MPI.Comm | None = None, *, local: bool = False) -> None:
@@ -100,17 +100,19 @@ class Comm(Messaging):
             raise Error(MPI.ERR_COMM, "this call needs a communicator that was wrapped without local=True")
         return context_of(self)
 
+    @unless_plain
     def Idup(self, info: MPI.Info | None = None) -> tuple[Self, Request]:  # type: ignore[override]
         """As mpi4py's; the duplicate is wrapped once the request is complete. Collective over the members."""
-        require_mpi("Idup")
         made, request = super().Idup(info)
         made._local = self._local
         return made, Duplication(MPI.Intracomm(self), made, request)
 
+    @unless_plain
     def Idup_with_info(self, info: MPI.Info) -> tuple[Self, Request]:  # type: ignore[override]
         """The same as `Idup(info)`. Collective over the members."""
         return self.Idup(info)
 
+    @unless_plain
     def Psend_init(  # type: ignore[override]
         self, buf: Any, partitions: int, dest: int, tag: int = 0, info: MPI.Info = MPI.INFO_NULL
     ) -> Send:
@@ -120,6 +122,7 @@ class Comm(Messaging):
         """
         return psend_init(self, buf, partitions, dest, tag, info)
 
+    @unless_plain
     def Precv_init(  # type: ignore[override]
         self,
         buf: Any,

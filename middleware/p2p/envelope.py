@@ -1,11 +1,11 @@
 """A message's peer and tag: their checks, and their words in a diagnosis."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from mpi4py import MPI
 
 from ..geometry.arguments import integer
-from ..runtime.errors import ArgumentError
+from ..runtime.errors import ArgumentError, Error
 from ..runtime.lifetime import require_mpi
 from .buffers import Buffer, parse_buffer
 
@@ -31,6 +31,11 @@ def checked_message(
     if peer == MPI.PROC_NULL:  # as in mpi4py, the buffer is ignored
         buf = None, 0, MPI.BYTE
     return parse_buffer(buf, writable=receive, parts=parts), peer, tag
+
+
+def refuse_to_cancel_send(request: object) -> NoReturn:
+    message = f"Cancel of a send ({request}): no MPI does that reliably; have the peer receive it"
+    raise Error(MPI.ERR_UNSUPPORTED_OPERATION, message)
 
 
 def describe_message(operation: str, peer: int, tag: int, place: str) -> str:

@@ -1,6 +1,8 @@
 """The point-to-point calls in which a wrapped communicator differs from mpi4py's."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from mpi4py import MPI
 
@@ -11,6 +13,24 @@ from .buffered import BufferedSend, Pool, bsend, pool_of
 from .envelope import checked_message
 from .nonblocking import track_requests
 from .persistent import recv_init, send_init
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def unless_plain(method: Method) -> Method:
+    """`method`, while MPI runs. An unbound call on a communicator that is not wrapped is mpi4py's own."""
+
+    @wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if method.__name__ != "free":
+            require_mpi(method.__name__)
+        if isinstance(self, Messaging):
+            return method(self, *args, **kwargs)
+        if not isinstance(self, MPI.Comm):
+            raise TypeError(f"self={self!r}: pass a communicator")
+        return getattr(MPI.Comm, method.__name__)(self, *args, **kwargs)
+
+    return cast(Method, call)
 
 
 class Lease:
@@ -35,62 +55,83 @@ class Messaging(MPI.Intracomm):
         self._lease = self._lease or Lease(self)
         return self._lease
 
+    @unless_plain
     def Free(self) -> None:
         """Free the communicator, which also makes the one it wraps null. Collective over it."""
-        require_mpi("Free")
         if self._lease is None or not self or self in (MPI.COMM_WORLD, MPI.COMM_SELF):
             super().Free()
         else:
             on_drop(self._lease, self._lease.comm.Free)  # it waits for no other rank, in any MPI
             self._lease = None
             overwrite_handle(self, MPI.COMM_NULL)
-        if self._wrapped is not None:
-            overwrite_handle(self._wrapped, MPI.COMM_NULL)
+        self._nullify_copies()
 
+    @unless_plain
+    def Disconnect(self) -> None:
+        """`Free`, once all communication is complete. Collective over the communicator."""
+        super().Disconnect()
+        self._nullify_copies()
+
+    def _nullify_copies(self) -> None:
+        for copy in self._wrapped, self._lease.comm if self._lease else None:
+            if copy is not None:
+                overwrite_handle(copy, MPI.COMM_NULL)
+
+    @unless_plain
     def free(self) -> None:
         """Call `Free`, unless the communicator is null or predefined. Collective over it."""
         if self and not MPI.Is_finalized() and self not in (MPI.COMM_WORLD, MPI.COMM_SELF):
             self.Free()
 
+    @unless_plain
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
         """A persistent send, complete when `buf` may be written again. Local."""
         return send_init(MPI.Comm.Send_init, self, buf, dest, tag)
 
+    @unless_plain
     def Ssend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
         """A persistent send that is incomplete until its receive has started. Local."""
         return send_init(MPI.Comm.Ssend_init, self, buf, dest, tag)
 
+    @unless_plain
     def Rsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
         """A persistent send whose receive must be posted before each `Start`. Local."""
         return send_init(MPI.Comm.Rsend_init, self, buf, dest, tag)
 
+    @unless_plain
     def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
         """A persistent send that copies `buf` at each `Start`, and needs no receiver to complete. Local."""
         return BufferedSend(self, *checked_message(self, buf, dest, tag, receive=False))
 
+    @unless_plain
     def Recv_init(  # type: ignore[override]
         self, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG
     ) -> Prequest:
         """A persistent receive. Local."""
         return recv_init(self, buf, source, tag)
 
+    @unless_plain
     def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
         """Send a copy of `buf`, which takes room in the attached buffer until it has left. Local."""
         bsend(self, self._pool, *checked_message(self, buf, dest, tag, receive=False), self._place)
 
+    @unless_plain
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
         """`Bsend` for an object. Local."""
         self.Bsend(MPI.pickle.dumps(obj), dest, tag)
 
+    @unless_plain
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> MPI.Request:
         """`Bsend`, with a request that is complete already. Local."""
         self.Bsend(buf, dest, tag)
         return self.Isend(b"", MPI.PROC_NULL)
 
+    @unless_plain
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> MPI.Request:
         """`Ibsend` for an object. Local."""
         return self.Ibsend(MPI.pickle.dumps(obj), dest, tag)
 
+    @unless_plain
     def Attach_buffer(self, buf: Any) -> None:
         """Give this communicator's buffered sends room of their own. Local.
 
@@ -98,14 +139,17 @@ class Messaging(MPI.Intracomm):
         """
         self._pool.attach(buf)
 
+    @unless_plain
     def Detach_buffer(self) -> Any:
         """Wait until this communicator's buffer is empty, and return it; None if there is none. Local."""
         return self._pool.detach()
 
+    @unless_plain
     def Flush_buffer(self) -> None:
         """Wait until the messages now in this communicator's buffer have left it. Local."""
         self._pool.flush()
 
+    @unless_plain
     def Iflush_buffer(self) -> Request:  # type: ignore[override]
         """`Flush_buffer` as a request. Local."""
         return self._pool.iflush()

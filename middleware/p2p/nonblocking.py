@@ -7,10 +7,11 @@ from typing import Any
 from mpi4py import MPI
 
 from ..compat.handles import holding
-from ..kernels._core import is_closed
+from ..kernels._core import is_running
+from ..runtime.attempts import is_over
 from ..runtime.lifetime import require_mpi
 from ..runtime.tracked import Tracked, TrackedPersistent
-from .envelope import describe_collective, describe_message
+from .envelope import describe_collective, describe_message, refuse_to_cancel_send
 
 Start = Callable[..., Any]
 
@@ -22,12 +23,30 @@ _COLLECTIVES = (
 _NEIGHBOURHOODS = ("allgather", "allgatherv", "alltoall", "alltoallv", "alltoallw")
 
 
+def _cancel_receive(request: MPI.Request, *_: object) -> None:
+    MPI.Request.Cancel(request)
+
+
+def _cancel_send(request: MPI.Request, name: str, comm: Any, dest: int = MPI.PROC_NULL, tag: int = 0) -> None:
+    if comm and dest == comm.rank and comm.Is_intra():
+        MPI.Request.Cancel(request)  # MPICH does cancel a send to oneself
+    if not is_over(request):
+        refuse_to_cancel_send(request)
+
+
+def _describe(name: str, comm: Any, *peer_and_tag: Any) -> str:
+    place = getattr(comm, "_place", "")  # an unbound call may bring a plain communicator
+    if not peer_and_tag:
+        return describe_collective(name, place)
+    return describe_message(name, peer_and_tag[0], peer_and_tag[1], place)
+
+
 def _tracked_send(name: str, start: Start) -> Start:
     def send(self: Any, buf: Any, dest: int, tag: int = 0) -> Tracked:
-        if is_closed():
+        if not is_running():
             require_mpi(name)
         request = Tracked(start(self, buf, dest, tag))
-        request._call = describe_message, name, dest, tag, self._place
+        request._call = _cancel_send, _describe, name, self, dest, tag
         return request
 
     def send_object(self: Any, obj: Any, dest: int, tag: int = 0) -> Tracked:
@@ -38,10 +57,10 @@ def _tracked_send(name: str, start: Start) -> Start:
 
 def _tracked_receive(name: str, start: Start) -> Start:
     def receive(self: Any, buf: Any = None, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG) -> Tracked:
-        if is_closed():
+        if not is_running():
             require_mpi(name)
         request = Tracked(start(self, buf, source, tag))
-        request._call = describe_message, name, source, tag, self._place
+        request._call = _cancel_receive, _describe, name, self, source, tag
         return request
 
     return receive
@@ -49,12 +68,13 @@ def _tracked_receive(name: str, start: Start) -> Start:
 
 def _tracked_other(name: str, start: Start) -> Start:
     kind = TrackedPersistent if name.endswith("_init") else Tracked
+    cancel = _cancel_send if "send" in name else None
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Tracked:
-        if is_closed():
+        if not is_running():
             require_mpi(name)
         request = kind(holding(start(self, *args, **kwargs), (args, kwargs)))
-        request._call = describe_collective, name, self._place
+        request._call = cancel, _describe, name, self
         return request
 
     return call
@@ -76,7 +96,7 @@ class Matched(MPI.Message):
 
 def _tracked_matched_receive(native: MPI.Request) -> Tracked:
     request = Tracked(native)
-    request._call = str, "the receive of a probed message waiting for its sender"
+    request._call = _cancel_receive, str, "the receive of a probed message waiting for its sender"
     return request
 
 

@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from ..compat.vendor import IS_OPEN_MPI
 from ..kernels import _core
+from ..runtime.attempts import IDLE, Mode, attempt, test_native
 from ..runtime.errors import Error
 from ..runtime.failures import is_pending
 from ..runtime.lifetime import on_drop
@@ -17,7 +18,7 @@ from ..runtime.request import Prequest
 from ..runtime.settings import settings
 from ..runtime.statuses import clear_status, copy_status
 from .buffers import Buffer
-from .envelope import checked_message, describe_message
+from .envelope import checked_message, describe_message, refuse_to_cancel_send
 
 Init = Callable[[Any, Any, int, int], Any]
 
@@ -39,8 +40,7 @@ class PersistentMessage(Prequest):
 
     def _cancel(self) -> None:
         if not self._advance():
-            message = f"Cancel of a send ({self}): no MPI does that reliably; have the peer receive it"
-            raise Error(MPI.ERR_UNSUPPORTED_OPERATION, message)
+            refuse_to_cancel_send(self)
 
     def _describe(self) -> str:
         return describe_message(*self._envelope)
@@ -63,6 +63,27 @@ class NativeMessage(_core.Native, PersistentMessage):
         status = 0 if self._status is None else MPI._addressof(self._status)
         addresses = MPI._addressof(self._native), status, self._nbytes
         self._attach(self._native.Start, self._native.Test, self._status, addresses)
+
+    def _lend_native(self) -> MPI.Request:
+        self._lend()
+        native: MPI.Request = self._native
+        return native
+
+    def _join_round(self) -> None:
+        """Become active if someone has started the request through its handle."""
+        with suppress(MPI.Exception):  # the test raises it again
+            if attempt(self._native, None, Mode.PEEK) is IDLE:
+                return
+        self._attach_test(start=None)
+        self._start()
+        self._attach_test(self._native.Start)
+        self._advance()
+
+    def _attach_test(self, start: Callable[[], object] | None) -> None:
+        self._attach(start, partial(type(self)._test, weakref.proxy(self)), self._status)
+
+    def _test(self, status: Any) -> bool:
+        return test_native(self._native, status)
 
     def _release(self) -> None:
         self._free_native()
@@ -138,10 +159,10 @@ class GuardedReceive(Receive):
         finally:
             gapped.Free()
         self._free_guarded = on_drop(self, self._native.free)
-        self._attach(self._native.Start, partial(GuardedReceive._test_fit, weakref.proxy(self)), self._status)
+        self._attach_test(self._native.Start)
 
-    def _test_fit(self, status: MPI.Status) -> bool:
-        over: bool = self._native.Test(status)
+    def _test(self, status: MPI.Status) -> bool:
+        over = test_native(self._native, status)
         if not over or status.Is_cancelled():
             return over
         if status.Get_elements(MPI.BYTE) > self._nbytes:
@@ -151,6 +172,10 @@ class GuardedReceive(Receive):
             self._native = self._plain
             self._attach_native()
         return True
+
+    def _lend_native(self) -> MPI.Request:
+        self._always = True  # or the handle would change
+        return super()._lend_native()
 
     def _release(self) -> None:
         self._free_guarded()

@@ -33,7 +33,7 @@ def join_async(async_id: int, *requests: _core.Request | MPI.Request) -> None:
     if type(async_id) is not int:
         async_id = checked_async_id(async_id)
     rounds = _core.rounds_of(requests)
-    for request in requests:
+    for request, _ in rounds:
         if request and not _is_unfinished(request):
             raise Error(MPI.ERR_REQUEST, f"join_async with an inactive request ({request}): Start it first")
     if (pool := _pools.setdefault(async_id, rounds)) is not rounds:

@@ -156,4 +156,3 @@ def _recall(outcome: _Outcome | None, status: MPI.Status | None) -> Any:
 
 
 _core.introduce(MPI.Status, MPI.Request, test_native, peek_native)
-_core.use_attempt(attempt, PENDING, IDLE)

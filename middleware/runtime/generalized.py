@@ -26,6 +26,7 @@ class Grequest(Request):
     `wait_fn(requests, timeout)`, stand in for those arguments of `Start`.
     """
 
+    _native_class = MPI.Grequest
     _started = _completed = False
     _failure: CallbackError | None = None
     _query_failure: CallbackError | None = None
@@ -35,9 +36,6 @@ class Grequest(Request):
     _poll_fn: Callback | None = None
     _wait_fn: Callback | None = None
     _batch_key: object = None
-
-    def __init__(self) -> None:
-        """A null request. Use `Start`."""
 
     @classmethod
     def Start(
@@ -95,10 +93,10 @@ class Grequest(Request):
 
     def complete(self, obj: Any = None) -> None:
         """As `Complete`, and make `obj` the result of `wait`. Local."""
+        require_mpi("Complete")
         if not self._started or self._completed:
             reason = "twice on one request" if self._started else "on a null request"
             raise Error(MPI.ERR_REQUEST, f"Complete {reason}: call it once for each Grequest.Start")
-        require_mpi("Complete")
         self._value, self._completed = obj, True
         sleepers.discard(self)
         if self._is_null:

@@ -15,7 +15,7 @@ Status = MPI.Status | None
 Statuses = list[MPI.Status] | None
 IndicesAndObjects = tuple[list[int] | None, list[Any] | None]
 
-_is_closed, _wait_all = _core.is_closed, _core.wait_all
+_is_running, _wait_all = _core.is_running, _core.wait_all
 
 
 class ListCalls:
@@ -24,7 +24,7 @@ class ListCalls:
     @staticmethod
     def Waitall(requests: Requests, statuses: Statuses = None) -> Literal[True]:
         """Wait for all requests, and finish them in the order of the list. Local."""
-        if statuses is not None or sleepers or _is_closed():
+        if statuses is not None or sleepers or not _is_running():
             wait_all("Waitall", requests, statuses, Mode.BUFFERS)
         elif left := _wait_all("Waitall", requests, None, False):
             conclude("Waitall", left, None, Mode.BUFFERS)
@@ -44,7 +44,7 @@ class ListCalls:
     def Waitany(requests: Requests, status: Status = None) -> int:
         """Wait for one request and return its index, or `MPI.UNDEFINED` if none is active. Local.
 
-        Of several that are over, it takes the one that has been passed over the longest.
+        Of several that are over, it takes the first, but prefers those that an earlier call passed over.
         """
         return take_any("Waitany", requests, status, Mode.BUFFERS, block=True)[0]
 

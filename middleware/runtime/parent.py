@@ -60,9 +60,16 @@ class Parent(Request):
         self._children = []
 
     def _cancel(self) -> None:
+        """A child that refuses, such as a send, does not keep the others from being cancelled."""
+        refusals = []
         for child in self._requests():
-            if not is_over(child):
-                child.Cancel()
+            try:
+                if not is_over(child):
+                    child.Cancel()
+            except MPI.Exception as refusal:
+                refusals.append(refusal)
+        if refusals:
+            raise refusals[0]
 
     def _parts(self) -> Iterable[Request]:
         return [part for child in self._requests() if isinstance(child, Request) for part in child._parts()]

@@ -21,12 +21,9 @@ class Request(_core.Request, ListCalls):
     It is no subclass of `MPI.Request`, whose list calls would take it for complete.
     """
 
-    def __init__(self, *arguments: object) -> None:
-        if arguments and type(self) in (Request, Prequest):
-            raise TypeError(
-                f"{type(self).__name__}() makes a null request and takes no argument: "
-                "pass a native request to the list calls as it is, or wrap it with when_all([request])"
-            )
+    _native_class: type[MPI.Request] = MPI.Request
+    _original: Any = None
+    """The request that this one is a second name for, if `Request(other)` made it."""
 
     def Get_status(self, status: MPI.Status | None = None) -> bool:
         """Answer as `Test` does, but leave the request active. Local."""
@@ -82,10 +79,60 @@ class Request(_core.Request, ListCalls):
         if not callable(callback):
             raise TypeError(f"callback={callback!r}: pass a function that takes the request")
         require_mpi("add_done_callback")
-        if self:
+        if isinstance(self._original, Request):
+            self._original.add_done_callback(lambda _: callback(self))
+        elif self._original:
+            raise TypeError("add_done_callback on a request of mpi4py's: wrap it with when_all([request])")
+        elif self:
             self._listen(partial(_call_back, callback))
         else:
             _call_back(callback, self)
+
+    @property
+    def handle(self) -> int:
+        """The handle of the MPI request that carries this one, if there is such a request."""
+        return self._as_native("handle").handle
+
+    def py2f(self) -> int:
+        """`handle`, for Fortran. Local."""
+        require_mpi("py2f")
+        return self._as_native("py2f").py2f()
+
+    def toint(self) -> int:
+        """`handle`, as MPI 5 serializes it. Local."""
+        require_mpi("toint")
+        return self._as_native("toint").toint()
+
+    @classmethod
+    def fromhandle(cls, handle: int) -> MPI.Request:
+        """mpi4py's request for a `handle`. Local."""
+        return cls._native_class.fromhandle(handle)
+
+    @classmethod
+    def f2py(cls, arg: int) -> MPI.Request:
+        """mpi4py's request for a result of `py2f`. Local."""
+        require_mpi("f2py")
+        return cls._native_class.f2py(arg)
+
+    @classmethod
+    def fromint(cls, arg: int, /) -> MPI.Request:
+        """mpi4py's request for a result of `toint`. Local."""
+        require_mpi("fromint")
+        return cls._native_class.fromint(arg)
+
+    def _as_native(self, action: str) -> MPI.Request:
+        original = original_of(self)
+        if isinstance(original, MPI.Request):
+            return original
+        if (native := original._lend_native() if original else MPI.REQUEST_NULL) is None:
+            message = f"{action} of a request that MPI does not know ({self}): complete it from Python"
+            raise NoHandleError(MPI.ERR_REQUEST, message)
+        return native
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        if self:
+            raise ValueError(f"cannot serialize a request that is not null ({self})")
+        return self._native_class, ()
 
     def __await__(self) -> Generator[Any, None, Any]:
         return until_complete(self).__await__()
@@ -96,9 +143,10 @@ class Request(_core.Request, ListCalls):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Request | MPI.Request):
             return NotImplemented
-        return other is self or (not self and not other)
+        return original_of(other) is original_of(self) or (not self and not other)
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        return object.__hash__(original_of(self))
 
     # The state machine calls these hooks. An Exception from one between `_poll` and `_release` ends the
     # round and is raised by the wait; one from `_begin` leaves the request inactive.
@@ -136,6 +184,10 @@ class Request(_core.Request, ListCalls):
     def _cancel(self) -> None:
         raise Error(MPI.ERR_REQUEST, f"Cancel on a request that cannot be cancelled ({self}): Wait for it")
 
+    def _lend_native(self) -> MPI.Request | None:
+        """The MPI request that carries every round from now on, if there is one."""
+        return None
+
     def _check_stall(self, seconds: float) -> None:
         """Some wait has lasted `seconds` with this request in flight: raise if it is known to be doomed."""
 
@@ -167,6 +219,15 @@ class Request(_core.Request, ListCalls):
         raise Error(MPI.ERR_REQUEST, f"{action} on an active request ({self}): Wait for it first")
 
 
+class NoHandleError(Error, AttributeError):
+    """`hasattr(request, "handle")` must not raise."""
+
+
+def original_of(request: Any) -> Any:
+    original = request._original if isinstance(request, Request) else None
+    return request if original is None else original
+
+
 def _call_back(callback: Callable[[Any], object], request: Request) -> None:
     try:
         callback(request)
@@ -177,13 +238,15 @@ def _call_back(callback: Callable[[Any], object], request: Request) -> None:
 class Prequest(Request):
     """A persistent request, with the methods of `MPI.Prequest`. All are local."""
 
+    _native_class = MPI.Prequest
+
     Start = _core.Request._start
     """`Start()` begins one round. Local."""
 
     @staticmethod
     def Startall(requests: Iterable["Prequest | MPI.Prequest"]) -> None:
         """Start our requests and mpi4py's, in the order of the list. Local."""
-        if _core.is_closed():
+        if not _core.is_running():
             require_mpi("Startall")
         _core.start_all(requests)
 
@@ -201,6 +264,7 @@ class Prequest(Request):
 
     def Parrived(self, partition: int) -> bool:
         """Whether a partition of a partitioned receive may be read. True for a null request. Local."""
+        require_mpi("Parrived")
         if self:
             _refuse_partitions("Parrived", "Precv_init")
         return True
@@ -213,4 +277,5 @@ class Prequest(Request):
 
 
 def _refuse_partitions(action: str, maker: str) -> NoReturn:
+    require_mpi(action)
     raise Error(MPI.ERR_REQUEST, f"{action} needs a request from {maker}")

@@ -17,18 +17,26 @@ from .attempts import IDLE, PENDING, Mode, attempt, is_over, peek_native, test_n
 from .awaiting import until_complete
 from .errors import Error
 from .lifetime import before_shutdown, require_mpi
+from .list_calls import ListCalls
+from .request import Prequest
 from .waiting import NativeOperation
 
 
-class Tracked(MPI.Request):
-    """An `MPI.Request` that is safe to drop or free in flight. All methods are local."""
+class Tracked(ListCalls, MPI.Request):
+    """An `MPI.Request` that is safe to drop or free in flight. All methods are local.
 
-    _call: tuple[Any, ...] = (str, "request")
-    """A function and its arguments, which describe the operation. Most are never described."""
+    Its waits and tests also serve a plain `MPI.Request`, so they use nothing that such a one lacks.
+    """
+
+    _call: tuple[Any, ...] = (None, str, "request")
+    """`cancel, describe, *arguments`, for `cancel(self, *arguments)` and `describe(*arguments)`.
+
+    Most requests need neither, so a start only notes this tuple.
+    """
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
         """As mpi4py's, but all our requests advance, and Ctrl-C and the timeout apply. Local."""
-        if _core.is_closed():
+        if not _core.is_running():
             require_mpi("Wait")
         _core.wait_until(partial(test_native, self, status), self)
         return True
@@ -37,11 +45,11 @@ class Tracked(MPI.Request):
         """As `Wait`, and return the request's object. Local."""
         require_mpi("wait")
         _core.wait_until(partial(is_over, self), self)
-        return self.test(status)[1]
+        return Tracked.test(self, status)[1]
 
     def Test(self, status: MPI.Status | None = None) -> bool:
         """As mpi4py's, but all our requests advance. Local."""
-        return self._look("Test", test_native, status)
+        return _look(self, "Test", test_native, status)
 
     def test(self, status: MPI.Status | None = None) -> tuple[bool, Any]:
         """As `Test`, and also return the request's object. Local."""
@@ -54,16 +62,16 @@ class Tracked(MPI.Request):
 
     def Get_status(self, status: MPI.Status | None = None) -> bool:
         """As mpi4py's, but all our requests advance. Local."""
-        return self._look("Get_status", peek_native, status)
+        return _look(self, "Get_status", peek_native, status)
 
     def Cancel(self) -> None:
-        """As mpi4py's. Local."""
+        """Ask to cancel a receive. A pending send or a collective is refused, and goes on. Local."""
         require_mpi("Cancel")
-        try:
-            super().Cancel()
-        except MPI.Exception as error:
+        cancel, _, *arguments = self._call
+        if not self or cancel is None:
             message = f"Cancel refused ({self}): only an active send or receive can be cancelled"
-            raise Error(MPI.ERR_REQUEST, message) from error
+            raise Error(MPI.ERR_REQUEST, message)
+        cancel(self, *arguments)
 
     def Free(self) -> None:
         """Make the request null. The operation still finishes, and its buffer lives until then. Local."""
@@ -117,21 +125,24 @@ class Tracked(MPI.Request):
         return bool(self)
 
     def _describe(self) -> str:
-        return str(self._call[0](*self._call[1:]))
+        return str(self._call[1](*self._call[2:]))
 
-    def _look(self, action: str, look: Callable[[Any, Any], bool], status: MPI.Status | None) -> bool:
-        require_mpi(action)
-        _core.progress()
-        over = look(self, status)
-        if not over:
-            _core.give_way()
-        return over
+
+def _look(request: Any, action: str, look: Callable[[Any, Any], bool], status: MPI.Status | None) -> bool:
+    require_mpi(action)
+    _core.progress()
+    over = look(request, status)
+    if not over:
+        _core.give_way()
+    return over
 
 
 class TrackedPersistent(MPI.Prequest, Tracked):
     """A persistent collective. It is freed when it is dropped, or at exit."""
 
-    def __init__(self, request: MPI.Request) -> None:
+    Startall = staticmethod(Prequest.Startall)
+
+    def __init__(self, request: MPI.Request | None = None) -> None:
         _persistent.add(self)
 
     def Start(self) -> None:

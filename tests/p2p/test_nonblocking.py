@@ -8,7 +8,7 @@ import middleware as mw
 from middleware.kernels import _core
 from middleware.runtime.tracked import Orphan
 from support.memory import live_blocks
-from support.requests import HAS_PERSISTENT_COLLECTIVES, SIZES, payload, raises_mpi, ring
+from support.requests import HAS_PERSISTENT_COLLECTIVES, SIZES, outcome, payload, raises_mpi, ring
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 4)
 
@@ -207,3 +207,37 @@ def test_misuse_of_a_native_request_is_explained(comm):
             request.Wait()
         with raises_mpi(MPI.ERR_REQUEST, "freed"):
             request.Start()
+
+
+@pytest.mark.parametrize("name", ["Isend", "Issend", "isend", "issend", "Isendrecv", "Isendrecv_replace"])
+@pytest.mark.parametrize("parent", [False, True])
+def test_a_send_is_cancelled_or_refuses_and_goes_on(comm, name, parent):
+    left, right = ring(comm)
+    sent, status = np.ones(1 << 20), MPI.Status()  # over TCP, UCX sends less with no receiver
+    others = {"source": MPI.PROC_NULL} if "sendrecv" in name else {}
+    try:
+        send = getattr(comm, name)(sent, right, **others)
+    except NotImplementedError:
+        pytest.skip(f"this MPI has no {name}")
+    receive = comm.Irecv(bytearray(1), left, 9)
+    request = mw.when_all([send, receive]) if parent else send
+    refused = outcome(request.Cancel) == ("MPI.Exception", MPI.ERR_UNSUPPORTED_OPERATION)
+    comm.Barrier()
+    if refused:
+        comm.recv(source=left) if name.islower() else comm.Recv(np.zeros(1 << 20), left)
+    assert send.Wait(status) and (refused or (status.cancelled and comm.size == 1))
+    if not parent:
+        receive.Cancel()
+    assert receive.Wait(status) and status.cancelled and request.Wait()
+
+
+def test_a_cancel_comes_too_late_for_a_send_that_is_over_and_never_works_on_a_collective(comm):
+    comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    for send in comm.Isend(b"", MPI.PROC_NULL), comm.Irsend(b"", MPI.PROC_NULL), comm.Ibsend(b"", comm.rank):
+        send.Cancel()
+        assert send.Wait(status := MPI.Status()) and not status.cancelled
+    comm.Recv(bytearray(), comm.rank)
+    barrier = comm.Ibarrier()
+    with raises_mpi(MPI.ERR_REQUEST, "Ibarrier"):
+        barrier.Cancel()
+    barrier.Wait()

@@ -259,19 +259,38 @@ def test_persistent_requests_take_turns_in_waitany_even_if_they_fail(comm):
         R.Waitall([*requests, failing])
 
 
-def test_waitany_keeps_no_reference_and_stays_fair_past_its_limit_of_tickets():
+def test_waitany_keeps_no_reference_and_serves_those_passed_over_first():
     value = object()
     references = sys.getrefcount(value)
     assert R.waitany([MPI.REQUEST_NULL, completed(value)]) == (1, value)
     assert sys.getrefcount(value) == references
-    template = MPI.COMM_SELF.Recv_init(bytearray(1), 0)
     first, second = (MPI.COMM_SELF.Isend(b"", MPI.PROC_NULL) for _ in range(2))
-    crowd = [MPI.Prequest(template) for _ in range(70_000)]
-    assert R.Waitany([first, second, *crowd]) == 0
+    assert R.Waitany([first, second]) == 0
     fresh = completed()
-    assert R.Waitany([fresh, second]) == 1
+    assert R.Get_status_any([fresh, second]) == R.Testany([fresh, second]) == (1, True)
     fresh.Wait()
-    template.Free()
+
+
+@pytest.mark.parametrize("take", [R.Waitany, lambda each: R.testany(each)[0]])
+def test_waitany_takes_the_first_of_a_new_list(comm, take):
+    persistent = [comm.Recv_init(None, MPI.PROC_NULL) for _ in range(3)]
+
+    def restarted():
+        mw.Prequest.Startall(persistent[::-1])
+        return persistent
+
+    makers = [
+        restarted,
+        lambda: [completed() for _ in range(4)],
+        lambda: [comm.Isend(b"", MPI.PROC_NULL) for _ in range(4)],
+        lambda: [MPI.COMM_SELF.Isend(b"", MPI.PROC_NULL) for _ in range(4)],
+    ]
+    for make in makers:
+        for _ in range(20):
+            requests = make()
+            assert [take(requests), take(requests)] == [0, 1]
+            R.Waitall(requests)
+            del requests  # so that the next list has the same addresses
 
 
 class Recorded(mw.Prequest):
@@ -315,8 +334,6 @@ def test_bad_arguments_are_refused_before_anything_completes():
             call([request, None])
         with pytest.raises(TypeError, match="status"):
             call([request], [3])
-    with pytest.raises(TypeError, match="when_all"):
-        R(MPI.REQUEST_NULL)
     assert request and request.Wait()
 
 

@@ -12,14 +12,26 @@ typedef struct {
 
 static bool is_native(PyObject *entry) { return PyObject_TypeCheck(entry, (PyTypeObject *)engine.native_type); }
 
+/* `Request(other)` is null to the engine, and only names `other`. */
+static int replace_with_original(PyObject *entries, Py_ssize_t k) {
+    static PyObject *name;
+    if (!name && !(name = PyUnicode_InternFromString("_original"))) return -1;
+    PyObject *original = PyObject_GetAttr(PyList_GetItem(entries, k), name);
+    return original && original != Py_None ? PyList_SetItem(entries, k, original) : discard(original);
+}
+
 /* A list of our own, which no callback or other thread can change. */
-PyObject *list_of_requests(PyObject *requests) {
+static PyObject *list_of_requests(PyObject *requests) {
     PyObject *entries = PySequence_List(requests);
-    for (Py_ssize_t k = 0; entries && k < PyList_Size(entries); k++) {
+    const Py_ssize_t count = entries ? PyList_Size(entries) : 0;
+    for (Py_ssize_t k = 0; entries && k < count; k++) {
         PyObject *entry = PyList_GetItem(entries, k);
-        if (is_ours(entry) || is_native(entry)) continue;
-        PyErr_Format(PyExc_TypeError, "requests[%zd]=%R: pass a request, or MPI.REQUEST_NULL", k, entry);
-        Py_CLEAR(entries);
+        if (is_ours(entry)) {
+            if (((Request *)entry)->state == NULL_REQUEST && replace_with_original(entries, k) < 0) Py_CLEAR(entries);
+        } else if (!is_native(entry)) {
+            PyErr_Format(PyExc_TypeError, "requests[%zd]=%R: pass a request, or MPI.REQUEST_NULL", k, entry);
+            Py_CLEAR(entries);
+        }
     }
     return entries;
 }
@@ -167,12 +179,17 @@ static PyObject *still_current(PyObject *module, PyObject *rounds) {
 
 static PyObject *checked_requests(PyObject *module, PyObject *requests) { return list_of_requests(requests); }
 
+static PyObject *is_running(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(engine.poke && !engine.closed);
+}
+
 int init_lists(PyObject *module) {
     static PyMethodDef functions[] = {{"wait_all", METHOD(wait_all), METH_FASTCALL, NULL},
                                       {"start_all", start_all, METH_O, NULL},
                                       {"checked_requests", checked_requests, METH_O, NULL},
                                       {"rounds_of", rounds_of, METH_O, NULL},
                                       {"still_current", still_current, METH_O, NULL},
+                                      {"is_running", is_running, METH_NOARGS, NULL},
                                       {NULL}};
     return PyModule_AddFunctions(module, functions);
 }

@@ -17,7 +17,6 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_progress,
         init_native,
         init_lists,
-        init_turns,
         init_signal,
         init_program,
         init_mailbox,

@@ -62,6 +62,11 @@ static PyObject *attach(Native *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *lend(Native *self, PyObject *unused) {
+    self->base.lent = true;
+    return Py_NewRef(Py_None);
+}
+
 static int native_traverse(Native *self, visitproc visit, void *arg) {
     Py_VISIT(self->start);
     Py_VISIT(self->test);
@@ -78,7 +83,9 @@ static int native_clear(Native *self) {
 }
 
 int init_native(PyObject *module) {
-    static PyMethodDef methods[] = {{"_attach", METHOD(attach), METH_VARARGS, NULL}, {NULL}};
+    static PyMethodDef methods[] = {{"_attach", METHOD(attach), METH_VARARGS, NULL},
+                                    {"_lend", METHOD(lend), METH_NOARGS, NULL},
+                                    {NULL}};
     PyType_Slot slots[] = {{Py_tp_new, native_new},     {Py_tp_traverse, native_traverse},
                            {Py_tp_clear, native_clear}, {Py_tp_dealloc, collectable_dealloc},
                            {Py_tp_methods, methods},    {0}};

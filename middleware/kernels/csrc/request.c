@@ -108,7 +108,8 @@ static int finish(Request *self) {
 
 /* Polls once. The caller holds a reference, since the list's may go. */
 int request_advance(Request *self) {
-    if (self->state != ACTIVE || self->busy) return 0;
+    if (self->state != ACTIVE || self->busy)
+        return self->lent && self->state == INACTIVE ? call_hook(self, "_join_round", NULL) : 0;
     self->busy = true;
     const int over = self->ops->poll(self);
     self->busy = false;
