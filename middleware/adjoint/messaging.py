@@ -6,7 +6,9 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..compat.foreign_arrays import is_on_device
 from ..geometry.arguments import integer
+from ..p2p.buffered import packed
 from ..p2p.comm import Comm
 from ..p2p.envelope import checked_message, describe_message
 from ..runtime.request import Prequest, Request
@@ -104,13 +106,9 @@ class Messaging:
             return self._swap("Sendrecv_replace", (buf, dest, sendtag), (buf, source, recvtag), status)
         check_status(status)
         buffer = checked_message(self._comm, buf, 0, 0, receive=True)[0]
-        copy = bytearray(buffer.datatype.Pack_size(buffer.count, self._comm))
-        size = buffer.datatype.Pack(
-            buffer.memory[: buffer.count * buffer.datatype.extent], copy, 0, self._comm
-        )
-        self._swap(
-            "Sendrecv_replace", ([copy, size, MPI.PACKED], dest, sendtag), (buf, source, recvtag), status
-        )
+        if is_on_device(buffer.memory):
+            raise TypeError("buf is on a device: pass host memory, or call Sendrecv with two buffers")
+        self._swap("Sendrecv_replace", (packed(buffer).spec, dest, sendtag), (buf, source, recvtag), status)
 
     def Psend_init(
         self,

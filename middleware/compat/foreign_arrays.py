@@ -25,7 +25,7 @@ def owners(data: Any) -> Iterator[Any]:
         data = getattr(data, link, getattr(data, "_base", None))  # the last is PyTorch's
 
 
-def is_on_device(memory: MPI.buffer) -> bool:
+def is_on_device(memory: object) -> bool:
     """Whether the processor must not touch it. mpi4py shows that only by refusing a slice."""
     try:
         for owner in owners(memory):

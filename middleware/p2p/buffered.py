@@ -72,7 +72,7 @@ class Pool:
                 f"a buffered send needs {size} bytes, with MPI.BSEND_OVERHEAD, but "
                 f"{self.capacity - self.used} of the attached {self.capacity} are free: {HOW_TO_ATTACH}",
             )
-        with _packed(buffer).portable() as spec:
+        with packed(buffer).portable() as spec:
             native = MPI.Comm.Isend(comm, spec, dest, tag)
         if not native.Test():
             Copy(self, size, native, describe_message("a buffered send", dest, tag, place))
@@ -114,17 +114,18 @@ class Flush(Request):
         return describe((self._operation, self._awaited))
 
 
-def _packed(buffer: Buffer) -> Buffer:
+def packed(buffer: Buffer) -> Buffer:
+    """A copy on the host, which the same receives match."""
     datatype = buffer.datatype
     copy = np.empty(buffer.nbytes, np.uint8)
     if copy.size and buffer.on_host and datatype.is_predefined and datatype.size == datatype.extent:
         copy[:] = np.frombuffer(buffer.memory, np.uint8, copy.size)
         return Buffer(copy, buffer.count, datatype)
     # A message to oneself packs any type from any memory, also past the 2**31 bytes of MPI_Pack.
-    packed = Buffer(copy, copy.size, MPI.PACKED)
-    with buffer.portable() as source, packed.portable() as target, on_private_self() as alone:
+    flat = Buffer(copy, copy.size, MPI.PACKED)
+    with buffer.portable() as source, flat.portable() as target, on_private_self() as alone:
         alone.Sendrecv(source, 0, 0, target, 0, 0)
-    return packed
+    return flat
 
 
 _process_pool = Pool()

@@ -80,6 +80,9 @@ class Request(request.Request, metaclass=ABCMeta):
     def __bool__(self) -> bool:
         return not self._is_null if self._original is None else bool(self._original)
 
+    def __hash__(self) -> int:
+        return object.__hash__(request.original_of(self))
+
     def __str__(self) -> str:
         return self._describe() if self._original is None else describe(self._original)
 

@@ -145,8 +145,7 @@ class Request(_core.Request, ListCalls):
             return NotImplemented
         return original_of(other) is original_of(self) or (not self and not other)
 
-    def __hash__(self) -> int:
-        return object.__hash__(original_of(self))
+    __hash__ = object.__hash__
 
     # The state machine calls these hooks. An Exception from one between `_poll` and `_release` ends the
     # round and is raised by the wait; one from `_begin` leaves the request inactive.

@@ -102,6 +102,8 @@ def test_a_datatype_may_run_backwards_from_a_view(comm, view):
             comm.Bsend(a + 1, 0)
             run_round(receive)
         assert received.tolist() == [6, 5, 4, 3, 2, 1]
+    mw.Tape(comm).Sendrecv_replace(target, 0)
+    assert received.tolist() == [6, 5, 4, 3, 2, 1]
     if view != "address":
         with pytest.raises(ValueError, match="count=7"):
             comm.Send_init([sent[0], 7, backwards], 0)

@@ -15,7 +15,7 @@ class Staging:
     """`data` is the user's memory, or a packed copy if the datatype has gaps or an order of its own."""
 
     def __init__(self, buffer: Buffer, partitions: int) -> None:
-        if buffer.memory is not MPI.BOTTOM and is_on_device(buffer.memory):
+        if is_on_device(buffer.memory):
             raise TypeError("buf is on a device, but partitioned calls take host memory: use Send_init")
         self._buffer = buffer
         self._items = buffer.count // partitions
