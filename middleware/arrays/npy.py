@@ -12,6 +12,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..runtime.reclaiming import with_room
 from .npy_headers import Header, read_header
 
 _ACL = "system.posix_acl_access"
@@ -45,6 +46,7 @@ class DataFile:
     """This rank's own MPI-IO handle. Collective I/O can hang, or lose the error, when one rank fails."""
 
     def __init__(self, path: str, writing: bool) -> None:
+        with_room(MPI.COMM_SELF.Dup, None).Free()  # MPI-IO takes a communicator, and garbles the lack of one
         self._descriptor = os.open(path, os.O_RDWR if writing else os.O_RDONLY)
         try:
             # By descriptor, since MPI takes what comes before a ":" in a name for a kind of file system.

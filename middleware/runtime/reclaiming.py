@@ -1,6 +1,7 @@
 """MPI has only so many communicators and windows: takes back our unused ones, and names the limit."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -21,6 +22,7 @@ unused_comms: list[MPI.Comm] = []
 
 retirements: list[Callable[[], object]] = []
 """Local steps, taken before a communicator is made, towards freeing those that must first be drained."""
+_retiring = threading.RLock()
 
 
 class LimitError(Error):
@@ -63,8 +65,9 @@ def with_room(make: Callable[[], T], comm: MPI.Intracomm | None) -> T:
 
 
 def _attempt(make: Callable[[], T]) -> T:
-    for retire in retirements:
-        retire()
+    with _retiring:
+        for retire in retirements:
+            retire()
     free_unused_comms()
     with naming_the_limit():
         return make()

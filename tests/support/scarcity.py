@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -134,7 +135,7 @@ def limit():
             try:
                 made = call(*arguments)
                 break
-            except MPI.Exception as error:
+            except (MPI.Exception, OSError) as error:
                 assert "limit on communicators and windows" in str(error), error
             assert refusals < 8, call
             if taken:
@@ -151,6 +152,10 @@ def limit():
     for use in uses:
         kept.append(made := until_it_succeeds(use, WORLD.Dup()))
         assert made[1], use
+    u = array(WORLD)
+    with TemporaryDirectory() as folder:
+        path = WORLD.bcast(f"{folder}/u.npy")
+        assert until_it_succeeds(u.save, path)[1] and until_it_succeeds(u.load, path)[1]
     if WORLD.rank:
         taken = all_that_are_left()
         with pytest.raises(MPI.Exception, match="limit on communicators"):
