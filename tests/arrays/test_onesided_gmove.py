@@ -101,7 +101,7 @@ def test_async_moves_may_start_in_any_order():
 
 
 @pytest.mark.mpi_ranks(2, 3)
-def test_a_move_does_not_end_on_the_barrier_of_a_later_one_of_the_same_arrays():
+def test_moves_of_the_same_arrays_enter_their_barrier_in_order():
     u, v = mw.zeros(SIZE), mw.zeros(SIZE)
     first, second = (mw.gmove_init(u, v, mode="in") for _ in range(2))
     held = mw.Grequest.Start()
@@ -111,7 +111,7 @@ def test_a_move_does_not_end_on_the_barrier_of_a_later_one_of_the_same_arrays():
     second.Start()
     for _ in range(20):
         WORLD.Barrier()
-        assert not first.Test()
+        assert not first.Test() and not second.Test()
     WORLD.Barrier()
     held.Complete()
     mw.Request.Waitall([first, second])
