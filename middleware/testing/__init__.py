@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 __all__ = ["assert_array_equal"]
 
-# This package is pytest's entry point. Naming the plugin here keeps pytest out of a plain import.
+# For `-p middleware.testing`. Naming the plugin here keeps pytest out of a plain import.
 pytest_plugins = ["middleware.testing.plugin"]
 
 

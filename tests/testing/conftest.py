@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+OTHER_PLUGINS = {"xdist", "xdist.looponfail", "pytest_cov", "hypothesispytest"}
 PRELUDE = """\
 import os, time
 import pytest
@@ -30,19 +31,30 @@ class Project:
     """A user's project in a folder of its own, on which we run pytest."""
 
     def __init__(self, folder, mpiexec):
-        self.folder, self.mpiexec = folder, mpiexec
-        (folder / "pytest.ini").write_text("[pytest]\n")
+        self.folder, self.mpiexec, self.plugins = folder, mpiexec, set()
+        self.configure("")
 
     def write(self, prelude=PRELUDE, **files):
         for name, source in files.items():
-            (self.folder / f"{name}.py").write_text(prelude + dedent(source))
+            path = self.folder / f"{name}.py"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(prelude + dedent(source))
 
-    def under_mpiexec(self, ranks, *options):
-        arguments = ["-m", "pytest", "--with-mpi", "--color=no", "--junitxml=report.xml", *options]
-        return self._read(self.mpiexec(ranks, *arguments, cwd=self.folder))
+    def configure(self, lines):
+        (self.folder / "pytest.ini").write_text("[pytest]\n" + dedent(lines))
+
+    def _pytest(self, options):
+        """Only the plugins that a test names are loaded, since each slows every rank's start."""
+        (self.folder / "report.xml").unlink(missing_ok=True)
+        unused = [word for name in sorted(OTHER_PLUGINS - self.plugins) for word in ("-p", f"no:{name}")]
+        return ["-m", "pytest", "--color=no", "--junitxml=report.xml", *unused, *options]
+
+    def under_mpiexec(self, ranks, *options, with_mpi=True):
+        arguments = self._pytest([*["--with-mpi"] * with_mpi, *options])
+        return self._read(self.mpiexec(ranks, *arguments, cwd=self.folder, timeout=120))
 
     def plain(self, *options):
-        command = [sys.executable, "-m", "pytest", "--junitxml=report.xml", *options]
+        command = [sys.executable, *self._pytest(options)]
         done = subprocess.run(
             command, cwd=self.folder, env=dict(os.environ), capture_output=True, text=True, timeout=120
         )
@@ -50,12 +62,15 @@ class Project:
 
     def _read(self, done):
         print(done.stdout, done.stderr)
-        cases, report = {}, self.folder / "report.xml"
+        return Run(done.returncode, done.stdout + done.stderr, self.read_cases("report.xml"))
+
+    def read_cases(self, name):
+        cases, report = {}, self.folder / name
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else []:
             verdict = next((part for part in case if part.tag != "properties"), ElementTree.Element("passed"))
             assert case.get("name") not in cases
             cases[case.get("name")] = (verdict.tag, verdict.get("message"), verdict.text)
-        return Run(done.returncode, done.stdout + done.stderr, cases)
+        return cases
 
 
 @pytest.fixture

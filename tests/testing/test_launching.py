@@ -82,6 +82,31 @@ def test_run_goes_on_after_a_job_dies(project):
     assert "ended with status" in run.cases["test_crash[2ranks]"][1]
 
 
+FAILS_ON_TWO = """
+@pytest.mark.mpi_ranks(2)
+def test_two():
+    from mpi4py import MPI
+    assert MPI.COMM_WORLD.size == 0
+"""
+
+
+def test_launches_from_the_shell_of_an_interactive_job(project, monkeypatch):
+    for name, value in {"PMI_RANK": "0", "PMI_SIZE": "1", "PMIX_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    project.write(prelude="import pytest\n", test_two=FAILS_ON_TWO)
+    run = project.plain()
+    assert (run.status, run.kinds) == (1, {"test_two[2ranks]": "failure"})
+    assert "assert 2 == 0" in run.output
+
+
+def test_rank_0_launches_under_mpiexec_without_the_option(project):
+    project.write(test_two=FAILS_ON_TWO)
+    run = project.under_mpiexec(2, "-rs", with_mpi=False)
+    assert run.status != 0
+    assert "assert 2 == 0" in run.output
+    assert "only rank 0 launches it" in run.output
+
+
 @pytest.mark.parametrize(
     ("launcher", "complaint"),
     [("no-such-launcher", "Cannot launch 2 ranks"), ("false", "ended with status 1")],

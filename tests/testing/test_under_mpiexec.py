@@ -50,6 +50,20 @@ def test_failure_while_the_other_rank_is_in_a_barrier(project, culprit):
     assert re.search(rf"Stack of rank {1 - culprit}:\n.*\n.*in test_stuck\n +comm.Barrier", run.output)
 
 
+@pytest.mark.parametrize("skipper", [0, 1])
+def test_after_a_skip_the_other_rank_may_work_but_not_block(project, skipper):
+    project.write(
+        test_skips=f"""
+        pytestmark = pytest.mark.skipif(comm.rank == {skipper}, reason="not here")
+        def test_slow(): time.sleep(1.5)
+        def test_stuck(): comm.Barrier()
+        """
+    )
+    run = project.under_mpiexec(2, "--mpi-grace=0.1")
+    assert (run.status, run.kinds) == (1, {"test_slow": "passed", "test_stuck": "failure"})
+    assert f"rank {skipper} skipped, and the others blocked in MPI" in run.cases["test_stuck"][1]
+
+
 def test_time_limit_shows_every_stack(project):
     project.write(
         test_hang="""
@@ -79,9 +93,11 @@ def test_outcomes_that_differ_between_ranks(project):
             assert comm.rank == 0
 
         @pytest.mark.skipif(comm.rank == 1, reason="not here")
-        def test_skip_mark(): comm.Barrier()
+        def test_skip_mark(): assert comm.rank == 0
         def test_skip_call():
             if comm.rank == 1: pytest.skip("nor here")
+        @pytest.mark.skipif(comm.rank == 0, reason="not here")
+        def test_skipped_everywhere(): pytest.skip("nor here")
         def test_setup(broken): comm.Barrier()
         def test_teardown(broken_at_end): pass
         @pytest.mark.xfail(strict=True)
@@ -106,16 +122,16 @@ def test_outcomes_that_differ_between_ranks(project):
         def test_this_count(): pass
         """,
         test_skipped_module="""
-        if comm.rank == 1: pytest.skip("no device", allow_module_level=True)
-        def test_needs_all(): comm.Barrier()
+        pytest.skip("no device", allow_module_level=True)
         """,
     )
     run = project.under_mpiexec(2, "--basetemp=scratch")
     assert run.status == 1
     assert run.kinds == {
         "test_skipped_module": "skipped",
-        "test_skip_mark": "skipped",
-        "test_skip_call": "skipped",
+        "test_skip_mark": "passed",
+        "test_skip_call": "passed",
+        "test_skipped_everywhere": "skipped",
         "test_setup": "error",
         "test_teardown": "error",
         "test_xfail": "skipped",
@@ -128,25 +144,20 @@ def test_outcomes_that_differ_between_ranks(project):
         "test_mpi_skip": "skipped",
         "test_this_count": "passed",
     }
-    assert run.cases["test_skip_mark"][1] == "not here (on rank 1)"
+    assert run.cases["test_skipped_everywhere"][1] == "not here (on rank 0)"
     assert re.search("rank 0.*second place.*rank 1.*first place", run.cases["test_two_places"][2], re.DOTALL)
 
 
-def test_collection_error_and_different_tests(project):
+def test_collection_error_on_one_rank(project):
     project.write(
         test_broken="""
         assert comm.rank == 0, "no such file here"
         def test_lost(): pass
         """,
-        test_differs="""
-        @pytest.mark.parametrize("rank", [comm.rank])
-        def test_mine(rank): pass
-        """,
     )
     run = project.under_mpiexec(2)
-    assert (run.status, summaries(run)) == (2, ["2 errors"])
+    assert (run.status, summaries(run)) == (2, ["1 error"])
     assert re.search("rank 1 of 2.*no such file here", run.cases["test_broken"][2], re.DOTALL)
-    assert "test_mine[1]: only on rank 1" in run.output
     assert "test_lost" not in run.output
 
 

@@ -18,9 +18,9 @@ from typing import Any, NoReturn
 from mpi4py import MPI
 
 from .outcome import name_ranks
-from .stacks import WATCHDOG, describe_threads
+from .stacks import WATCHDOG, describe_threads, place_in_mpi
 
-_NOTE, _VERDICT, _WHERE_ARE_YOU, _STACK = range(4)
+_NOTE, _VERDICT, _WHERE_ARE_YOU, _STACK, _BLOCKED = range(5)
 _WATCH_PERIOD = 0.5
 _SECONDS_TO_ANSWER = 4.0
 _SECONDS_TO_REPORT = 15.0
@@ -34,6 +34,8 @@ class Note:
     content: Any
     trouble: str = ""  # why the others may be waiting in vain for this rank
     traceback: str = ""  # to print if rank 0 cannot
+    is_skip: bool = False  # the others may take their time, unless they block
+    is_optional: bool = False  # ranks that have gone on to the next meeting are left out of this one
 
 
 @dataclass
@@ -65,7 +67,9 @@ class Meetings:
         self._closed = threading.Event()
         self._notes: dict[int, Note] = {}
         self._verdicts: list[Any] = []
-        self._trouble_since = self._limit = math.inf
+        self._trouble_since = self._limit = self._place_since = math.inf
+        self._place: object = None
+        self._blocked: set[int] = set()  # the ranks that have been in one MPI call for the grace period
         self._began = monotonic()
         self._arm_native_timer(start_limit, exit=True)
         self._comm, duplicating = MPI.COMM_WORLD.Idup()
@@ -85,13 +89,17 @@ class Meetings:
             else:
                 self._arm_native_timer(limit + _SECONDS_TO_ANSWER / 2, exit=False)
 
-    def meet(self, note: Note, decide: Callable[[dict[int, Any]], Any]) -> Any:
-        """Collective. Rank 0 passes every rank's content to `decide`, and all ranks get the result."""
+    def meet(self, note: Note, decide: Callable[[dict[int, Any]], Any] = dict) -> Any:
+        """Collective. Rank 0 passes every rank's content to `decide`, and all ranks get the result.
+
+        An optional meeting gives the contents as they are, since rank 0 may be at the next one.
+        """
         if MPI.Is_finalized():  # by the project's own last fixture or hook
             return decide({self.rank: note.content})
         arrived = monotonic()
         with self._lock:
             self._take_note(self.rank, note)
+            self._place = None
             sending = self._comm.isend(note, 0, _NOTE) if self.rank else MPI.Request()
             if self.rank and not self._threads_may_call_mpi and note.traceback:
                 self._say(f"\nRank {self.rank}, which rank 0 may never hear:\n{note.traceback}\n")
@@ -102,7 +110,8 @@ class Meetings:
                     self._decide(decide)
                 if self._verdicts:
                     sending.wait()
-                    self._notes, self._trouble_since = {}, math.inf
+                    del self._notes[self.rank]
+                    self._restart_grace()
                     return self._verdicts.pop()
                 self._check_clock(may_call_mpi=True)
             _pause(arrived)
@@ -117,15 +126,29 @@ class Meetings:
                 self._comm.Free()
 
     def _decide(self, decide: Callable[[dict[int, Any]], Any]) -> None:
-        if len({note.step for note in self._notes.values()}) > 1:
+        notes = {rank: note for rank, note in self._notes.items() if note.is_optional} or dict(self._notes)
+        if len({note.step for note in notes.values()}) > 1:
             self._abort_from_root(f"the ranks are out of step ({self._troubles()})", may_call_mpi=True)
-        self._verdicts.append(decide({rank: self._notes[rank].content for rank in range(self.size)}))
-        for rank in range(1, self.size):
-            self._comm.send(self._verdicts[0], rank, _VERDICT)
+        contents = {rank: notes[rank].content for rank in sorted(notes)}
+        verdict = contents if notes[min(notes)].is_optional else decide(contents)
+        for rank in notes:
+            if rank:
+                del self._notes[rank]
+                self._comm.send(verdict, rank, _VERDICT)
+            else:
+                self._verdicts.append(verdict)
+        self._restart_grace()
+
+    def _restart_grace(self) -> None:
+        """Forget the troubles of the notes that have been answered."""
+        self._trouble_since = math.inf
+        for rank, note in self._notes.items():
+            self._take_note(rank, note)
 
     def _take_note(self, rank: int, note: Note) -> None:
         self._notes[rank] = note
-        if note.trouble:
+        self._blocked.discard(rank)
+        if note.trouble and not note.is_skip:
             self._trouble_since = min(self._trouble_since, monotonic())
 
     def _troubles(self) -> str:
@@ -146,6 +169,8 @@ class Meetings:
                 self._verdicts.append(content)
             elif status.tag == _STACK:
                 stacks[status.source] = content
+            elif status.tag == _BLOCKED:
+                self._blocked ^= {status.source}
             else:
                 faulthandler.cancel_dump_traceback_later()
                 self._comm.send(describe_threads(), 0, _STACK)
@@ -162,13 +187,28 @@ class Meetings:
                     self._receive()
                 # A main thread that is at the meeting checks the clock itself, and may always call MPI.
                 if self.rank not in self._notes:
+                    if may_call_mpi:
+                        self._tell_if_blocked()
                     self._check_clock(may_call_mpi)
+
+    def _tell_if_blocked(self) -> None:
+        """Tell rank 0 each time that this changes."""
+        place = place_in_mpi()
+        if place is None or place != self._place:
+            self._place, self._place_since = place, monotonic()
+        is_blocked = monotonic() > self._place_since + max(self._grace, _WATCH_PERIOD)
+        if is_blocked != (self.rank in self._blocked):
+            self._blocked ^= {self.rank}
+            if self.rank:
+                self._comm.send(None, 0, _BLOCKED)
 
     def _check_clock(self, may_call_mpi: bool) -> None:
         # The other ranks act only if rank 0 has failed to.
         now = monotonic() - (self.rank and _SECONDS_TO_ANSWER + _SECONDS_TO_REPORT)
         if now > self._trouble_since + self._grace:
             reason = f"{self._troubles()}, and others had not finished {self._grace:g} s later (--mpi-grace)"
+        elif self._blocked and len(self._blocked) + len(self._notes) == self.size and self._troubles():
+            reason = f"{self._troubles()}, and the others blocked in MPI for {self._grace:g} s (--mpi-grace)"
         elif now > self._began + self._limit:
             reason = f"the time limit of {self._limit:g} s has passed (--mpi-timeout)"
         else:

@@ -12,6 +12,7 @@ from .launcher import start_python, stop
 from .markers import time_limit
 from .orders import Orders
 from .outcome import Outcome
+from .pairing import collected_id
 
 # The job enforces the time limits itself. Beyond them, it gets this long to start, report or exit.
 _EXTRA_SECONDS = 90.0
@@ -22,13 +23,13 @@ class Job:
 
     def __init__(self, config: pytest.Config, ranks: int, tests: list[pytest.Item]) -> None:
         self.ranks = ranks
-        self.tests = [test.nodeid for test in tests]
+        self.tests = [collected_id(test) for test in tests]
         self._folder = Path(tempfile.mkdtemp(prefix="job-", dir=_shared_folder(config)))
         files = list(dict.fromkeys(str(test.path) for test in tests))
         self._orders = Orders.write(self._folder, ranks, files, self.tests)
         self._outcomes: dict[tuple[str, str], Outcome] = {}
         self._bytes_shown = 0
-        arguments = ["-m", "pytest", f"--mpi-orders={self._folder}", *config.invocation_params.args]
+        arguments = ["-m", "pytest", f"--middleware-orders={self._folder}", *config.invocation_params.args]
         try:
             with (self._folder / "output").open("wb") as output:
                 self._process = start_python(
@@ -45,18 +46,18 @@ class Job:
     def outcome(self, test: pytest.Item, phase: str) -> Outcome | None:
         """Wait for a phase of a test. None means that the job ended without it."""
         deadline = monotonic() + time_limit(test) + _EXTRA_SECONDS
-        while (test.nodeid, phase) not in self._outcomes:
+        while (collected_id(test), phase) not in self._outcomes:
             running = self._is_running(deadline)
             self._outcomes |= self._orders.new_answers()
             if not running:
                 break
-        return self._outcomes.get((test.nodeid, phase))
+        return self._outcomes.get((collected_id(test), phase))
 
     def will_answer_for(self, test: pytest.Item) -> bool:
         """False if the test is not in this job, or the one before it failed and brought the job down."""
-        if test.nodeid not in self.tests:
+        if collected_id(test) not in self.tests:
             return False
-        index = self.tests.index(test.nodeid)
+        index = self.tests.index(collected_id(test))
         if index == 0 or self.outcome(test, "setup") is not None:
             return True
         before = [one for (nodeid, _), one in self._outcomes.items() if nodeid == self.tests[index - 1]]

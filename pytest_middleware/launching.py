@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Generator, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import pytest
 
+from . import settings
 from .job import Job
-from .launcher import was_launched
+from .launcher import launched_rank
 from .markers import rank_counts, time_limit
 from .outcome import Outcome
+from .pairing import collected_id
 
 Node = TypeVar("Node")
 
@@ -59,17 +62,20 @@ class Launching:
     def __init__(self) -> None:
         self._job: Job | None = None
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, Any, None]:
         """Expand this early, so that the new ids work on the command line and with --last-failed."""
-        report = yield
-        report.result[:] = _one_per_rank_count(report.result)
-        return report
+        result = yield
+        if result.excinfo is None:
+            report = result.get_result()
+            # A bad marker is refused later, since an old-style wrapper must not raise.
+            with suppress(pytest.UsageError):
+                report.result[:] = _one_per_rank_count(report.result)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         items[:] = _one_per_rank_count(items)  # those that other hooks have marked since
-        if counts := config.getoption("mpi_ranks"):
+        if counts := settings.option(config, "mpi_ranks"):
             unwanted = {item for item in items if isinstance(item, LaunchedTest) and item.ranks not in counts}
             config.hook.pytest_deselected(items=list(unwanted))
             items[:] = [item for item in items if item not in unwanted]
@@ -78,23 +84,20 @@ class Launching:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         session.items.sort(key=lambda item: item.ranks if isinstance(item, LaunchedTest) else 0)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        if isinstance(item, LaunchedTest):
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        result = yield
+        if isinstance(item, LaunchedTest) and result.excinfo is None:
+            report = result.get_result()
             self._outcome(item, report.when).apply_to(report)
-        return report
 
     def pytest_sessionfinish(self) -> None:
         self._close_job()
 
     def _outcome(self, item: LaunchedTest, phase: str) -> Outcome:
         if phase == "setup":
-            if was_launched():
-                path, line, _ = item.location
-                return Outcome("skipped", "under mpiexec, add --with-mpi", path=path, line=(line or 0) + 1)
+            if launched_rank():
+                return Outcome.skip(item, "only rank 0 launches it; add --with-mpi to run it in this job")
             try:
                 self._find_job(item)
             except OSError as error:
@@ -107,7 +110,7 @@ class Launching:
             print(job.new_output(), end="")
         if outcome is None:
             return self._after_death(job, phase)
-        if phase == "teardown" and item.test.nodeid == job.tests[-1]:
+        if phase == "teardown" and collected_id(item.test) == job.tests[-1]:
             outcome = outcome if job.exits_cleanly() else job.death()
             self._close_job()
         return outcome

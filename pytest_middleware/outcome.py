@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pytest
 
 Report = pytest.TestReport | pytest.CollectReport
+NOT_COLLECTED = "not collected"  # the reason for which a rank skips a test that it lacks
 
 
 @dataclass
@@ -26,6 +27,11 @@ class Outcome:
     @classmethod
     def failure(cls, message: str, details: str = "") -> "Outcome":
         return cls("failed", message, f"{message}\n\n{details}".strip())
+
+    @classmethod
+    def skip(cls, item: pytest.Item, reason: str) -> "Outcome":
+        path, line, _ = item.location
+        return cls("skipped", reason, path=path, line=(line or 0) + 1)
 
     @classmethod
     def of(cls, report: Report) -> "Outcome":
@@ -97,26 +103,38 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def merge(by_rank: Mapping[int, Outcome], size: int) -> Outcome:
-    """One outcome for all ranks: a failure anywhere wins, then a skip anywhere."""
+    """One outcome for all ranks: a failure anywhere wins, then an expected failure, then a pass."""
     by_rank = dict(sorted(by_rank.items()))
-    skipped = {rank: one for rank, one in by_rank.items() if one.status == "skipped"}
-    failed = {rank: one for rank, one in by_rank.items() if one.status == "failed"}
-    if any(one.xfail_reason is not None for one in skipped.values()):
-        # A test that is expected to fail need not do so on every rank.
+    passed, failed, skipped = (
+        {rank: one for rank, one in by_rank.items() if one.status == status}
+        for status in ("passed", "failed", "skipped")
+    )
+    xfailed = {rank: one for rank, one in skipped.items() if one.xfail_reason is not None}
+    if xfailed:  # a test that is expected to fail need not do so on every rank
         failed = {
             rank: one for rank, one in failed.items() if not one.traceback.startswith("[XPASS(strict)]")
         }
-    merged = replace(next(iter((failed or skipped or by_rank).values())))
+    reasoned = {rank: one for rank, one in skipped.items() if one.message != NOT_COLLECTED}
+    merged = replace(next(iter((failed or xfailed or passed or reasoned or skipped).values())))
     if failed:
         merged.message = f"{name_ranks(failed)}: {merged.message}"
         merged.traceback = _join_tracebacks(failed, size)
-    elif 0 < len(skipped) < size:
-        merged.message += f" (on {name_ranks(skipped)})"
+    elif merged.status == "skipped":
+        alike = xfailed or [rank for rank, one in skipped.items() if one.message == merged.message]
+        merged.message += f" (on {name_ranks(alike)})" if len(alike) < size else ""
     merged.duration = max(one.duration for one in by_rank.values())
     merged.sections = [
         (f"{title} (rank {rank})", text) for rank, one in by_rank.items() for title, text in one.sections
     ]
     merged.properties = list(dict.fromkeys(pair for one in by_rank.values() for pair in one.properties))
+    return merged
+
+
+def merge_setups(by_rank: Mapping[int, Outcome], size: int) -> Outcome:
+    """As `merge`, but an expected failure on one rank does not keep the test from the others."""
+    merged = merge(by_rank, size)
+    if merged.status == "skipped" and any(one.status == "passed" for one in by_rank.values()):
+        return Outcome("passed", duration=merged.duration, sections=merged.sections)
     return merged
 
 

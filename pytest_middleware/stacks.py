@@ -1,12 +1,32 @@
 """Says where the threads of this process are."""
 
+import linecache
+import re
 import sys
 import threading
 import traceback
 from pathlib import Path
 
+from mpi4py import MPI
+
 WATCHDOG = "middleware-test-watchdog"
 _PYTEST_ITSELF = {"_pytest", "pytest", "pluggy"}
+_COMPILED_CALLS = {*dir(MPI.Intracomm), *dir(MPI.Request), *dir(MPI.Win), "reflect"}
+
+
+def place_in_mpi() -> tuple[int, int] | None:
+    """The main thread's frame and instruction, if it seems to be in a call that waits for other ranks.
+
+    A compiled call has no frame, so the line that makes it is all there is to go by.
+    """
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if frame is None:
+        return None
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    in_library = frame.f_globals.get("__name__", "").startswith(("middleware.", "mpi4py."))
+    if in_library or _COMPILED_CALLS.intersection(re.findall(r"\.(\w+)\(", line)):
+        return id(frame), frame.f_lasti
+    return None
 
 
 def describe_threads() -> str:

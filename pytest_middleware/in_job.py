@@ -2,21 +2,26 @@
 
 import math
 import os
+import secrets
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any, Literal
 
 import pytest
 
-from . import ending
-from .collection import Collected, agree
-from .markers import configured_seconds, rank_counts, time_limit
+from . import coverage_data, ending
+from .collection import AbsentTest, Agreed, Collected, agree, items_for
+from .examples import same_examples
+from .markers import rank_counts, time_limit
 from .meeting import Deadlock, Meetings, Note
 from .orders import Orders
-from .outcome import Outcome, merge
+from .outcome import NOT_COLLECTED, Outcome, merge, merge_setups
+from .pairing import Entry, Step
+from .settings import configured_seconds
 
 _LEAST_SECONDS_OUTSIDE_TESTS = 60.0
 Phase = Literal["setup", "call", "teardown"]
+_STEP_NAME = pytest.StashKey[str]()  # the same on all ranks, unlike the id
 
 
 class InJob:
@@ -33,6 +38,8 @@ class InJob:
         self._item: pytest.Item | None = None
         self._phase: Phase = "setup"
         self._in_test_body = False
+        self._own_skip: Outcome | None = None
+        self._seed = 0
         self._failed_subtests: list[Outcome] = []
         self._interruption = ""
         self._speaks = self._rank == 0 and orders is None
@@ -41,7 +48,8 @@ class InJob:
             config.option.cacheclear = False
         if config.option.basetemp and (self._size > 1 or orders):  # each process empties its own
             Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
-            config.option.basetemp = os.path.join(config.option.basetemp, f"rank{self._rank}of{self._size}")
+            name = f"{os.environ.get('PYTEST_XDIST_WORKER', '')}rank{self._rank}of{self._size}"
+            config.option.basetemp = os.path.join(config.option.basetemp, name)
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -62,94 +70,128 @@ class InJob:
     def pytest_report_header(self) -> str:
         return f"MPI ranks: {self._size}"
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self) -> Generator[None, Any, None]:
         """Hold back errors and skips until the ranks have compared theirs."""
-        report = yield
-        if not report.passed and self._collected is not None and (self._size > 1 or self._orders):
-            self._collected.problems[report.nodeid] = Outcome.of(report)
-            Outcome("passed").apply_to(report)
-        return report
+        result = yield
+        if result.excinfo is None and self._collected is not None and (self._size > 1 or self._orders):
+            report = result.get_result()
+            if not report.passed:
+                self._collected.problems[report.nodeid] = Outcome.of(report)
+                Outcome("passed").apply_to(report)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
-        yield
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, Any, None]:
+        if (yield).excinfo:
+            return
         wanted = {item for item in items if self._size in (rank_counts(item) or [self._size])}
         self._config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
         items[:] = [item for item in items if item in wanted]
-        if self._orders:
-            _keep_in_order(items, self._orders.tests)
+        agreed = self._share_collection(items)
+        steps = self._ordered_steps(agreed, self._orders) if self._orders else agreed.steps
+        items[:] = items_for(steps, self._rank, items, session)
+        for item, (entry, _) in zip(items, steps, strict=True):
+            item.stash[_STEP_NAME] = entry.collected_id
+
+    @pytest.hookimpl(trylast=True, specname="pytest_collection_modifyitems")
+    def pytest_check_markers(self, items: list[pytest.Item]) -> None:
+        """Refuse a bad marker before any test runs."""
         for item in items:
-            time_limit(item)  # refuse a bad marker before any test runs
-        _keep_in_order(items, self._share_collection([item.nodeid for item in items]).tests)
+            rank_counts(item), time_limit(item)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection(self) -> Generator[None, object, object]:
-        try:
-            return (yield)
-        except pytest.UsageError:  # a test named on the command line may be in a file that is held back
-            self._log_problems(self._collected or Collected())
-            raise
-        finally:
-            self._collected = None
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Generator[None, Any, None]:
+        error = (yield).excinfo
+        # A test named on the command line may be in a file that is held back.
+        if error and isinstance(error[1], pytest.UsageError) and self._collected:
+            self._log_problems(self._collected.problems)
+        self._collected = None
 
-    def _share_collection(self, tests: list[str]) -> Collected:
-        mine = Collected(tests, (self._collected or Collected()).problems)
+    def _share_collection(self, items: list[pytest.Item]) -> Agreed:
+        mine = Collected([Entry.of(item) for item in items], (self._collected or Collected()).problems)
         errors = "\n".join(one.traceback for one in mine.problems.values() if one.status == "failed")
         note = Note("collection", mine, "failed to collect" if errors else "", errors)
-        agreed: Collected = self._meetings.meet(note, lambda by_rank: agree(by_rank, self._size))
+        verdict: tuple[Agreed, int] = self._meetings.meet(
+            note, lambda by_rank: (agree(by_rank, self._size), secrets.randbits(64))
+        )
+        agreed, self._seed = verdict
         self._collected = None
         self._meetings.start_clock(math.inf)
-        self._log_problems(agreed)
-        if self._orders and self._rank == 0:
-            missing = Outcome.failure(f"This test is not collected on all of {self._size} ranks")
-            for test in set(self._orders.tests) - set(agreed.tests):
-                self._orders.answer(test, "setup", agreed.problem_of(test) or missing)
-                self._orders.answer(test, "teardown", Outcome("passed"))
+        self._log_problems(agreed.problems)
         return agreed
 
-    def _log_problems(self, collected: Collected) -> None:
-        for nodeid, problem in collected.problems.items():
+    def _ordered_steps(self, agreed: Agreed, orders: Orders) -> list[tuple[Entry, Step]]:
+        """The steps that the launching run asks for. It is told of those that cannot be run."""
+        steps = {entry.collected_id: (entry, step) for entry, step in agreed.steps}
+        missing = Outcome.failure(f"This test is not collected in a job of {self._size} ranks")
+        for test in set(orders.tests) - set(steps):
+            self._answer(test, "setup", agreed.problem_of(test) or missing)
+            self._answer(test, "teardown", Outcome("passed"))
+        return [steps[test] for test in dict.fromkeys(orders.tests) if test in steps]
+
+    def _log_problems(self, problems: dict[str, Outcome]) -> None:
+        for nodeid, problem in problems.items():
             report = pytest.CollectReport(nodeid, "passed", None, [])
             problem.apply_to(report)
             self._config.hook.pytest_collectreport(report=report)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, Any, None]:
+        """Ends just before pytest-cov's wrapper, which combines the data that it finds."""
+        error = (yield).excinfo
+        self._meetings.start_clock(self._limit)
+        if coverage_data.is_measured(self._config):
+            if not self._speaks:
+                coverage_data.save_without_report(self._config)
+            if not error:
+                self._meetings.meet(Note("coverage", None))
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
         self._item, self._phase = item, "setup"
         ending.write_provisional_junit(self._config, item.nodeid)
         self._meetings.start_clock(time_limit(item))
-        result = yield
-        self._item = None
-        return result
+        if (yield).excinfo is None:
+            self._item = None
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
-        self._in_test_body = True
-        try:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
+        if self._own_skip:
+            pytest.skip()
+        with same_examples(item, self._seed, self._meetings):
+            self._in_test_body = True
             yield
-        finally:
             self._in_test_body = False
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """Merge each phase's outcome, so that a test is called only if its setup passed on every rank."""
-        report = yield
-        mine = Outcome.of(report)
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        """Merge each phase's outcome. If no setup fails, the ranks that do not skip a test call it."""
+        result = yield
+        if result.excinfo:
+            return
+        report = result.get_result()
         if self._in_test_body:  # a subtest, which the other ranks need not have
-            self._failed_subtests += [mine] if report.failed else []
-            return report
-        if self._failed_subtests and not report.failed:
-            mine = self._failed_subtests[0]
-        self._failed_subtests = []
+            self._failed_subtests += [Outcome.of(report)] if report.failed else []
+            return
+        mine = self._own_outcome(item, report)
         trouble = "" if mine.status == "passed" else mine.status
-        note = Note(f"{report.nodeid} {report.when}", mine, trouble, mine.traceback)
-        merged = self._meetings.meet(note, lambda by_rank: merge(by_rank, self._size))
+        step = f"{_step_name(item)} {report.when}"
+        note = Note(step, mine, trouble, mine.traceback, is_skip=mine.status == "skipped")
+        merge_phase = merge_setups if report.when == "setup" else merge
+        merged = self._meetings.meet(note, lambda by_rank: merge_phase(by_rank, self._size))
         if self._size > 1:
             merged.apply_to(report)
-        self._answer(report.nodeid, report.when, merged)
+        self._answer(_step_name(item), report.when, merged)
         self._phase = "call" if report.when == "setup" and report.passed else "teardown"
-        return report
+        self._own_skip = mine if self._phase == "call" and mine.status == "skipped" else None
+
+    def _own_outcome(self, item: pytest.Item, report: pytest.TestReport) -> Outcome:
+        subtests, self._failed_subtests = self._failed_subtests, []
+        if isinstance(item, AbsentTest) and report.when == "setup":
+            return Outcome.skip(item, NOT_COLLECTED)
+        return self._own_skip or (subtests[0] if subtests and not report.failed else Outcome.of(report))
 
     def _answer(self, test: str, phase: str, outcome: Outcome) -> None:
         if self._orders and self._rank == 0:
@@ -164,12 +206,13 @@ class InJob:
     def pytest_internalerror(self, excrepr: object) -> None:
         self._interruption = f" on an internal error:\n{excrepr}"
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, Any, None]:
         """Leave together and with one status: launchers kill the job when the first rank exits non-zero."""
         self._session = None
         self._meetings.start_clock(self._limit)
-        yield
+        if (yield).excinfo:
+            return
         ending.flush_terminal(self._config)
         left_early = self._interruption or session.exitstatus not in (0, 1, 5)
         note = Note(
@@ -200,7 +243,7 @@ class InJob:
             problems = agree(
                 {r: Collected([], c.problems) for r, c in collected.items()}, self._size
             ).problems
-            self._log_problems(Collected([], {**problems, "job": outcome}))
+            self._log_problems({**problems, "job": outcome})
             for test in self._orders.tests if self._orders else []:
                 details = "\n\n".join(one.traceback for one in [*problems.values(), outcome])
                 self._answer(test, "setup", Outcome.failure("Collection did not finish", details))
@@ -214,7 +257,7 @@ class InJob:
     def _log_phase(self, item: pytest.Item, phase: Phase, outcome: Outcome) -> None:
         report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, phase)
         outcome.apply_to(report)
-        self._answer(item.nodeid, phase, outcome)
+        self._answer(_step_name(item), phase, outcome)
         self._config.hook.pytest_runtest_logreport(report=report)
 
 
@@ -222,6 +265,5 @@ def _contents(deadlock: Deadlock, kind: type) -> dict[int, Any]:
     return {rank: note.content for rank, note in deadlock.notes.items() if isinstance(note.content, kind)}
 
 
-def _keep_in_order(items: list[pytest.Item], tests: list[str]) -> None:
-    position = {test: index for index, test in enumerate(tests)}
-    items[:] = sorted((item for item in items if item.nodeid in position), key=lambda i: position[i.nodeid])
+def _step_name(item: pytest.Item) -> str:
+    return item.stash.get(_STEP_NAME, item.nodeid)
