@@ -131,6 +131,14 @@ def wait_all(
     None if it was consumed, the error that consuming it raised, or the request itself.
     """
 
+def take_any(
+    name: str, requests: Iterable[Any], status: Any, mode: int, block: bool, /
+) -> tuple[int | None, bool, Any]:
+    """The index or None, whether a wait would have returned, and the object."""
+
+def prepare_any(attempt: object, pending: object, idle: object, sleepers: set[Any], nudge: object, /) -> None:
+    """Hand `take_any` these names of the runtime's."""
+
 def catch_signal(number: int, /) -> None:
     """Count the signal for `await_signal`, and pass it on to the handler that it had."""
 

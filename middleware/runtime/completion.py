@@ -1,8 +1,6 @@
 """The all, any and some forms of completion, over any mix of our requests and mpi4py's."""
 
-import weakref
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from itertools import compress, count
 from typing import Any
 
@@ -17,9 +15,7 @@ from .statuses import check_status, check_statuses, clear_status, deliver_status
 
 Failures = list[tuple[int, Exception]]
 
-# The requests that an "any" call has passed over, each with the round that it was in.
-# By id, as mpi4py's requests have no hash; an entry goes when its request does.
-_passed_over: dict[int, tuple[int, weakref.ref[Any]]] = {}
+_core.prepare_any(attempt, PENDING, IDLE, sleepers, nudge)
 
 
 def _begin(name: str, requests: Iterable[Any], statuses: Any = None) -> list[Any]:
@@ -92,72 +88,16 @@ def error_in_status(name: str, failures: Failures) -> Error:
 def take_any(
     name: str, requests: Iterable[Any], status: MPI.Status | None, mode: Mode, block: bool
 ) -> tuple[int, bool, Any]:
-    """The index, whether a wait would have returned, and the object.
-
-    Those passed over go first, and no more join them until none of them is over, so none starves.
-    """
-    entries = _begin(name, requests)
-    check_status(status)
-    index, value, idle = MPI.UNDEFINED, None, set()
-
-    def scan() -> bool:
-        nonlocal index, value
-        pending = False
-        for in_line in (True, False) if _passed_over else (False,):
-            for k in compress(count(), entries):
-                if _is_passed_over(entries[k]) is not in_line or k in idle:
-                    continue
-                try:
-                    outcome = attempt(entries[k], status, mode)
-                except Exception:
-                    _end_turn(entries, k, in_line, mode)
-                    raise
-                if outcome is PENDING:
-                    pending = True
-                elif outcome is IDLE:
-                    idle.add(k)
-                else:
-                    _end_turn(entries, k, in_line, mode)
-                    index, value = k, outcome
-                    return True
-        return not pending
-
-    over = _look(name, entries, scan, block)
-    if index == MPI.UNDEFINED and status is not None:
+    """The index, whether a wait would have returned, and the object."""
+    if status is not None or not _core.is_running():
+        require_mpi(name)
+        check_status(status)
+    index, over, value = _core.take_any(name, requests, status, mode, block)
+    if index is not None:
+        return index, over, value
+    if status is not None:
         clear_status(status)
-    return index, over, value
-
-
-def _is_passed_over(request: Any) -> bool:
-    mark = _passed_over.get(id(request))
-    return mark is not None and mark[0] == getattr(request, "_start_serial", 0)
-
-
-def _end_turn(entries: list[Any], served: int, in_line: bool, mode: Mode) -> None:
-    if mode is Mode.PEEK:
-        return
-    if not in_line:
-        for request in filter(None, entries):
-            forget = partial(_passed_over.pop, id(request))
-            _passed_over[id(request)] = getattr(request, "_start_serial", 0), weakref.ref(request, forget)
-    _passed_over.pop(id(entries[served]), None)
-
-
-def _look(name: str, entries: list[Any], scan: Callable[[], bool], block: bool) -> bool:
-    """Scan once, or until that decides the call. Whether it did."""
-    if not block:
-        _core.progress()
-        if not (decided := scan()):
-            _core.give_way()
-        return decided
-
-    def scan_or_nudge() -> bool:
-        if not (decided := scan()) and sleepers:
-            nudge(entries)
-        return decided
-
-    _core.wait_until(scan_or_nudge, (name, entries))
-    return True
+    return MPI.UNDEFINED, over, None
 
 
 def take_some(
@@ -186,9 +126,16 @@ def take_some(
                 values[k], filled[-1].error = outcome, code
                 filled.append(MPI.Status())
         candidates = pending
+        if block and sleepers and pending and not values:
+            nudge(entries)
         return bool(values) or not pending
 
-    _look(name, entries, scan, block)
+    if block:
+        _core.wait_until(scan, (name, entries))
+    else:
+        _core.progress()
+        if not scan():
+            _core.give_way()
     if statuses is not None:
         deliver_statuses(filled[:-1], statuses)
     if failures:

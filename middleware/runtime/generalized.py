@@ -58,13 +58,10 @@ class Grequest(Request):
         """
         require_mpi("Grequest.Start")
         request = cls(**state)
+        extras = (tuple(args or ()), {**(kwargs or {})}) if args or kwargs else None
         for name, given in ("query_fn", query_fn), ("free_fn", free_fn), ("cancel_fn", cancel_fn):
             if callback := request._choose(name, given):
-                setattr(
-                    request,
-                    f"_{name}",
-                    partial(_with_extras, callback, tuple(args or ()), {**(kwargs or {})}),
-                )
+                setattr(request, f"_{name}", partial(_with_extras, callback, *extras) if extras else callback)
         if poll := request._choose("poll_fn", poll_fn, takes=1):
             request._poll_fn = poll
         if wait := request._choose("wait_fn", wait_fn, takes=2):
@@ -111,7 +108,7 @@ class Grequest(Request):
 
     def _choose(self, name: str, given: Callback | None, takes: int = 0) -> Callback | None:
         """The argument, or else the class's method. A plain function may leave out `self`."""
-        if given is None and takes:
+        if given is None and takes and hasattr(type(self), name):  # the static look-up is slow
             function = inspect.getattr_static(type(self), name, None)
             if isinstance(function, FunctionType) and _parameter_count(function) == takes:
                 return function

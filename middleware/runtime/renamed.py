@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from mpi4py import MPI
 
+from ..kernels import _core
 from . import generalized, request
 from .diagnosis import describe
 from .lifetime import require_mpi
@@ -31,8 +32,12 @@ def _method_of(target: Any, name: str) -> Any:
 
 
 def _for_every_request(cls: type, name: str) -> Callable[..., Any]:
+    derives = partial(type.__instancecheck__, cls)
+
     @wraps(getattr(cls, name))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if derives(self) and self._original is None and _core.is_running():  # as every Grequest does
+            return getattr(super(Request, self), name)(*args, **kwargs)
         if not isinstance(self, cls):
             raise TypeError(f"self={self!r}: {cls.__name__}.{name} takes a {cls.__name__}")
         if name != "free":
@@ -81,7 +86,7 @@ class Request(request.Request, metaclass=ABCMeta):
         return not self._is_null if self._original is None else bool(self._original)
 
     def __hash__(self) -> int:
-        return object.__hash__(request.original_of(self))
+        return object.__hash__(self if self._original is None else self._original)
 
     def __str__(self) -> str:
         return self._describe() if self._original is None else describe(self._original)

@@ -49,6 +49,7 @@ struct Request {
     bool observed; /* its class has a `_consumed` hook */
     bool lent;     /* others have its MPI handle, and may start a round with it */
     uint64_t start_serial; /* tells its rounds apart */
+    uint64_t passed_over;  /* the round in which an "any" call took another request instead */
     PyObject *error, *listeners;
     RequestList *list;
     Request *previous, *next;
@@ -98,10 +99,13 @@ double now(void);
 int give_way(void);
 int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject);
 
+/* lists.c */
+PyObject *list_of_requests(PyObject *requests);
+
 /* Each adds its part to the module. */
 PyTypeObject *add_type(PyObject *module, PyType_Spec *, PyTypeObject *base);
 int init_request(PyObject *module), init_progress(PyObject *module), init_native(PyObject *module);
-int init_lists(PyObject *module), init_signal(PyObject *module);
+int init_lists(PyObject *module), init_any(PyObject *module), init_signal(PyObject *module);
 
 #define METHOD(function) (PyCFunction)(void (*)(void))(function)
 #define COLLECTABLE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC)

@@ -21,13 +21,14 @@ static int replace_with_original(PyObject *entries, Py_ssize_t k) {
 }
 
 /* A list of our own, which no callback or other thread can change. */
-static PyObject *list_of_requests(PyObject *requests) {
+PyObject *list_of_requests(PyObject *requests) {
     PyObject *entries = PySequence_List(requests);
     const Py_ssize_t count = entries ? PyList_Size(entries) : 0;
     for (Py_ssize_t k = 0; entries && k < count; k++) {
         PyObject *entry = PyList_GetItem(entries, k);
         if (is_ours(entry)) {
-            if (((Request *)entry)->state == NULL_REQUEST && replace_with_original(entries, k) < 0) Py_CLEAR(entries);
+            const bool never_started = ((Request *)entry)->state == NULL_REQUEST && !((Request *)entry)->start_serial;
+            if (never_started && replace_with_original(entries, k) < 0) Py_CLEAR(entries);
         } else if (!is_native(entry)) {
             PyErr_Format(PyExc_TypeError, "requests[%zd]=%R: pass a request, or MPI.REQUEST_NULL", k, entry);
             Py_CLEAR(entries);

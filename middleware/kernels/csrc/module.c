@@ -17,6 +17,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_progress,
         init_native,
         init_lists,
+        init_any,
         init_signal,
         init_program,
         init_mailbox,
