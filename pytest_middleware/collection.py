@@ -33,12 +33,15 @@ def _contains(nodeid: str, test: str) -> bool:
     return nodeid in ("", ".") or test.startswith((f"{nodeid}::", f"{nodeid}/"))
 
 
+def _first(entries: list[Entry]) -> Entry:
+    _, *others = dict.fromkeys(entry.function for entry in entries)
+    return entries[0]._replace(partners=tuple(function.rpartition("::")[2] for function in others))
+
+
 def agree(by_rank: Mapping[int, Collected], size: int) -> Agreed:
     """A file that fails on one rank does so for all. One that skips still runs on the others."""
-    steps = [
-        (by_rank[min(step)].tests[step[min(step)]], step)
-        for step in pair({rank: one.tests for rank, one in by_rank.items()})
-    ]
+    tests = {rank: one.tests for rank, one in by_rank.items()}
+    steps = [(_first([tests[rank][index] for rank, index in step.items()]), step) for step in pair(tests)]
     problems = {}
     for nodeid in dict.fromkeys(nodeid for one in by_rank.values() for nodeid in one.problems):
         outcomes = {rank: one.problems[nodeid] for rank, one in by_rank.items() if nodeid in one.problems}

@@ -23,5 +23,11 @@ def save_without_report(config: pytest.Config) -> None:
     plugin.options.cov_report, plugin.options.cov_fail_under = {}, None
 
 
+def combine_leftovers(config: pytest.Config) -> None:
+    """pytest-cov combines nothing after `-x` or Ctrl-C, and the next run would count the jobs' files."""
+    if is_measured(config) and getattr(_plugin(config).cov_controller, "started", False):
+        _plugin(config).cov_controller.finish()
+
+
 def _plugin(config: pytest.Config) -> Any:
     return config.pluginmanager.get_plugin("_cov")

@@ -4,6 +4,9 @@ import math
 import os
 import secrets
 from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +16,7 @@ from . import coverage_data, ending
 from .collection import AbsentTest, Agreed, Collected, agree, items_for
 from .examples import same_examples
 from .markers import rank_counts, time_limit
-from .meeting import Deadlock, Meetings, Note
+from .meeting import HELP_WANTED, Deadlock, Meetings, Note
 from .orders import Orders
 from .outcome import NOT_COLLECTED, Outcome, merge, merge_setups
 from .pairing import Entry, Step
@@ -21,7 +24,7 @@ from .settings import configured_seconds
 
 _LEAST_SECONDS_OUTSIDE_TESTS = 60.0
 Phase = Literal["setup", "call", "teardown"]
-_STEP_NAME = pytest.StashKey[str]()  # the same on all ranks, unlike the id
+_STEP = pytest.StashKey[Entry]()  # the same on all ranks, unlike the id
 
 
 class InJob:
@@ -93,7 +96,7 @@ class InJob:
         steps = self._ordered_steps(agreed, self._orders) if self._orders else agreed.steps
         items[:] = items_for(steps, self._rank, items, session)
         for item, (entry, _) in zip(items, steps, strict=True):
-            item.stash[_STEP_NAME] = entry.collected_id
+            item.stash[_STEP] = entry
 
     @pytest.hookimpl(trylast=True, specname="pytest_collection_modifyitems")
     def pytest_check_markers(self, items: list[pytest.Item]) -> None:
@@ -142,17 +145,16 @@ class InJob:
         """Ends just before pytest-cov's wrapper, which combines the data that it finds."""
         error = (yield).excinfo
         self._meetings.start_clock(self._limit)
-        if coverage_data.is_measured(self._config):
+        if coverage_data.is_measured(self._config) and not error:
             if not self._speaks:
                 coverage_data.save_without_report(self._config)
-            if not error:
-                self._meetings.meet(Note("coverage", None))
+            self._meetings.meet(Note("coverage", None))
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
         self._item, self._phase = item, "setup"
         ending.write_provisional_junit(self._config, item.nodeid)
-        self._meetings.start_clock(time_limit(item))
+        self._meetings.start_clock(_step(item).seconds)
         if (yield).excinfo is None:
             self._item = None
 
@@ -177,13 +179,17 @@ class InJob:
             return
         mine = self._own_outcome(item, report)
         trouble = "" if mine.status == "passed" else mine.status
-        step = f"{_step_name(item)} {report.when}"
+        step = f"{_step(item).collected_id} {report.when}"
         note = Note(step, mine, trouble, mine.traceback, is_skip=mine.status == "skipped")
-        merge_phase = merge_setups if report.when == "setup" else merge
-        merged = self._meetings.meet(note, lambda by_rank: merge_phase(by_rank, self._size))
+        decide = partial(merge_setups if report.when == "setup" else merge, size=self._size)
+        merged = self._meetings.meet(replace(note, can_help=note.is_skip and report.when == "setup"), decide)
+        if merged == HELP_WANTED:
+            _set_up_shared_fixtures(item)
+            merged = self._meetings.meet(note, decide)
         if self._size > 1:
             merged.apply_to(report)
-        self._answer(_step_name(item), report.when, merged)
+            report.nodeid += "".join(f" + {name}" for name in _step(item).partners)
+        self._answer(_step(item).collected_id, report.when, merged)
         self._phase = "call" if report.when == "setup" and report.passed else "teardown"
         self._own_skip = mine if self._phase == "call" and mine.status == "skipped" else None
 
@@ -257,7 +263,7 @@ class InJob:
     def _log_phase(self, item: pytest.Item, phase: Phase, outcome: Outcome) -> None:
         report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, phase)
         outcome.apply_to(report)
-        self._answer(_step_name(item), phase, outcome)
+        self._answer(_step(item).collected_id, phase, outcome)
         self._config.hook.pytest_runtest_logreport(report=report)
 
 
@@ -265,5 +271,14 @@ def _contents(deadlock: Deadlock, kind: type) -> dict[int, Any]:
     return {rank: note.content for rank, note in deadlock.notes.items() if isinstance(note.content, kind)}
 
 
-def _step_name(item: pytest.Item) -> str:
-    return item.stash.get(_STEP_NAME, item.nodeid)
+def _step(item: pytest.Item) -> Entry:
+    return item.stash[_STEP] if _STEP in item.stash else Entry.of(item)
+
+
+def _set_up_shared_fixtures(item: Any) -> None:
+    """The others may be in a collective fixture, which this rank would join only in its next test."""
+    with suppress(Exception, pytest.skip.Exception, pytest.fail.Exception):  # the next user gets the error
+        item.session._setupstate.setup(item.parent)
+        for name in item.fixturenames:
+            if name != "request" and item._fixtureinfo.name2fixturedefs[name][-1].scope != "function":
+                item._request.getfixturevalue(name)

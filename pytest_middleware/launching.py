@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import pytest
 
-from . import settings
+from . import coverage_data, settings
 from .job import Job
 from .launcher import launched_rank
 from .markers import rank_counts, time_limit
@@ -91,8 +91,10 @@ class Launching:
             report = result.get_result()
             self._outcome(item, report.when).apply_to(report)
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._close_job()
+        if any(isinstance(item, LaunchedTest) for item in session.items):
+            coverage_data.combine_leftovers(session.config)
 
     def _outcome(self, item: LaunchedTest, phase: str) -> Outcome:
         if phase == "setup":

@@ -21,6 +21,7 @@ from .outcome import name_ranks
 from .stacks import WATCHDOG, describe_threads, place_in_mpi
 
 _NOTE, _VERDICT, _WHERE_ARE_YOU, _STACK, _BLOCKED = range(5)
+HELP_WANTED = "help wanted"  # a verdict: the others are blocked, so help them and come again
 _WATCH_PERIOD = 0.5
 _SECONDS_TO_ANSWER = 4.0
 _SECONDS_TO_REPORT = 15.0
@@ -35,6 +36,7 @@ class Note:
     trouble: str = ""  # why the others may be waiting in vain for this rank
     traceback: str = ""  # to print if rank 0 cannot
     is_skip: bool = False  # the others may take their time, unless they block
+    can_help: bool = False  # if they block, this rank wants to hear so before the job is ended
     is_optional: bool = False  # ranks that have gone on to the next meeting are left out of this one
 
 
@@ -69,6 +71,7 @@ class Meetings:
         self._verdicts: list[Any] = []
         self._trouble_since = self._limit = self._place_since = math.inf
         self._place: object = None
+        self._helped_at = -math.inf
         self._blocked: set[int] = set()  # the ranks that have been in one MPI call for the grace period
         self._began = monotonic()
         self._arm_native_timer(start_limit, exit=True)
@@ -106,7 +109,7 @@ class Meetings:
         while True:
             with self._lock:
                 self._receive()
-                if self.rank == 0 and len(self._notes) == self.size:
+                if self.rank == 0 and len(self._notes) == self.size and not self._verdicts:
                     self._decide(decide)
                 if self._verdicts:
                     sending.wait()
@@ -131,7 +134,10 @@ class Meetings:
             self._abort_from_root(f"the ranks are out of step ({self._troubles()})", may_call_mpi=True)
         contents = {rank: notes[rank].content for rank in sorted(notes)}
         verdict = contents if notes[min(notes)].is_optional else decide(contents)
-        for rank in notes:
+        self._answer(list(notes), verdict)
+
+    def _answer(self, ranks: list[int], verdict: Any) -> None:
+        for rank in ranks:
             if rank:
                 del self._notes[rank]
                 self._comm.send(verdict, rank, _VERDICT)
@@ -202,12 +208,21 @@ class Meetings:
             if self.rank:
                 self._comm.send(None, 0, _BLOCKED)
 
+    def _is_stalled(self) -> bool:
+        """Whether some ranks have skipped, and all that are not waiting for them here are blocked."""
+        if monotonic() < self._helped_at + self._grace + 2 * _WATCH_PERIOD:  # what they last said is old
+            return False
+        return bool(self._blocked and len(self._blocked | set(self._notes)) == self.size and self._troubles())
+
     def _check_clock(self, may_call_mpi: bool) -> None:
         # The other ranks act only if rank 0 has failed to.
         now = monotonic() - (self.rank and _SECONDS_TO_ANSWER + _SECONDS_TO_REPORT)
         if now > self._trouble_since + self._grace:
             reason = f"{self._troubles()}, and others had not finished {self._grace:g} s later (--mpi-grace)"
-        elif self._blocked and len(self._blocked) + len(self._notes) == self.size and self._troubles():
+        elif self._is_stalled():
+            if helpers := [rank for rank, note in self._notes.items() if note.can_help]:
+                self._helped_at = now
+                return self._answer(helpers, HELP_WANTED)
             reason = f"{self._troubles()}, and the others blocked in MPI for {self._grace:g} s (--mpi-grace)"
         elif now > self._began + self._limit:
             reason = f"the time limit of {self._limit:g} s has passed (--mpi-timeout)"

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import pytest
 
+from .markers import time_limit
+
 _COLLECTED_ID = pytest.StashKey[str]()
 Step = dict[int, int]  # for each rank that takes part, its test's index in its own list
 
@@ -29,11 +31,13 @@ class Entry(NamedTuple):
     collected_id: str
     parents: tuple[str, ...]  # their ids, outermost first
     location: tuple[str, int | None, str]
+    seconds: float
+    partners: tuple[str, ...] = ()  # the names of other functions that other ranks run in its place
 
     @classmethod
     def of(cls, item: pytest.Item) -> "Entry":
         parents = tuple(node.nodeid for node in item.listchain()[:-1])
-        return cls(item.nodeid, collected_id(item), parents, item.location)
+        return cls(item.nodeid, collected_id(item), parents, item.location, time_limit(item))
 
     @property
     def function(self) -> str:

@@ -126,6 +126,27 @@ def test_tests_that_run_on_some_ranks_or_have_the_rank_in_their_id(project):
     assert list(expected.values()).count("failure") == 5
 
 
+@pytest.mark.parametrize("skipper", [0, 1])
+def test_ranks_that_meet_across_tests(project, skipper):
+    project.write(
+        test_across=f"""
+        @pytest.fixture(scope="module")
+        def own(): return comm.Dup()
+        @pytest.mark.skipif(comm.rank == {skipper}, reason="not here")
+        def test_first_use(own, tmp_path): pass
+        def test_second_use(own): own.Barrier()
+        if comm.rank == 0:
+            def test_send(): comm.ssend(1, 1)
+        else:
+            def test_receive(): comm.recv()
+        """
+    )
+    run = project.under_mpiexec(2, "--mpi-grace=0.1")
+    assert run.kinds == dict.fromkeys(
+        ["test_first_use", "test_second_use", "test_send + test_receive"], "passed"
+    )
+
+
 def test_launched_tests_with_the_rank_in_their_id(project):
     project.write(
         conftest=RANK_IN_IDS,

@@ -29,6 +29,13 @@ def test_coverage_of_all_rank_counts(project):
     assert [path.name for path in project.folder.glob(".coverage*")] == [".coverage"]
 
 
+def test_run_that_stops_early_leaves_no_coverage_for_the_next(project):
+    project.plugins = {"pytest_cov"}
+    project.write(solver=COVERED, test_solver=COVERING + "@pytest.mark.mpi_ranks(2)\ndef test_bad(): 1 / 0")
+    assert project.plain("--cov=solver", "-x").status == 1
+    assert not list(project.folder.glob(".coverage.*"))
+
+
 def test_xdist_workers_launch_jobs_and_share_coverage(project):
     project.plugins = {"pytest_cov", "xdist"}
     project.write(solver=COVERED, test_solver=COVERING + "@pytest.mark.mpi_ranks(1)\ndef test_bad(): 1 / 0")

@@ -9,7 +9,7 @@ from pytest_middleware.pairing import Entry, pair
 
 def paired(*by_rank):
     lists = [names.split() for names in by_rank]
-    entries = [[Entry(name, name, ("",), ("", 0, "")) for name in names] for names in lists]
+    entries = [[Entry(name, name, ("",), ("", 0, ""), 1) for name in names] for names in lists]
     steps = pair(dict(enumerate(entries)))
     return [
         [names[step[rank]] if rank in step else "-" for step in steps] for rank, names in enumerate(lists)
