@@ -44,8 +44,9 @@ def define(config: pytest.Config, arguments: Sequence[str] | None = None) -> Non
     options = [option for group in (*parser._groups, parser._anonymous) for option in group.options]
     taken = {name for option in options for name in (*option.names(), option.dest)}
     given = _OPTIONS if arguments is None else {str(argument).partition("=")[0] for argument in arguments}
+    has_file = any(argument.startswith("@") for argument in given)  # which may hold any of them
     for flag, attributes in _OPTIONS.items():
-        if flag in given and taken.isdisjoint({flag, attributes["dest"]}):
+        if (flag in given or has_file) and taken.isdisjoint({flag, attributes["dest"]}):
             parser.getgroup("middleware", "MPI tests").addoption(flag, default=None, **attributes)
             config.stash.setdefault(_OUR_OPTIONS, set()).add(attributes["dest"])
 

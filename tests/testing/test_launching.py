@@ -127,10 +127,12 @@ def test_broken_launcher_fails_every_test(project, monkeypatch, launcher, compla
     [
         ("mpi_ranks([1, 2])", "-q", "mpi_ranks([1, 2]) must list positive integers"),
         ("mpi_ranks(2)", "--mpi-timeout=soon", "--mpi-timeout is 'soon'"),
+        ("mpi_ranks(2)", "@options", "--mpi-grace is 'some'"),
     ],
 )
 def test_bad_settings_are_named(project, marker, option, complaint):
     project.write(prelude="import pytest\n", test_bad=f"@pytest.mark.{marker}\ndef test_bad(): pass")
+    (project.folder / "options").write_text("--mpi-grace=some")
     run = project.plain(option)
     assert run.status == pytest.ExitCode.USAGE_ERROR
     assert complaint in run.output
