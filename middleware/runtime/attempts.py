@@ -41,6 +41,10 @@ def attempt(request: Any, status: MPI.Status | None, mode: Mode) -> Any:
         return _attempt_ours(request, status, mode)
     if mode is Mode.PEEK:
         return _peek_native(request, status)
+    if isinstance(request, MPI.Prequest) and _collectives_stay_active():
+        with suppress(MPI.Exception):  # the test raises it again
+            if _peek_native(request, None) is IDLE:
+                return IDLE
     earlier = _ended_early.pop(id(request), None)
     if mode is Mode.OBJECTS:
         index, over, value = MPI.Request.testany([request], status)
@@ -143,6 +147,13 @@ def _fields_when_inactive() -> tuple[int, int, int, bool]:
     request.Get_status(status)
     request.Free()
     return _fields(status)
+
+
+@cache
+def _collectives_stay_active() -> bool:
+    """Up to MPICH 4.1, `Testany` reports a persistent one again and again. Only its status differs."""
+    vendor, version = MPI.get_vendor()
+    return vendor == "MPICH" and version < (4, 2)
 
 
 def _recall(outcome: _Outcome | None, status: MPI.Status | None) -> Any:
