@@ -1,6 +1,7 @@
 """All the partitioned transfers between this rank and one other: matches them, and sorts their notes."""
 
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from enum import IntEnum
@@ -14,6 +15,7 @@ from .tags import Tags
 from .wire import Wire
 
 LARGEST_PIECE = 4 << 20
+SECONDS_FOR_TAGS = 0.1  # a note that frees some may be here before a probe shows it
 
 
 class Kind(IntEnum):
@@ -44,6 +46,9 @@ class Link:
         with self._lock:
             with suppress(MPI.Exception):  # a failed rank is reported by the wait
                 self.poll()
+                deadline = time.monotonic() + SECONDS_FOR_TAGS
+                while wanted_groups and not self.tags.left and time.monotonic() < deadline:
+                    self.poll()
             if wanted_groups:
                 per_group = -(-terms.partitions // self.tags.on_offer(wanted_groups))
                 per_group = max(per_group, terms.per_group)

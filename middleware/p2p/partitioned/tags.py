@@ -16,16 +16,19 @@ class Tags:
     def in_use(self) -> int:
         return self._highest - len(self._returned)
 
+    @property
+    def left(self) -> int:
+        return self._upper_bound - self.in_use
+
     def on_offer(self, wanted: int) -> int:
         """Up to `wanted`. Half of all tags are kept for requests that then get one each."""
-        left = self._upper_bound - self.in_use
-        if not left:
+        if not self.left:
             raise Error(
                 MPI.ERR_TAG,
                 f"Psend_init: all {self._upper_bound} tags to that rank belong to live partitioned requests; "
                 "free some, on both ranks",
             )
-        return max(1, min(wanted, left - self._upper_bound // 2))
+        return max(1, min(wanted, self.left - self._upper_bound // 2))
 
     def take(self) -> int:
         if self._returned:
