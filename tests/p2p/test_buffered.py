@@ -1,4 +1,5 @@
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 
 import middleware as mw
+from middleware.p2p import buffered
 from support.requests import SIZES, outcome, payload, raises_mpi, ring
 
 pytestmark = pytest.mark.mpi_ranks(1, 2)
@@ -70,8 +72,11 @@ def test_too_little_room_raises_and_leaves_the_request_usable(comm, place, lengt
             assert np.array_equal(receive(comm, length), payload(left, length))
 
 
-def test_room_returns_when_a_message_has_left(comm):
-    right, length = ring(comm)[1], 1 << 20  # over TCP, UCX sends LARGE with no receiver
+def test_room_returns_when_a_message_has_left(comm, monkeypatch):
+    # A standard send of any size may leave with no receiver, and Intel MPI's does. These cannot.
+    synchronous = SimpleNamespace(Isend=MPI.Comm.Issend)
+    monkeypatch.setattr(buffered, "MPI", SimpleNamespace(**vars(MPI) | {"Comm": synchronous}))
+    right, length = ring(comm)[1], 1 << 20
     with attached(comm, room_for(2, length)):
         for _ in range(2):
             comm.Bsend(np.zeros(length), right)
