@@ -17,6 +17,7 @@ from .buffers import require_owner
 from .collectives import Collectives
 from .messaging import Messaging
 from .private import private_comm
+from .votes import Votes
 
 
 class Calls(Messaging, Collectives):
@@ -24,6 +25,7 @@ class Calls(Messaging, Collectives):
         self._comm = comm if isinstance(comm, Comm) else Comm(MPI.COMM_WORLD if comm is None else comm)
         self._context = self._comm._context
         self._private = self._context.service(private_comm)
+        self._votes = self._context.service(Votes)
         self._unfinished = set()
 
     @property

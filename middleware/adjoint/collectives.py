@@ -13,6 +13,7 @@ from ..runtime.waiting import wait_native
 from .buffers import active_in
 from .patterns import Patterns
 from .transfers import Planner, Transfer
+from .votes import Votes
 
 
 class Collectives:
@@ -20,6 +21,7 @@ class Collectives:
 
     _comm: Comm
     _private: MPI.Intracomm
+    _votes: Votes
 
     def Barrier(self) -> None:
         """As mpi4py's. Collective over the communicator."""
@@ -74,7 +76,7 @@ class Collectives:
     ) -> None:
         require_mpi(name)
         is_active = any(active_in(argument) is not None for argument in given)
-        if not agree(self._private, name, {}, vote=is_active):
+        if not self._votes.agree(name, {}, vote=is_active):
             getattr(self._comm, f"I{name.lower()}")(*given).Wait()
             return
         patterns = Patterns(self._private, name)

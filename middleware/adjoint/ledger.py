@@ -8,13 +8,14 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..runtime.agreement import agree, agreeing
+from ..runtime.agreement import agreeing, digest
 from ..runtime.context import Context
 from ..runtime.waiting import NativeOperation, wait_native
 from .buffers import Cells
 from .envelopes import Envelope
 from .manifests import Channel, Entry, Manifest, census, pairs, swap
 from .private import AdjointNumbers, private_comm
+from .votes import Votes
 
 
 class Message:
@@ -74,7 +75,8 @@ class Ledger:
 
     def __init__(self, context: Context) -> None:
         self._comm, self._numbers = context.service(private_comm), context.service(AdjointNumbers)
-        self._serial = context.next_serial(Ledger)
+        self._votes, self._identity = context.service(Votes), {"tape": context.next_serial(Ledger)}
+        self._signature = digest(("reverse", self._identity))
         self.messages: list[Message] = []
         self.leaving: deque[MPI.Request] = deque()
 
@@ -108,7 +110,7 @@ class Ledger:
     def match(self) -> None:
         """Number the pieces of every message as its other end does. Collective over the communicator."""
         # A rank with no message must ask too: it may have been the passive end of another's.
-        if not agree(self._comm, "reverse", {"tape": self._serial}, vote=bool(self.messages)):
+        if not self._votes.agree("reverse", self._identity, None, bool(self.messages), self._signature):
             return
         mine: dict[int, tuple[Channels, Channels]] = defaultdict(lambda: ({}, {}))
         for message in self.messages:

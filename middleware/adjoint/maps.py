@@ -18,7 +18,6 @@ from ..arrays.sections import ArraySection, Subscriptable
 from ..geometry.arguments import integer
 from ..kernels import _core
 from ..p2p.envelope import describe_message
-from ..runtime.agreement import agree
 from ..runtime.context import context_of
 from ..runtime.lifetime import require_mpi
 from ..runtime.recency import recent
@@ -28,6 +27,7 @@ from .patterns import Patterns, operator_name
 from .private import private_comm
 from .reversals import Reversal
 from .transposes import MoveAdjoint, bind_halo_adjoint, halo_call, linear_part
+from .votes import Votes
 
 Function = Callable[[NDArray[Any]], NDArray[Any]]
 Shape = tuple[int, ...]
@@ -149,9 +149,9 @@ def allreduce_map(form: Form, op: MPI.Op, comm: MPI.Comm | None) -> Map:
 
     def patterns() -> Patterns:
         """Collective, and so part of every run: one rank alone may have traced the function anew."""
-        private = context_of(checked).service(private_comm)
-        agree(private, "allreduce", {"shape": form.shape, "dtype": form.dtype, "op": name})
-        return Patterns(private, "allreduce")
+        context = context_of(checked)
+        context.service(Votes).agree("allreduce", {"shape": form.shape, "dtype": form.dtype, "op": name})
+        return Patterns(context.service(private_comm), "allreduce")
 
     def reduce(op: MPI.Op, data: NDArray[Any]) -> NDArray[Any]:
         return patterns().reduce(op, None, data.ravel()).reshape(form.shape)

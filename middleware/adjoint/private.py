@@ -4,8 +4,8 @@ from mpi4py import MPI
 
 from ..runtime.context import Context, duplicate
 
-FIRST_ADJOINT_TAG = 2
-MANIFEST_TAG, PRODUCT_TAG = range(FIRST_ADJOINT_TAG)
+FIRST_ADJOINT_TAG = 3
+MANIFEST_TAG, PRODUCT_TAG, VOTE_TAG = range(FIRST_ADJOINT_TAG)
 
 
 def private_comm(context: Context) -> MPI.Intracomm:

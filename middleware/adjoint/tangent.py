@@ -10,7 +10,6 @@ from mpi4py import MPI
 from ..arrays.gmove import gmove
 from ..arrays.halo import bind_halos
 from ..geometry.halo_options import HaloOptions
-from ..runtime.agreement import agree
 from ..runtime.async_table import join_async
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
@@ -36,7 +35,7 @@ class Tangent(Calls):
     def __init__(self, comm: MPI.Comm | None = None, mode: str = "bundled") -> None:
         super().__init__(comm)
         unknown = ValueError(f"mode={mode!r}: pass 'bundled' or 'shadow'")
-        agree(self._private, "Tangent", {"mode": mode}, None if mode in ("bundled", "shadow") else unknown)
+        self._votes.agree("Tangent", {"mode": mode}, None if mode in ("bundled", "shadow") else unknown)
         self._unfinished = WeakSet()  # a request may be dropped in flight
         self._bundled = mode == "bundled"
         self._messages = Bundles() if self._bundled else self._context.service(Shadows)

@@ -1,10 +1,14 @@
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.adjoint import votes
+from middleware.runtime import diagnosis
+from middleware.runtime.settings import settings
 from support.derivatives import LEFT, RANK, RIGHT, WORLD
 
 pytestmark = pytest.mark.mpi_ranks(1, 2)
@@ -87,6 +91,36 @@ def test_ranks_that_reverse_different_tapes_are_told():
         tape.reverse()
     with pytest.raises(ValueError, match="ranks differ in tape"):
         tapes[RANK].reverse()
+
+
+@pytest.mark.mpi_ranks(2, 4)
+@pytest.mark.parametrize("most_ranks", [1, 8])
+def test_ranks_that_reverse_while_one_makes_another_call_are_told(monkeypatch, most_ranks):
+    monkeypatch.setattr(votes, "MOST_RANKS_BY_MESSAGE", most_ranks)
+    comm = WORLD.Dup()
+    tape = mw.Tape(comm)
+    for other in lambda: tape.Bcast(np.zeros(1)), lambda: mw.Tangent(comm):
+        with pytest.raises(ValueError, match="ranks differ in operation"):
+            tape.reverse() if RANK else other()
+        tape.reverse()
+    comm.Free()
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_reverse_that_timed_out_still_counts_for_the_late_rank(monkeypatch):
+    tape = mw.Tape()
+    if RANK == 0:
+        impatient = replace(settings(), timeout=0.01)
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="reverse: waiting for rank 1"):
+            patch.setattr(diagnosis, "settings", lambda: impatient)
+            tape.reverse()
+    WORLD.Barrier()
+    if RANK == 1:
+        tape.reverse()
+    x = tape.active(np.zeros(1), np.ones(1))
+    (tape.Recv if RANK else tape.Send)(x, 1 - RANK)
+    tape.reverse()
+    assert x.adjoint[0] == (0 if RANK else 2)
 
 
 @pytest.mark.parametrize("late", ["send", "receive"])

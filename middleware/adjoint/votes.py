@@ -1,0 +1,81 @@
+"""The agreement with which a collective call on a tape or a tangent begins.
+
+Every `reverse` needs one, and a reduction takes far longer than reversing a short tape. So a few ranks
+first send each other one word by persistent requests, and make the reduction only if the words differ.
+"""
+
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+from mpi4py import MPI
+
+from ..kernels import _core
+from ..runtime.agreement import agree, digest
+from ..runtime.context import Context
+from ..runtime.failures import clarified
+from ..runtime.lifetime import on_drop
+from ..runtime.request import Prequest
+from ..runtime.settings import settings
+from .private import VOTE_TAG, private_comm
+
+MOST_RANKS_BY_MESSAGE = 8
+_FAILED = 0
+
+
+class Votes:
+    """A service of the context. Collective."""
+
+    def __init__(self, context: Context) -> None:
+        self._comm, self._rank = context.service(private_comm), context.rank
+        self._by_message = context.size <= MOST_RANKS_BY_MESSAGE and not settings().check
+        self._words = array("Q", [_FAILED] * context.size if self._by_message else [])
+        self._interrupted = False
+        peers = [peer for peer in range(len(self._words)) if peer != self._rank]
+        cells = [memoryview(self._words)[rank : rank + 1] for rank in range(len(self._words))]
+        self._requests = [_Word(self._comm.Send_init, cells[self._rank], peer) for peer in peers]
+        self._requests += [_Word(self._comm.Recv_init, cells[peer], peer) for peer in peers]
+
+    def agree(
+        self,
+        operation: str,
+        arguments: Mapping[str, object],
+        error: Exception | None = None,
+        vote: bool = False,
+        signature: int | None = None,
+    ) -> bool:
+        """As `agreement.agree`. A frequent caller passes the `signature` that it has kept for the call."""
+        if self._by_message:
+            if self._interrupted:
+                self._wait(operation)
+            if signature is None:
+                signature = digest((operation, arguments))
+            words = self._words
+            words[self._rank] = word = 2 * signature + vote if error is None else _FAILED
+            if self._requests:
+                self._interrupted = True
+                _core.start_all(self._requests)
+                self._wait(operation)
+            if word != _FAILED and words.count(word) == len(words):
+                return vote
+        return bool(agree(self._comm, operation, arguments, error, vote))
+
+    def _wait(self, operation: str) -> None:
+        """For all at once, so that a rank that has died is noticed even behind one that has given up."""
+        if left := _core.wait_all(operation, self._requests, None, False):
+            self._by_message = False  # Open MPI frees a persistent request that fails
+            errors = (each._error if isinstance(each, _Word) else each for each in left)
+            error = next(filter(None, errors))
+            raise clarified(error, operation) if isinstance(error, MPI.Exception) else error
+        self._interrupted = False
+
+
+class _Word(_core.Native, Prequest):
+    def __init__(self, init: Any, cell: memoryview, peer: int) -> None:
+        native, self._peer = init([cell, MPI.BYTE], peer, VOTE_TAG), peer
+        on_drop(self, native.free)
+        self._attach(native.Start, native.Test, None, (MPI._addressof(native), 0, cell.nbytes))
+        self._open(persistent=True, driven=False)
+
+    def _describe(self) -> str:
+        return f"waiting for rank {self._peer} to make the same collective call"
