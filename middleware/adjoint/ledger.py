@@ -1,5 +1,6 @@
 """The messages on a tape, and how their adjoints travel back."""
 
+import pickle
 from bisect import bisect_left
 from collections import defaultdict, deque
 from typing import Any
@@ -13,8 +14,8 @@ from ..runtime.context import Context
 from ..runtime.waiting import NativeOperation, wait_native
 from .buffers import Cells
 from .envelopes import Envelope
-from .manifests import Channel, Entry, Manifest, census, pairs, swap
-from .private import AdjointNumbers, private_comm
+from .manifests import Channel, Entry, Manifest, census, fetch, pairs, swap
+from .private import LABELLED_TAG, AdjointNumbers, private_comm
 from .votes import Votes
 
 
@@ -26,8 +27,9 @@ class Message:
         self.cells, self.envelope = cells, envelope
         self.cuts: list[int] = []
         self.pieces: list[int] = []
-        self.first = self.fingerprint = 0
-        self.incoming: list[tuple[MPI.Request, NDArray[Any]] | None] | None = None
+        self.first = self.first_untagged = self.fingerprint = 0
+        self.incoming: dict[int, tuple[MPI.Request, NDArray[Any]] | None] | None = None
+        """The pieces that are awaited, each with its receive unless it comes with a label."""
 
     def entry(self) -> Entry:
         cuts = sorted({0, self.cells.size, *self.cuts})
@@ -36,30 +38,30 @@ class Message:
     def expect(self) -> None:
         """The reverse of a send's completion."""
         if self.incoming is None:
-            self.incoming = []
-            for k in range(len(self.pieces) - 1):
+            self.incoming = dict.fromkeys(range(len(self.pieces) - 1))
+            for k in range(min(len(self.incoming), self.first_untagged - self.first)):
                 adjoint = np.empty(self.pieces[k + 1] - self.pieces[k], self.cells.value.dtype)
-                self.incoming.append(
-                    (self.ledger.receive(adjoint, self.envelope.peer, self.first + k), adjoint)
-                )
+                self.incoming[k] = self.ledger.receive(adjoint, self.envelope.peer, self.first + k), adjoint
 
     def accumulate(self, begin: int, end: int) -> None:
         """The reverse of handing those cells over."""
         self.expect()
-        incoming, (call, peer, tag, _) = self.incoming or [], self.envelope
-        for k in self._pieces_in(begin, end):
+        incoming, (call, peer, tag, _) = self.incoming or {}, self.envelope
+        description = f"reverse of {call} with tag {tag} waiting for rank {peer}"
+        for k in filter(incoming.__contains__, self._pieces_in(begin, end)):
             if piece := incoming[k]:
-                wait_native(piece[0], f"reverse of {call} with tag {tag} waiting for rank {peer}")
-                cells = self.cells.part(*self.pieces[k : k + 2])
-                cells.write(cells.derivative, piece[1], add=True)
-                incoming[k] = None
+                wait_native(piece[0], description)
+            adjoint = piece[1] if piece else self.ledger.take_labelled(peer, self.first + k, description)
+            cells = self.cells.part(*self.pieces[k : k + 2])
+            cells.write(cells.derivative, adjoint, add=True)
+            del incoming[k]
 
     def give_back(self, begin: int, end: int) -> None:
         """The reverse of those cells' arrival. It never waits, so no send mode can make it deadlock."""
         adjoint = self.cells.part(begin, end).take_derivative()
         for k in self._pieces_in(begin, end):
             piece = adjoint[self.pieces[k] - begin : self.pieces[k + 1] - begin]
-            self.ledger.send(piece, self.envelope.peer, self.first + k)
+            self.ledger.send(piece, self.envelope.peer, self.first + k, self.first_untagged)
 
     def _pieces_in(self, begin: int, end: int) -> range:
         return range(
@@ -84,22 +86,34 @@ class Ledger:
         self.messages.append(Message(self, sends, cells, envelope))
         return self.messages[-1]
 
-    def send(self, adjoint: NDArray[Any], peer: int, number: int) -> None:
-        self.leaving.append(self._comm.Isend(adjoint, peer, self._numbers.tag(number)))
+    def send(self, adjoint: NDArray[Any], peer: int, number: int, first_untagged: int) -> None:
+        if number < first_untagged:
+            self.leaving.append(self._comm.Isend(adjoint, peer, self._numbers.tag(number)))
+        else:
+            self.leaving.append(self._comm.Isend(pickle.dumps((number, adjoint)), peer, LABELLED_TAG))
         while self.leaving and self.leaving[0].Test():
             self.leaving.popleft()
 
     def receive(self, adjoint: NDArray[Any], peer: int, number: int) -> MPI.Request:
         return self._comm.Irecv(adjoint, peer, self._numbers.tag(number))
 
-    def flush(self) -> None:
+    def take_labelled(self, peer: int, number: int, description: str) -> NDArray[Any]:
+        arrived: dict[tuple[int, int], NDArray[Any]] = self._numbers.labelled
+        while (peer, number) not in arrived:
+            label, adjoint = fetch(self._comm, peer, LABELLED_TAG, description)
+            arrived[peer, label] = adjoint
+        return arrived.pop((peer, number))
+
+    def finish(self) -> None:
+        """After a reverse with messages has taken all its adjoints."""
+        self._numbers.unfinished_reverses -= 1
         while self.leaving:
             wait_native(self.leaving.popleft(), "reverse waiting for other ranks to take their adjoints")
 
     def abandon(self) -> None:
         """After a reverse that failed: nobody waits for its adjoints, but MPI keeps their buffers."""
         for message in self.messages:
-            for request, _ in filter(None, message.incoming or ()):
+            for request, _ in filter(None, (message.incoming or {}).values()):
                 if request:
                     request.Cancel()
                     self.leaving.append(request)
@@ -107,28 +121,30 @@ class Ledger:
         while self.leaving:
             NativeOperation(self.leaving.popleft(), "adjoint of a reverse that failed").Free()
 
-    def match(self) -> None:
-        """Number the pieces of every message as its other end does. Collective over the communicator."""
+    def match(self) -> bool:
+        """Number the pieces of every message as its other end does. Whether any rank has one. Collective."""
         # A rank with no message must ask too: it may have been the passive end of another's.
         if not self._votes.agree("reverse", self._identity, None, bool(self.messages), self._signature):
-            return
+            return False
         mine: dict[int, tuple[Channels, Channels]] = defaultdict(lambda: ({}, {}))
         for message in self.messages:
             _, peer, tag, _ = message.envelope
             message.pieces, message.incoming = [], None
             if peer >= 0:  # else a receive that was cancelled or failed
                 mine[peer][not message.sends].setdefault((tag, message.stream), []).append(message)
-        first = self._numbers.first_unused
+        numbers = self._numbers.first_unused, self._numbers.first_untagged()
         own = {
-            peer: Manifest(_entries(mine[peer][0]), _entries(mine[peer][1]), first)
+            peer: Manifest(_entries(mine[peer][0]), _entries(mine[peer][1]), *numbers)
             for peer in census(self._comm, list(mine))
         }
         manifests = swap(self._comm, own)
+        self._numbers.unfinished_reverses += 1
         with agreeing(self._comm, "reverse"):
             for peer, theirs in manifests.items():
                 end = _number(mine[peer][0], own[peer], theirs)
                 self._numbers.first_unused = max(self._numbers.first_unused, end)
                 _number(mine[peer][1], theirs, own[peer])
+        return True
 
 
 def _entries(channels: Channels) -> dict[Channel, list[Entry]]:
@@ -140,6 +156,6 @@ def _number(channels: Channels, sender: Manifest, receiver: Manifest) -> int:
     number = sender.first_number
     for channel, position, cuts in pairs(sender, receiver):
         message = channels[channel][position]
-        message.first, message.pieces = number, cuts
+        message.first, message.first_untagged, message.pieces = number, sender.first_untagged, cuts
         number += len(cuts) - 1
     return number

@@ -6,7 +6,7 @@ or not. So both ends can number them alike afterwards, and the forward messages 
 
 import pickle
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -38,6 +38,8 @@ class Manifest(NamedTuple):
     receives: dict[Channel, list[Entry]]
     first_number: int
     """Of the adjoints that this rank awaits."""
+    first_untagged: int
+    """From this number on, they come with a label."""
 
 
 def census(comm: MPI.Intracomm, peers: Sequence[int]) -> list[int]:
@@ -54,7 +56,7 @@ def swap(comm: MPI.Intracomm, manifests: dict[int, Manifest]) -> dict[int, Manif
         NativeOperation(comm.Isend(pickle.dumps(manifest), peer, MANIFEST_TAG), _awaiting(peer))
         for peer, manifest in manifests.items()
     ]
-    theirs = {peer: _fetch(comm, peer) for peer in manifests}
+    theirs = {peer: fetch(comm, peer, MANIFEST_TAG, _awaiting(peer)) for peer in manifests}
     for send in sends:
         send.Wait()
     return theirs
@@ -82,13 +84,13 @@ def _awaiting(peer: int) -> str:
     return f"reverse waiting for rank {peer} to reverse a tape with active messages to this rank"
 
 
-def _fetch(comm: MPI.Intracomm, peer: int) -> Manifest:
-    status, description = MPI.Status(), _awaiting(peer)
-    _core.wait_until(lambda: comm.Iprobe(peer, MANIFEST_TAG, status), description)
+def fetch(comm: MPI.Intracomm, peer: int, tag: int, description: str) -> Any:
+    """The next pickled object from `peer`."""
+    status = MPI.Status()
+    _core.wait_until(lambda: comm.Iprobe(peer, tag, status), description)
     data = bytearray(status.count)
-    wait_native(comm.Irecv(data, peer, MANIFEST_TAG), description)
-    manifest: Manifest = pickle.loads(data)
-    return manifest
+    wait_native(comm.Irecv(data, peer, tag), description)
+    return pickle.loads(data)
 
 
 def _require_alike(sent: Entry, received: Entry) -> None:

@@ -81,7 +81,7 @@ class Tape(Calls):
                 "call zero_adjoints or clear on every rank, and then set the seeds"
             )
         ledger, steps, length = self._ledger, self._steps, len(self._steps)
-        ledger.match()
+        has_messages = ledger.match()
         self._reversing = True
         try:
             for step in reversed(steps):
@@ -92,8 +92,8 @@ class Tape(Calls):
             raise
         finally:
             self._reversing = False
-        if ledger.leaving:
-            ledger.flush()
+        if has_messages:
+            ledger.finish()
         if len(steps) != length:
             del steps[length:]
             raise RuntimeError(
