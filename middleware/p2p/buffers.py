@@ -184,24 +184,25 @@ def _check_reach(
     if first >= 0 and end <= len(memory):
         return
     # A derived datatype may start at a view, such as one row, and stride through the array behind it.
-    if datatype.is_predefined or not _is_owned(data, memory.address + first, memory.address + end):
+    reach, backwards = (memory.address + first, memory.address + end), datatype.extent < 0
+    if datatype.is_predefined or not _is_owned(data, *reach, backwards):
         raise ValueError(
             f"{name}: count={count} of this datatype reaches bytes {first} to {end}, "
             f"but the buffer has {len(memory)}; pass a smaller count or a larger buffer"
         )
 
 
-def _is_owned(data: Any, first: int, end: int) -> bool:
-    """Whether those addresses lie in the memory behind `data`. A bare address is taken on trust."""
+def _is_owned(data: Any, first: int, end: int, backwards: bool) -> bool:
+    """Whether those addresses lie in the memory behind `data`."""
     for owner in owners(data):
-        if isinstance(owner, MPI.buffer) and owner.obj is None:
-            return True
         with suppress(TypeError, ValueError, BufferError):
             if isinstance(owner, np.ndarray):
                 low, high = np.lib.array_utils.byte_bounds(owner)
             else:
                 whole = MPI.buffer(owner)
                 low, high = whole.address, whole.address + len(whole)
+                if backwards and isinstance(owner, MPI.buffer) and owner.obj is None:
+                    low = 0  # a bare address has no way to say what lies before it
             if low <= first and end <= high:
                 return True
     return False

@@ -116,6 +116,22 @@ def test_a_datatype_may_run_backwards_from_a_view(comm, view):
     backwards.Free()
 
 
+def test_a_bare_address_is_trusted_only_for_what_a_negative_extent_reaches_before_it():
+    a, ahead = np.zeros(9), MPI.DOUBLE.Create_hindexed([1], [16])
+    bare = MPI.buffer.fromaddress(a.ctypes.data + 32, 16)
+    for datatype in (
+        MPI.DOUBLE.Create_vector(2, 1, 2),
+        MPI.DOUBLE.Create_vector(2, 1, -1),
+        MPI.DOUBLE.Create_resized(0, 16),
+        ahead.Create_resized(0, -8),
+    ):
+        for data in bare, memoryview(bare), np.frombuffer(bare):
+            with pytest.raises(ValueError, match="count=2 of this datatype reaches"):
+                parse_buffer([data, 2, datatype], writable=True)
+        datatype.Free()
+    ahead.Free()
+
+
 def run_round(*requests):
     mw.Prequest.Startall(requests)
     mw.Request.Waitall(requests)
