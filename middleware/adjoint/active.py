@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays.array import Array
-from ..arrays.memory import as_array, checked_array, is_array, runs_fortran_way
+from ..arrays.memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory, runs_fortran_way
 from ..kernels.devices import allocate, assign, device_of, may_share_memory, on_device
 from ..kernels.replay import Action, Replayer, replayed
 
@@ -153,4 +153,5 @@ def _is_integer(key: object) -> bool:
 
 def _assign(target: Any, values: Any) -> None:
     if values is not target:
+        refuse_wrapped_gpu_memory("the value", values)
         assign(memory_of(target), memory_of(values))

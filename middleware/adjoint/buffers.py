@@ -8,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..arrays.memory import refuse_wrapped_gpu_memory
 from ..geometry.arguments import integer
 from .active import Active, require_differentiable
 
@@ -144,6 +145,7 @@ def _split(owner: object, name: str, spec: Any, writable: bool, vector: bool) ->
             f"{name} holds a {type(value).__name__}; where derivatives travel, pass a NumPy array, "
             "active or not (of an active mw.Array, its .local or .padded)"
         )
+    refuse_wrapped_gpu_memory(name, value)
     require_differentiable(name, value.dtype)
     if writable and not value.flags.writeable:
         raise ValueError(f"{name} is read-only; pass a writable array")

@@ -21,7 +21,7 @@ from .checkpoints import Path, load, save
 from .creation import create, template_of_blocks
 from .gathering import gather, scatter
 from .halo import REDUCE_SHADOW, REFLECT, Halo, bind_halos
-from .memory import as_array, is_array
+from .memory import as_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .onesided import expose
 from .queries import Distributed
@@ -224,6 +224,7 @@ class Array(Distributed, Subscriptable, Replayer):
 
 
 def _store(cells: NDArray[Any], values: object) -> None:
+    refuse_wrapped_gpu_memory("the value", values)
     is_plain = isinstance(values, np.ndarray) or not is_array(values)
     assign(cells, values if is_plain else as_array("the value", values))
 

@@ -15,7 +15,7 @@ from ..geometry.layout import Layout
 from ..geometry.selection import Selection
 from ..runtime.request import Prequest
 from ..transfer.exchange import Label
-from .memory import as_array, checked_array, is_array
+from .memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .queries import Distributed
 from .sections import ArraySection, Subscriptable
@@ -128,6 +128,7 @@ def local_values(name: str, value: object, dtype: np.dtype[Any]) -> NDArray[Any]
     """An ndarray as it is, if it can be cast to `dtype`; scalars and lists as NumPy assigns them."""
     if value is None or isinstance(value, Distributed | np.ma.MaskedArray):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a plain NumPy array")
+    refuse_wrapped_gpu_memory(name, value)
     if is_array(value):
         array = np.asarray(value) if isinstance(value, np.ndarray) else as_array(name, value)
         _require_castable(name, array.dtype, dtype)

@@ -17,7 +17,7 @@ from ..runtime.errors import Error
 from ..runtime.lifetime import require_mpi
 from ..runtime.window import Window
 from ..runtime.window_pool import sync_windows
-from .memory import checked_dtype
+from .memory import checked_dtype, refuse_wrapped_gpu_memory
 from .nodes import Nodes, as_nodes
 from .tasks import require_members
 
@@ -55,6 +55,7 @@ class Coarray:
     @local.setter
     def local(self, values: ArrayLike) -> None:
         if values is not self.local:
+            refuse_wrapped_gpu_memory("the value", values)
             self.local[...] = values
 
     @property
@@ -122,6 +123,7 @@ class Image:
 
     def __setitem__(self, key: Any, values: ArrayLike) -> None:
         """Assign as NumPy does. The image may rely on the values once it has synchronised with us. Local."""
+        refuse_wrapped_gpu_memory("the value", values)
         selection, array = self._select(key), self._window.direct(self._rank)
         if array is not None:
             array[key] = values

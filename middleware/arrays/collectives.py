@@ -15,7 +15,7 @@ from ..runtime.broadcast import broadcast_object, in_parts
 from ..runtime.calls import NativeCalls, Vote
 from ..runtime.lifetime import require_mpi
 from ..runtime.settings import settings
-from .memory import checked_array, checked_dtype
+from .memory import checked_array, checked_dtype, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .tasks import Target, nodes_of, require_members
 
@@ -141,6 +141,7 @@ def _checked_root(call: Call, value: object, root: object) -> int:
     source = node_number("root", root, call.nodes)
     call.require_array("value", value)
     if isinstance(value, np.ndarray):
+        refuse_wrapped_gpu_memory("value", value)
         checked_dtype(value.dtype)
         if call.nodes.rank != source or isinstance(value, np.ma.MaskedArray):
             checked_array("value", value)

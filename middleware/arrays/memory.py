@@ -4,10 +4,14 @@ import sys
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import DTypeLike, NDArray
 
+from ..compat.foreign_arrays import is_on_device
 from ..kernels.devices import device_name, device_of, load_cupy, on_device, require_device_dtype
 from ..kernels.streams import current_device
+
+_HOLDERS = np.ndarray, memoryview, MPI.buffer, list, tuple
 
 
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
@@ -41,7 +45,26 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
     checked: NDArray[Any] = array
     if on_device(checked):
         require_device_dtype(checked.dtype)
+    refuse_wrapped_gpu_memory(name, checked)
     return checked
+
+
+def refuse_wrapped_gpu_memory(name: str, value: object) -> None:
+    """An `MPI.buffer` of a GPU array looks like host memory to NumPy, whose read would end the process."""
+    owner = value
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if owner is None or not isinstance(value, _HOLDERS):
+        return
+    if isinstance(value, list | tuple):
+        if any(issubclass(kind, _HOLDERS) for kind in set(map(type, value))):  # quick for many numbers
+            for item in value:
+                refuse_wrapped_gpu_memory(name, item)
+    elif is_on_device(owner):
+        raise TypeError(
+            f"{name} is GPU memory behind an MPI.buffer, which would be read on the host; "
+            "pass the CuPy array or the tensor itself, or a copy on the host"
+        )
 
 
 def _view_of_tensor(name: str, tensor: Any) -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays.array import Array
+from ..arrays.memory import refuse_wrapped_gpu_memory
 from ..kernels.devices import to_host
 from ..runtime.agreement import agree, gather_objects
 
@@ -45,6 +46,7 @@ def compare(actual: Array, expected: Any, rtol: float, atol: float) -> str | Non
 def _whole(expected: Any, shape: tuple[int, ...]) -> NDArray[Any]:
     if expected is None:
         raise TypeError("assert_array_equal: expected is None; pass the whole array on every rank")
+    refuse_wrapped_gpu_memory("assert_array_equal: expected", expected)
     whole = np.asarray(to_host(expected))
     if whole.shape not in (shape, ()):
         raise ValueError(f"assert_array_equal: expected has shape {whole.shape}; pass {shape} or a scalar")
