@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, Literal, Self
 
@@ -58,10 +58,12 @@ class Grequest(Request):
         """
         require_mpi("Grequest.Start")
         request = cls(**state)
-        extras = (tuple(args or ()), {**(kwargs or {})}) if args or kwargs else None
-        for name, given in ("query_fn", query_fn), ("free_fn", free_fn), ("cancel_fn", cancel_fn):
-            if callback := request._choose(name, given):
-                setattr(request, f"_{name}", partial(_with_extras, callback, *extras) if extras else callback)
+        query = request._choose("query_fn", query_fn)
+        free = request._choose("free_fn", free_fn)
+        cancel = request._choose("cancel_fn", cancel_fn)
+        if args is not None or kwargs is not None:
+            query, free, cancel = [_with_extras(each, args, kwargs) for each in (query, free, cancel)]
+        request._query_fn, request._free_fn, request._cancel_fn = query, free, cancel
         if poll := request._choose("poll_fn", poll_fn, takes=1):
             request._poll_fn = poll
         if wait := request._choose("wait_fn", wait_fn, takes=2):
@@ -95,19 +97,22 @@ class Grequest(Request):
             reason = "twice on one request" if self._started else "on a null request"
             raise Error(MPI.ERR_REQUEST, f"Complete {reason}: call it once for each Grequest.Start")
         self._value, self._completed = obj, True
-        sleepers.discard(self)
+        if sleepers:
+            sleepers.discard(self)
         if self._is_null:
             self._call_free()
 
     def Wait(self, status: Any = None) -> Literal[True]:
         """Wait until the operation is complete. Local."""
-        if self in sleepers and self:
+        if sleepers and self in sleepers and self:
             require_mpi("Wait")
             sleep_through("Wait", [self])
         return super().Wait(status)
 
     def _choose(self, name: str, given: Callback | None, takes: int = 0) -> Callback | None:
         """The argument, or else the class's method. A plain function may leave out `self`."""
+        if callable(given):
+            return given
         if given is None and takes and hasattr(type(self), name):  # the static look-up is slow
             function = inspect.getattr_static(type(self), name, None)
             if isinstance(function, FunctionType) and _parameter_count(function) == takes:
@@ -202,8 +207,13 @@ def _call(name: str, callback: Callback | None, *arguments: object) -> None:
         raise callback_error(name, error) from error
 
 
-def _with_extras(callback: Callback, args: Sequence[Any], kwargs: Mapping[str, Any], *first: object) -> None:
-    callback(*first, *args, **kwargs)
+def _with_extras(
+    callback: Callback | None, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+) -> Callback | None:
+    if callback is None:
+        return None
+    last, keywords = tuple(args or ()), {**(kwargs or {})}
+    return lambda *first: callback(*first, *last, **keywords)
 
 
 @lru_cache(maxsize=256)
