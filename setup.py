@@ -6,8 +6,8 @@ from setuptools import Extension, setup
 
 core = Extension(
     "middleware.kernels._core",
-    sources=sorted(glob("middleware/kernels/csrc/*.c")),
-    depends=sorted(glob("middleware/kernels/csrc/*.h")),
+    sources=sorted(glob("middleware/**/*.c", recursive=True)),
+    depends=sorted(glob("middleware/**/*.h", recursive=True)),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
     py_limited_api=True,

@@ -82,7 +82,7 @@ is_current() {
 # install_project NAME EXTRAS: an editable install in .venvs/NAME, redone when it has gone out of date.
 install_project() {
     local venv=$venvs/$1 stamp=$venvs/$1/$2.stamp state
-    state=$(cd "$root" && { pwd && cat pyproject.toml setup.py middleware/kernels/csrc/*; } | cksum)
+    state=$(cd "$root" && { pwd && cat pyproject.toml setup.py middleware/{core,kernels/csrc}/*; } | cksum)
     make_venv "$venv"
     # All environments share the compiled core, which lies in the source tree and has its own stamp.
     if is_current "$stamp" "$state" && is_current "$venvs/core.stamp" "$state" &&

@@ -8,6 +8,8 @@ The public API is the names in `__all__`, plus the modules that the manual names
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .runtime import early_exit as _early_exit  # noqa: F401
+
 __all__ = [
     "Array",
     "Attach_buffer",

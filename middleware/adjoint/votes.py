@@ -74,7 +74,7 @@ class _Word(_core.Native, Prequest):
     def __init__(self, init: Any, cell: memoryview, peer: int) -> None:
         native, self._peer = init([cell, MPI.BYTE], peer, VOTE_TAG), peer
         on_drop(self, native.free)
-        self._attach(native.Start, native.Test, None, (MPI._addressof(native), 0, cell.nbytes))
+        self._attach(native.Start, native.Test, None, (MPI._addressof(native), 0))
         self._open(persistent=True, driven=False)
 
     def _describe(self) -> str:

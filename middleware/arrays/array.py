@@ -66,6 +66,7 @@ class Array(Distributed, Subscriptable, Replayer):
         self._layout, self._nodes = self._halo.layout, self._halo.nodes
         self._schedules = Schedules(self._halo)
         self._window: Window | None = None
+        self._refusals = 0  # of gather and scatter
         coords = self._coords
         cuts = [axis.owned_slice(axis.coord(coords)) if coords else slice(0) for axis in self._layout.axes]
         self._local = None if None in cuts else self.padded[tuple(cuts)]

@@ -14,7 +14,7 @@ from ..geometry.grid import Grid, as_ranks
 from ..geometry.layout import Layout
 from ..geometry.selection import Selection
 from ..runtime.request import Prequest
-from ..transfer.exchange import Label
+from ..transfer.holding import Label, Work
 from .memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .queries import Distributed
@@ -70,12 +70,22 @@ class Assignment:
         stream = tuple(each.identity for each in arrays)
         self.label = Label(operation, f"{source.name} into {target.name}", stream, self.arguments)
 
-    def bind(self) -> Prequest:
+    @property
+    def work(self) -> Work:
+        return Work(self.nodes._context, self.label, self.plan, self.source.memory, self.target.memory)
+
+    def bind(self, blocking: bool = False) -> Prequest:
         target, source = self.target, self.source
         one_array = target.memory is source.memory and target.side.layout is source.side.layout
         apart = one_array and target.side.selection.is_apart_from(source.side.selection)
         return bind_staged(
-            self.plan, self.nodes._context, source.memory, target.memory, self.label, disjoint=apart
+            self.plan,
+            self.nodes._context,
+            source.memory,
+            target.memory,
+            self.label,
+            disjoint=apart,
+            blocking=blocking,
         )
 
 

@@ -1,20 +1,21 @@
 """What MIDDLEWARE_CHECK=1 adds to an exchange, whether it is blocking, async or persistent."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..geometry.plan import Plan
+from ..kernels import _core
 from ..kernels.devices import to_host
 from ..kernels.programs import Cells, Step, build_program
-from ..runtime.async_table import join_async
 from ..runtime.comparisons import Call, Comparison
 from ..runtime.request import Prequest, Request
 from ..runtime.signals import Signals
-from ..transfer.exchange import Arrays, Label
+from ..transfer.exchange import Arrays
+from ..transfer.holding import Label, Work, end_quietly, hold, run
 from .nodes import Nodes
 
 
@@ -22,6 +23,7 @@ class ArgumentCheck:
     """Compares a call among `nodes` with the next one that each of the others makes on the same arrays."""
 
     def __init__(self, nodes: Nodes, label: Label, arguments: Mapping[str, object]) -> None:
+        self.nodes, self.arguments = nodes, arguments
         self._comparer = nodes._context.service(Signals).comparer
         ranks = nodes._grid.ranks if nodes.is_member else ()
         name = f"{label.operation} of {label.subject}"
@@ -29,12 +31,6 @@ class ArgumentCheck:
 
     def start(self) -> Comparison:
         return Comparison(self._comparer, self._call)
-
-    def run(self, async_id: int | None) -> None:
-        if async_id is None:
-            self.start().Wait()
-        else:
-            join_async(async_id, self.start())
 
 
 @contextmanager
@@ -73,12 +69,12 @@ class Checked(Prequest):
     def __init__(
         self,
         request: Prequest,
-        checks: Sequence[ArgumentCheck],
+        checks: Sequence[Callable[[], Request]],
         watches: Sequence[SourceWatch] = (),
         persistent: bool = True,
     ) -> None:
-        self._request, self._checks, self._watches = request, checks, watches
-        self._comparisons: list[Comparison] = []
+        self._exchange, self._checks, self._watches = request, checks, watches
+        self._comparisons: list[Request] = []
         self._owns = persistent
         self._open(persistent=persistent, driven=False)
         if not persistent:
@@ -86,22 +82,22 @@ class Checked(Prequest):
 
     def _begin(self) -> None:
         self._before = [watch.snapshot() for watch in self._watches]
-        self._request.Start()
-        self._comparisons = [check.start() for check in self._checks]
+        self._exchange.Start()
+        self._comparisons = [check() for check in self._checks]
 
     def _poll(self) -> bool:
         if not all(comparison._settle() for comparison in self._comparisons):
             return False
-        return any(comparison._error for comparison in self._comparisons) or self._request._advance()
+        return any(comparison._error for comparison in self._comparisons) or self._exchange._advance()
 
     def _finish(self) -> None:
         try:
             for comparison in self._comparisons:
                 comparison.Wait()
         except Exception:
-            self._request._listen(_end_quietly)  # it fails too, or never ends
+            self._exchange._listen(end_quietly)  # it fails too, or never ends
             raise
-        self._request.Wait()
+        self._exchange.Wait()
         for watch, before in zip(self._watches, self._before, strict=True):
             if not np.array_equal(before, watch.snapshot()):
                 raise RuntimeError(
@@ -112,15 +108,25 @@ class Checked(Prequest):
     def _release(self) -> None:
         self._watches, self._before = (), []
         if self._owns:
-            self._request.free()
+            self._exchange.free()
 
     def _parts(self) -> Iterable[Request]:
-        return [self, *self._comparisons]
+        return [self, *(part for each in (*self._comparisons, self._exchange) for part in each._parts())]
 
     def _describe(self) -> str:
-        return str(next((each for each in self._comparisons if each.missing), self._request))
+        moving = _core.in_flight()
+        return str(next((each for each in self._comparisons if each in moving), self._exchange))
 
 
-def _end_quietly(request: Request) -> None:
-    with suppress(Exception):
-        request._consume(None)
+def run_after(check: Request, request: Prequest, work: Work) -> None:
+    """A blocking call that sends nothing unless its `check`, which is under way, passes.
+
+    An interrupt cannot wait for that: the values to send are the program's again as soon as it is raised.
+    """
+    try:
+        check.Wait()
+    except BaseException as error:
+        if check._is_active and not isinstance(error, MPI.Exception):
+            hold(Checked(request, [lambda: check], persistent=False), work, error)
+        raise
+    run(request, work)

@@ -7,12 +7,15 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..compat.collective_buffers import guarded
 from ..geometry.arguments import position
+from ..kernels import _core
 from ..kernels.devices import assign, on_device, require_host, to_host
-from ..runtime.agreement import agree, agreeing, show
+from ..runtime.agreement import agree, agreement, another_call, ballot, show
 from ..runtime.async_table import checked_async_id, join_async
-from ..runtime.broadcast import broadcast_object, in_parts
-from ..runtime.calls import NativeCalls, Vote
+from ..runtime.broadcast import broadcasting, in_parts, pickle_of, value_of
+from ..runtime.composite import Steps
+from ..runtime.interrupts import in_turn, turns_of
 from ..runtime.lifetime import require_mpi
 from ..runtime.settings import settings
 from .memory import checked_array, checked_dtype, refuse_wrapped_gpu_memory
@@ -29,39 +32,47 @@ class Call:
         require_mpi(operation)
         self.operation, self.nodes = operation, Nodes() if on is None else nodes_of(on)
         self.async_id = None if async_id is None else checked_async_id(async_id)
-        self._vote: Vote | None = None
         require_members(operation, self.nodes)
 
     @property
     def comm(self) -> MPI.Intracomm:
         return self.nodes._private_comm()
 
-    def checked(self, parse: Callable[[], T], describe: Callable[[T], Mapping[str, object]]) -> T:
-        """`parse()`. In check mode all nodes raise if one does, or if how they `describe` it differs."""
-        if not settings().check:
+    def parsed(self, parse: Callable[[], T]) -> T:
+        """`parse()`. In check mode, if it raises, the other nodes raise too."""
+        try:
             return parse()
-        with agreeing(self.comm, self.operation) as shown:
-            parsed = parse()
-            shown.update(describe(parsed), asynchronous=self.async_id is not None)
-        return parsed
+        except Exception as error:
+            if settings().check:
+                agree(self.comm, self.operation, {}, error)
+            raise
 
-    def compare(self, shown: Mapping[str, object]) -> None:
-        """Raise on all nodes if they differ in what MPI takes on trust: now, or else at the async wait."""
-        if settings().check or self.nodes.size == 1:
-            return
-        if self.async_id is None:
-            agree(self.comm, self.operation, shown)
-        else:
-            self._vote = Vote(self.comm, show(self.operation, shown))
+    def run(
+        self,
+        arguments: Mapping[str, object],
+        steps: Steps[Any],
+        deliver: Callable[[Any], object] | None = None,
+        sent: Callable[[], object] = lambda: None,
+        compares: bool = False,
+    ) -> Any:
+        """What `deliver` makes of the result of `steps`; or None, if it is left for the async wait.
 
-    def complete(
-        self, natives: list[MPI.Request], finish: Callable[[], object] = lambda: None, buffers: object = None
-    ) -> None:
-        request = NativeCalls(natives, self, finish, buffers, self._vote)
+        All nodes raise if they differ in their `arguments`: in check mode, or if the call `compares` them,
+        since MPI takes them on trust. The steps of an async call must make all their MPI calls at once.
+        """
+        comm, checks = self.comm, settings().check
+        if checks:
+            arguments = {**arguments, "asynchronous": self.async_id is not None}
+        compares = checks or (compares and self.nodes.size > 1)
         if self.async_id is None:
-            request.Wait()
-        else:
-            join_async(self.async_id, request)
+            if compares:
+                steps = in_turn(agreement(comm, self.operation, arguments), steps)
+            return turns_of(comm).run((self.operation, arguments), steps, self, sent, deliver)
+        if checks:
+            agree(comm, self.operation, arguments)
+        elif compares:
+            steps = _beside_a_vote(comm, show(self.operation, arguments), steps)
+        return join_async(self.async_id, turns_of(comm).start(steps, self, deliver))
 
     def require_array(self, name: str, value: object) -> None:
         require_host(f"an async {self.operation}", value)
@@ -75,6 +86,25 @@ class Call:
         return f"{self.operation} waiting for all of {self.nodes} to call it"
 
 
+def _beside_a_vote(comm: MPI.Intracomm, shown: dict[str, str], steps: Steps[T]) -> Steps[T]:
+    """Compares a call with no wait at its start, so its data is on the way before the nodes know."""
+    vote = comm.Iallreduce(MPI.IN_PLACE, largest := ballot(shown), MPI.MAX)
+    first = next(steps)
+    yield vote
+    if largest[0] != -largest[1]:
+        _core.keep_forever(steps)  # MPI may never end calls that do not match, nor let go of their buffers
+        raise another_call(shown)
+    yield first
+    return (yield from steps)
+
+
+def all_of(start: Callable[[], list[MPI.Request]], result: T) -> Steps[T]:
+    """One step for several MPI calls."""
+    natives = start()
+    yield lambda: all(map(MPI.Request.Test, natives))  # Testall would hide the class of an error
+    return result
+
+
 def barrier(on: Target | None = None, async_id: int | None = None) -> None:
     """Return, or complete `async_id`, once all the nodes have called this.
 
@@ -86,8 +116,7 @@ def barrier(on: Target | None = None, async_id: int | None = None) -> None:
 def meet(operation: str, on: Target | None, async_id: int | None) -> None:
     call = Call(operation, on, async_id)
     if call.nodes.is_member:
-        call.checked(dict, dict)
-        call.complete([call.comm.Ibarrier()])
+        call.run({}, all_of(lambda: [call.comm.Ibarrier()], None))
 
 
 def bcast(value: T, root: int | Target = 0, on: Target | None = None, async_id: int | None = None) -> T:
@@ -99,32 +128,54 @@ def bcast(value: T, root: int | Target = 0, on: Target | None = None, async_id: 
     call = Call("bcast", on, async_id)
     if not call.nodes.is_member:
         return value
-    if on_device(value) and async_id is None:
-        copy = to_host(value)
-        assign(cast(NDArray[Any], value), bcast(copy, root, on))
-        return value
-    source = call.checked(
-        lambda: _checked_root(call, value, root),
-        lambda source: {"root": source, "value": None if async_id is None else _outline(value)},
-    )
-    is_root = call.nodes.rank == source
-    if async_id is not None:
-        call.compare({"root": source, "value": _outline(value)})
-        return cast(T, _broadcast_array(call, cast(NDArray[Any], value), source))
-    # The root first says what it has, so that the others may pass None, and a wrong array is noticed.
-    outline = _outline(value)
-    header = (outline, None if outline else value) if is_root else None
-    sent, other = broadcast_object(call.comm, header, source, str(call))
-    if sent is not None:
-        array = cast(NDArray[Any], value) if sent == outline else np.empty(*sent)
-        other = _broadcast_array(call, array, source)
-    if outline not in (None, sent):
-        theirs = sent or f"a {type(other).__name__}"
-        raise ValueError(
-            f"bcast: value has (shape, dtype) {outline}, but the root has {theirs}; "
-            "pass an array like the root's, or None"
-        )
-    return cast(T, other)
+    on_host = to_host(value) if on_device(value) and async_id is None else value
+    source = call.parsed(lambda: _checked_root(call, on_host, root))
+    if async_id is None:
+        return cast(T, _broadcast_now(call, value, on_host, source))
+    _start_broadcast(call, cast(NDArray[Any], value), source)
+    return value
+
+
+def _start_broadcast(call: Call, array: NDArray[Any], root: int) -> None:
+    parts = [guarded(part, copies=False) for part in in_parts(_bytes_of(array))]
+
+    def deliver(_: None) -> None:
+        if call.nodes.rank != root and parts and not np.may_share_memory(parts[0][0], array):
+            array[...] = (
+                np.concatenate([cells for cells, _, _ in parts]).view(array.dtype).reshape(array.shape)
+            )
+
+    steps = all_of(lambda: [call.comm.Ibcast(buffer, root) for _, buffer, _ in parts], None)
+    call.run({"root": root, "value": _outline(array)}, steps, deliver, compares=True)
+
+
+def _broadcast_now(call: Call, value: object, on_host: Any, root: int) -> object:
+    """The root first says what it has, so that the others may pass None, and a wrong array is noticed."""
+    is_root, outline = call.nodes.rank == root, _outline(on_host)
+    header = pickle_of((outline, None if outline else value)) if is_root else b""
+    copy = np.array(on_host, order="C") if is_root and outline else None
+
+    def steps() -> Steps[tuple[Any, Any]]:
+        theirs, other = value_of((yield from broadcasting(call.comm, header, root)))
+        if theirs is not None:
+            other = np.empty(*theirs) if copy is None else copy
+            yield from all_of(
+                lambda: [call.comm.Ibcast(part, root) for part in in_parts(_bytes_of(other))], None
+            )
+        return theirs, other
+
+    def deliver(received: tuple[Any, Any]) -> object:
+        theirs, other = received
+        if outline not in (None, theirs):
+            raise ValueError(
+                f"bcast: value has (shape, dtype) {outline}, but the root has "
+                f"{theirs or f'a {type(other).__name__}'}; pass an array like the root's, or None"
+            )
+        if outline and not is_root:
+            assign(cast(NDArray[Any], value), other)
+        return value if outline or is_root else other
+
+    return call.run({"root": root}, steps(), deliver, lambda: (header, copy is None or copy.tobytes()))
 
 
 def node_number(name: str, node: object, nodes: Nodes) -> int:
@@ -152,10 +203,6 @@ def _outline(value: object) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
     return (value.shape, value.dtype) if isinstance(value, np.ndarray) else None
 
 
-def _broadcast_array(call: Call, array: NDArray[Any], root: int) -> NDArray[Any]:
-    packed = np.ascontiguousarray(array)
-    raw = packed.reshape(-1).view(np.uint8)
-    staged = call.nodes.rank != root and not array.flags.c_contiguous
-    natives = [call.comm.Ibcast(part, root) for part in in_parts(raw)]
-    call.complete(natives, lambda: np.copyto(array, packed) if staged else None)
-    return array
+def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """A view, if the array is in C order."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -8,12 +8,17 @@ from numpy.typing import DTypeLike, NDArray
 from ..geometry.distributions import GBlock
 from ..geometry.layout import Layout, widths
 from ..kernels.devices import allocate, checked_device, device_of
-from ..runtime.agreement import agree, agreeing, gather_objects
+from ..runtime.agreement import agreeing, agreement, awaiting_all, gather_objects
+from ..runtime.composite import Steps
+from ..runtime.interrupts import turns_of
+from ..transfer.tags import Serial
 from .halo import Halo
 from .memory import adopt, as_array, checked_array, checked_dtype, is_array, require_on, runs_fortran_way
 from .nodes import Nodes, as_nodes
 from .tasks import executing, require_members
 from .template import Template
+
+MAKING = "making an array"
 
 
 def create(
@@ -23,26 +28,35 @@ def create(
     wanted = None if dtype is None else checked_dtype(dtype)
     if order not in ("C", "F"):
         raise ValueError(f"order={order!r}: pass 'C' or 'F'")
-    require_members("making an array", nodes)
+    require_members(MAKING, nodes)
 
-    # Counted before anything can fail on the members alone, since the other ranks never hear of that.
     sets = executing(nodes)._grid.ranks, nodes._grid.ranks
-    serial = nodes._context.next_serial(sets)
     if nodes.is_member:
+        arguments: dict[str, object] = {}
+        problem, vote = None, False
         try:
             padded = _memory(layout.padded_shape(nodes.coords), data, wanted, order, device)
+            arguments, vote = (
+                _described(layout, padded.dtype) | {"executing nodes": sets[0]},
+                runs_fortran_way(padded),
+            )
         except (TypeError, ValueError, MemoryError, ImportError, RuntimeError) as error:
-            agree(nodes._private_comm(), "making an array", {}, error)
-            raise
-        arguments = _described(layout, padded.dtype) | {
-            "executing nodes": sets[0],
-            "arrays made before": serial,
-        }
-        fortran = agree(nodes._private_comm(), "making an array", arguments, vote=runs_fortran_way(padded))
+            problem = error
+        comm = nodes._private_comm()
+
+        def steps() -> Steps[tuple[int, int]]:
+            # Counted even if it fails, since ranks that are no members never hear of that.
+            number = nodes._context.next_serial(sets)
+            counted = arguments | {"arrays made before": number}
+            return number, (yield from agreement(comm, MAKING, counted, problem, vote))
+
+        call = MAKING, arguments, vote, repr(problem)
+        serial, fortran = turns_of(comm).run(call, steps(), awaiting_all(comm, MAKING))
     else:
+        serial = nodes._context.next_serial(sets)
         padded, fortran = _memory_outside(layout.padded_shape(None), data, wanted, device), False
     subject = f"array {serial} ({' x '.join(map(str, layout.shape))} {padded.dtype})"
-    return Halo(layout, nodes, padded, (*sets, serial), "F" if fortran else "C", subject)
+    return Halo(layout, nodes, padded, (*sets, Serial(serial)), "F" if fortran else "C", subject)
 
 
 def _memory(

@@ -1,6 +1,7 @@
 """gather and scatter: assignments between an array and an ndarray on one of its nodes, or on all."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,9 +9,13 @@ from numpy.typing import NDArray
 
 from ..geometry.arguments import integer
 from ..geometry.grid import Grid
-from ..runtime.agreement import agreeing
+from ..runtime.agreement import agreement, awaiting_all
+from ..runtime.composite import Steps
+from ..runtime.interrupts import run_step, turns_of
 from ..runtime.settings import settings
+from ..transfer.holding import resume, run
 from .assignment import Assignment, Operand, local_values
+from .async_checks import run_after
 from .nodes import Nodes
 from .tasks import require_members
 
@@ -23,12 +28,11 @@ def gather(array: "Array", root: int | None) -> NDArray[Any] | None:
     require_members("gather", nodes)
     if not nodes.is_member:
         return None
-    unchecked: dict[str, object] = {}
-    with agreeing(nodes._private_comm(), "gather") if settings().check else nullcontext(unchecked) as shown:
+    with _sharing_errors("gather", array) if settings().check else nullcontext():
         holders = _holders(nodes, root)
         whole = np.empty(array.shape, array.dtype) if nodes._context.rank in holders.ranks else None
-        shown.update(_described(array, holders))
-    _run(Assignment("gather", nodes, _whole(array, whole, holders), _spread(array)))
+    assignment = Assignment("gather", nodes, _whole(array, whole, holders), _spread(array))
+    _run(array, assignment, holders, agrees=settings().check)
     return whole
 
 
@@ -38,11 +42,15 @@ def scatter(array: "Array", whole: object, root: int | None) -> None:
     require_members("scatter", nodes)
     if not nodes.is_member:
         return
-    with agreeing(nodes._private_comm(), "scatter") as shown:
+    with _sharing_errors("scatter", array):
         holders = _holders(nodes, root)
         values = _checked_whole(array, whole) if nodes._context.rank in holders.ranks else None
-        shown.update(_described(array, holders))
-    _run(Assignment("scatter", nodes, _spread(array), _whole(array, values, holders)))
+    _run(
+        array,
+        Assignment("scatter", nodes, _spread(array), _whole(array, values, holders)),
+        holders,
+        agrees=True,
+    )
 
 
 def _holders(nodes: Nodes, root: int | None) -> Grid:
@@ -77,7 +85,34 @@ def _whole(array: "Array", values: NDArray[Any] | None, holders: Grid) -> Operan
     return Operand.local(np.empty(0, array.dtype) if values is None else values, holders, array.shape)
 
 
-def _run(assignment: Assignment) -> None:
-    with assignment.bind() as request:
-        request.Start()
-        request.Wait()
+def _agreement(
+    operation: str, array: "Array", arguments: dict[str, object], error: Exception | None
+) -> Steps[None]:
+    try:
+        yield from agreement(array.nodes._private_comm(), operation, arguments, error)
+    except Exception:
+        array._refusals += 1
+        raise
+
+
+@contextmanager
+def _sharing_errors(operation: str, array: "Array") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        comm = array.nodes._private_comm()
+        run_step(comm, repr(error), _agreement(operation, array, {}, error), awaiting_all(comm, operation))
+        raise
+
+
+def _run(array: "Array", assignment: Assignment, holders: Grid, agrees: bool) -> None:
+    operation, arguments = assignment.label.operation, assignment.label.arguments
+    # A rank that is interrupted sends before it knows. If the call is refused, the next must not take that.
+    assignment.label = assignment.label._replace(arguments=(arguments, f"after {array._refusals} refusals"))
+    if resume(work := assignment.work):
+        return
+    if not agrees:
+        return run(assignment.bind(blocking=True), work)
+    comm, steps = array.nodes._private_comm(), _agreement(operation, array, _described(array, holders), None)
+    request = assignment.bind(blocking=True)
+    run_after(turns_of(comm).queue(steps, awaiting_all(comm, operation)), request, work)

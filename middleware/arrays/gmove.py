@@ -1,5 +1,6 @@
 """gmove: NumPy's assignment between sections of distributed and local arrays."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -8,9 +9,10 @@ from ..runtime.async_table import checked_async_id, join_async
 from ..runtime.recency import recent
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
-from .assignment import Assignment, assignment_of, likely_stream, parties
-from .async_checks import ArgumentCheck, Checked, sharing_errors
-from .onesided import bind_one_sided
+from ..transfer.holding import Work, resume, run
+from .assignment import assignment_of, likely_stream, parties
+from .async_checks import ArgumentCheck, Checked, run_after, sharing_errors
+from .onesided import OneSidedMove, one_sided_parties
 from .sections import ArraySection, Subscriptable
 from .tasks import require_members
 
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 MOST_SOURCES_PER_TARGET = 8
 MOST_SCHEDULES_PER_PAIR = 8
 
-Schedules = dict[tuple[Selection, Selection], Prequest]
+Schedules = dict[tuple[Selection, Selection], tuple[Prequest, Work]]
 
 # By target, then by source. A request holds the arrays' memory but not the arrays, so it goes with either.
 _schedules: "WeakKeyDictionary[Array, WeakKeyDictionary[Array, Schedules]]" = WeakKeyDictionary()
@@ -39,19 +41,23 @@ def gmove(target: Any, source: Any, async_id: int | None = None, *, mode: str | 
     """
     if async_id is not None:
         async_id = checked_async_id(async_id)
-    if mode is not None:
-        request = bind_one_sided(mode, target, source, async_id)
-    elif settings().check:
-        request = _bind_checked(target, source, async_id)
-    elif isinstance(target, Subscriptable) and isinstance(source, Subscriptable):
-        request = _scheduled(target._as_section(), source._as_section())
+    blocking, check = async_id is None, None
+    if (
+        mode is None
+        and not settings().check
+        and isinstance(target, Subscriptable)
+        and isinstance(source, Subscriptable)
+    ):
+        request, work = _scheduled(target._as_section(), source._as_section())
     else:
-        request = _bind(target, source)
-    request.Start()
-    if async_id is None:
-        request.Wait()
-    else:
+        request, work, check = _bind(target, source, mode, "gmove", blocking, blocking)
+    if async_id is not None:
+        if check:
+            join_async(async_id, check.start())
+        request.Start()
         join_async(async_id, request)
+    elif not resume(work):
+        run_after(check.start(), request, work) if check else run(request, work)
 
 
 def gmove_init(target: Any, source: Any, *, mode: str | None = None) -> Prequest:
@@ -59,36 +65,36 @@ def gmove_init(target: Any, source: Any, *, mode: str | None = None) -> Prequest
 
     Collective over the same nodes as `gmove`, as is each `Start`.
     """
-    if mode is not None:
-        return bind_one_sided(mode, target, source, None)
-    return _init_checked(target, source) if settings().check else _bind(target, source)
+    request, work, check = _bind(target, source, mode, "gmove" if mode else "gmove_init", True, False)
+    if check is None:
+        return request
+    check.start().Wait()
+    return (
+        request if mode else Checked(request, [ArgumentCheck(check.nodes, work.label, check.arguments).start])
+    )
 
 
-def _bind(target: object, source: object) -> Prequest:
-    return assignment_of("gmove", parties("gmove", target, source), target, source).bind()
+def _bind(
+    target: object, source: object, mode: str | None, name: str, shares_errors: bool, blocking: bool
+) -> tuple[Prequest, Work, ArgumentCheck | None]:
+    """In check mode every party raises if the arguments of one are bad, and the check is called `name`."""
+    nodes = parties("gmove", target, source) if mode is None else one_sided_parties(mode, target, source)
+    checks = settings().check
+    with (
+        sharing_errors(nodes, "gmove", likely_stream(target, source), shares_errors)
+        if checks
+        else nullcontext()
+    ):
+        assignment = assignment_of("gmove", nodes, target, source)
+        request = (
+            assignment.bind(blocking) if mode is None else OneSidedMove(assignment, mode, target, source)
+        )
+    arguments = assignment.arguments | ({"mode": mode} if mode else {})
+    check = ArgumentCheck(nodes, assignment.label._replace(operation=name), arguments) if checks else None
+    return request, assignment.work, check
 
 
-def _bind_checked(target: object, source: object, async_id: int | None) -> Prequest:
-    assignment = _assignment_for_all(target, source, blocking=async_id is None)
-    ArgumentCheck(assignment.nodes, assignment.label, assignment.arguments).run(async_id)
-    return assignment.bind()
-
-
-def _init_checked(target: object, source: object) -> Prequest:
-    assignment = _assignment_for_all(target, source, blocking=True)
-    nodes, label, arguments = assignment.nodes, assignment.label, assignment.arguments
-    ArgumentCheck(nodes, label._replace(operation="gmove_init"), arguments).run(None)
-    return Checked(assignment.bind(), [ArgumentCheck(nodes, label, arguments)])
-
-
-def _assignment_for_all(target: object, source: object, blocking: bool) -> Assignment:
-    """Every party raises if the arguments of one are bad."""
-    nodes = parties("gmove", target, source)
-    with sharing_errors(nodes, "gmove", likely_stream(target, source), blocking):
-        return assignment_of("gmove", nodes, target, source)
-
-
-def _scheduled(target: ArraySection, source: ArraySection) -> Prequest:
+def _scheduled(target: ArraySection, source: ArraySection) -> tuple[Prequest, Work]:
     """An idle request for two distributed sides: the one kept from an earlier call, if it can be."""
     for section in (target, source):
         require_members("gmove", section._array.nodes)
@@ -96,5 +102,9 @@ def _scheduled(target: ArraySection, source: ArraySection) -> Prequest:
         _schedules[target._array] = WeakKeyDictionary()
     requests = recent(_schedules[target._array], source._array, dict, MOST_SOURCES_PER_TARGET)
     key = target._selection, source._selection
-    request = recent(requests, key, lambda: _bind(target, source), MOST_SCHEDULES_PER_PAIR)
-    return _bind(target, source) if request._is_active else request
+
+    def bind() -> tuple[Prequest, Work]:
+        return _bind(target, source, None, "gmove", True, True)[:2]
+
+    kept = recent(requests, key, bind, MOST_SCHEDULES_PER_PAIR)
+    return bind() if kept[0]._is_active else kept

@@ -11,8 +11,8 @@ from ..geometry.halo import reflect_plan
 from ..geometry.halo_options import HaloOptions, halo_options
 from ..geometry.layout import Layout
 from ..geometry.plan import Plan
-from ..runtime.request import Prequest
-from ..transfer.exchange import Label, bind
+from ..transfer.exchange import Exchange, bind
+from ..transfer.holding import Label
 from .nodes import Nodes
 
 REFLECT, REDUCE_SHADOW = "reflect", "reduce_shadow"
@@ -52,9 +52,13 @@ def halo_label(operation: str, halos: Sequence[Halo], options: Sequence[HaloOpti
     return Label(operation, subject, tuple(halo.identity for halo in halos), tuple(options))
 
 
-def bind_halos(operation: str, halos: Sequence[Halo], options: Sequence[HaloOptions]) -> Prequest:
+def bind_halos(
+    operation: str, halos: Sequence[Halo], options: Sequence[HaloOptions], blocking: bool = False
+) -> Exchange:
     """One inactive request for several arrays, each with its own options. Local."""
     plan = Plan.join(halo.plan(operation, each) for halo, each in zip(halos, options, strict=True))
     arrays, context = [halo.padded for halo in halos], halos[0].nodes._context
     label = halo_label(operation, halos, options)
-    return bind(plan, context, arrays, arrays, label, add=operation == REDUCE_SHADOW, disjoint=True)
+    return bind(
+        plan, context, arrays, arrays, label, add=operation == REDUCE_SHADOW, disjoint=True, blocking=blocking
+    )

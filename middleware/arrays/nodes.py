@@ -9,6 +9,7 @@ from ..geometry.arguments import is_sequence
 from ..geometry.grid import Grid, Ranks, as_ranks
 from ..geometry.selection import subscripts
 from ..runtime.context import Context, context_of, duplicate
+from ..runtime.lifetime import require_mpi
 from ..runtime.signals import Signals
 from ..runtime.subsets import subcomm
 from ..transfer.hosts import connect
@@ -80,6 +81,7 @@ class Nodes:
             return MPI.COMM_NULL
         if self.size == self._context.size:
             return self._base
+        require_mpi("asking for the communicator of some nodes")
         comms = self._context.service(_public_comms)
         if self._grid.ranks not in comms:
             comms[self._grid.ranks] = self._context.own(duplicate(self._private_comm()))
@@ -97,6 +99,7 @@ class Nodes:
 
     def _translated(self, context: Context) -> list[int]:
         """Each node's rank in another communicator, or `MPI.UNDEFINED`."""
+        require_mpi("comparing the nodes of two communicators")
         ours, theirs = self._context.comm.Get_group(), context.comm.Get_group()
         ranks = ours.Translate_ranks(list(self._grid.ranks), theirs)
         ours.Free()
@@ -143,5 +146,6 @@ def as_nodes(name: str, value: object) -> Nodes:
         return value
     if not isinstance(value, MPI.Comm):
         raise TypeError(f"{name}={value!r}: pass mw.Nodes or an mpi4py communicator")
+    require_mpi("use of a communicator")
     cartesian = value and value.Get_topology() == MPI.CART
     return Nodes((cartesian and MPI.Cartcomm(value).dims) or -1, value)

@@ -1,33 +1,31 @@
 """gmove's "in" and "out" modes, where owners outside the executing nodes make no call."""
 
 from collections import deque
-from collections.abc import Callable, Generator
-from contextlib import nullcontext
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..geometry.grid import Grid
 from ..geometry.plan import Move
-from ..kernels.devices import assign, on_device, require_host, to_host
+from ..kernels import _core
+from ..kernels.devices import assign, on_device, require_host, to_host, view_of
 from ..runtime.agreement import agree, digest
+from ..runtime.composite import Composite, Steps
 from ..runtime.context import Context
 from ..runtime.lifetime import require_mpi
 from ..runtime.request import Prequest, Request
-from ..runtime.settings import settings
 from ..runtime.signals import Signals
-from ..runtime.waiting import InTurn
 from ..runtime.window import Window
 from ..runtime.window_pool import sync_windows
-from .assignment import Assignment, Operand, assignment_of, likely_stream
-from .async_checks import ArgumentCheck, sharing_errors
+from ..transfer.holding import exchange_in
+from .assignment import Assignment, Operand
 from .nodes import Nodes
 from .sections import Subscriptable
-from .staging import Copy, bind_staged, view_of
+from .staging import Copy, bind_staged
 from .tasks import executing, require_members
 
 if TYPE_CHECKING:
@@ -49,7 +47,7 @@ def expose(array: "Array") -> None:
         array._window = Window(nodes._context, nodes._grid.ranks, f"exposed {subject}").expose(array.padded)
 
 
-def _parties(mode: str, target: object, source: object) -> Nodes:
+def one_sided_parties(mode: str, target: object, source: object) -> Nodes:
     """The executing nodes, on the communicator of the side that may lie outside them."""
     if mode not in ("in", "out"):
         raise ValueError(f"mode={mode!r}: pass 'in', 'out' or None")
@@ -57,18 +55,6 @@ def _parties(mode: str, target: object, source: object) -> Nodes:
     nodes = executing(arrays[-1 if mode == "in" else 0].nodes) if arrays else Nodes()
     require_members("gmove", nodes)
     return nodes
-
-
-def bind_one_sided(mode: str, target: object, source: object, async_id: int | None) -> Prequest:
-    require_mpi("gmove")
-    nodes, check = _parties(mode, target, source), settings().check
-    stream, blocking = likely_stream(target, source), async_id is None
-    with sharing_errors(nodes, "gmove", stream, blocking) if check else nullcontext():
-        assignment = assignment_of("gmove", nodes, target, source)
-        window = _window_for(mode, assignment, source if mode == "in" else target)
-    if check:
-        ArgumentCheck(nodes, assignment.label, assignment.arguments | {"mode": mode}).run(async_id)
-    return OneSidedMove(assignment, window)
 
 
 def _window_for(mode: str, assignment: Assignment, outside: object) -> Window | None:
@@ -103,9 +89,9 @@ def _queues(context: Context) -> WeakValueDictionary[int, deque[object]]:
 class OneSidedMove(Prequest):
     """The executor moves what stays among the executing nodes, and a window the rest. A barrier ends it."""
 
-    def __init__(self, assignment: Assignment, window: Window | None) -> None:
+    def __init__(self, assignment: Assignment, mode: str, *sides: object) -> None:
         plan, nodes = assignment.plan, assignment.nodes
-        self._assignment, self._window = assignment, window
+        self._assignment, self._window = assignment, _window_for(mode, assignment, sides[mode == "in"])
         self._gets = [move for move in plan.receives if move.peer not in nodes._grid.ranks]
         self._puts = [move for move in plan.sends if move.peer not in nodes._grid.ranks]
 
@@ -114,7 +100,7 @@ class OneSidedMove(Prequest):
 
         near = replace(plan, sends=inside(plan.sends), receives=inside(plan.receives))
         source, target = assignment.source.memory, assignment.target.memory
-        self._exchange = bind_staged(near, nodes._context, source, target, assignment.label)
+        self._exchange = bind_staged(near, nodes._context, source, target, assignment.label, blocking=True)
         self._pending: list[Request] = []
         self._uploads: list[Copy] = []
         self._open(persistent=True, driven=True)
@@ -124,19 +110,18 @@ class OneSidedMove(Prequest):
         nodes, window = self._assignment.nodes, self._window
         source, target = self._assignment.source.memory, self._assignment.target.memory
         sync_windows()
-        self._pending, self._uploads = [self._exchange], []
+        self._is_left_behind = False  # the program waits for something else
+        self._pending, self._uploads, puts = [self._exchange], [], []
         if window is not None:
             for move in self._puts:
-                self._pending.append(
-                    window.put(move.peer, move.target, to_host(view_of(source, move.source)))
-                )
+                puts.append(window.put(move.peer, move.target, to_host(view_of(source, move.source))))
             for move in self._gets:
                 self._pending.append(
                     window.get(move.peer, move.source, self._landing(view_of(target, move.target)))
                 )
         self._exchange.Start()
-        self._conditions_left = self._conditions(digest((nodes._grid.ranks, self._assignment.label.stream)))
-        self._steps = InTurn(self._conditions_left)
+        tag = digest((nodes._grid.ranks, self._assignment.label.stream))
+        self._round = Composite(self._steps(puts, tag), "one-sided gmove")
 
     def _landing(self, cells: NDArray[Any]) -> NDArray[Any]:
         """Host memory for a get to fill."""
@@ -145,18 +130,31 @@ class OneSidedMove(Prequest):
         self._uploads.append((cells, np.empty(cells.shape, cells.dtype)))
         return self._uploads[-1][1]
 
+    def _write(self) -> None:
+        is_wanted = not exchange_in(self._exchange)._is_discarded
+        while self._pending:
+            if (request := self._pending.pop(0)) is self._exchange or is_wanted:
+                request.Wait()
+
     def _finish(self) -> None:
-        while self._uploads:
+        self._write()
+        while self._uploads and not exchange_in(self._exchange)._is_discarded:
             assign(*self._uploads.pop())
 
-    def _conditions(self, tag: int) -> Generator[Callable[[], object], None, None]:
-        nodes, ticket = self._assignment.nodes, object()
+    def _check_stall(self, seconds: float) -> None:
+        self._is_left_behind = seconds > 0 and exchange_in(self._exchange)._is_held
+
+    def _steps(self, puts: list[Request], tag: int) -> Steps[None]:
+        nodes, ticket, exchange = self._assignment.nodes, object(), exchange_in(self._exchange)
         queue = nodes._context.service(_queues).setdefault(tag, deque())
         queue.append(ticket)
         try:
-            while self._pending:
-                yield self._pending[0]._settle
-                self._pending.pop(0)._consume(None)
+            yield from puts
+            yield lambda: all(request._advance() for request in self._pending)
+            # The barrier says that the target is written, so a held round stays out while it may be resumed.
+            yield lambda: not exchange._is_held or self._is_left_behind
+            if not exchange._is_held:
+                self._write()
             sync_windows()
             # Moves of the same arrays share a tag, so they must enter the barrier in one order on all ranks.
             yield lambda: queue[0] is ticket
@@ -165,19 +163,21 @@ class OneSidedMove(Prequest):
             queue.remove(ticket)
 
     def _poll(self) -> bool:
-        try:
-            return self._steps.are_met()
-        except MPI.Exception:
-            self._conditions_left.close()  # or later moves would wait behind this one
-            raise
+        if over := self._round._settle():
+            self._round._consume(None)
+        return over
 
     def _release(self) -> None:
         if self._exchange:
             self._exchange.Free()
+
+    def _parts(self) -> Iterable[Request]:
+        return self, *self._exchange._parts()
 
     def _describe(self) -> str:
         label = self._assignment.label
         meeting = (
             f"{label.operation} of {label.subject} waiting for all of {self._assignment.nodes} to finish"
         )
-        return str(self._pending[0]) if self._pending else meeting
+        moving = _core.in_flight()
+        return str(next((each for each in self._pending if each in moving), meeting))

@@ -1,18 +1,21 @@
 """Reductions over some nodes, of arrays in place and of scalars."""
 
 import operator
+import pickle
 from collections.abc import Callable
 from functools import reduce
 from math import isnan, nan
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from mpi4py import MPI
 
+from ..compat.collective_buffers import guarded, one_for_each
 from ..kernels.devices import assign, on_device, require_host, to_host
-from ..runtime.agreement import another_call, gather_objects, show
+from ..runtime.agreement import another_call, gathering, show
 from ..runtime.broadcast import in_parts
-from .collectives import Call
+from ..runtime.composite import Steps
+from .collectives import Call, all_of
 from .memory import checked_array
 from .operators import LOCATING, LOGICAL, OPERATORS, Values, operator_name, require_kind, winners
 from .tasks import Target
@@ -61,26 +64,49 @@ def reduction(
     call = Call("reduction", on, async_id)
     if not call.nodes.is_member:
         return value if location is None else (value, location)
-    if on_device(value) and async_id is None:
-        copy = to_host(value)
-        result = reduction(copy, cast(str, op), on, location=location)
-        assign(value, copy)
-        return value if location is None else (value, result[1])
+    on_host = to_host(value) if on_device(value) and async_id is None else value
     indices = [] if location is None else list(location) if isinstance(location, tuple) else [location]
-    name = call.checked(
-        lambda: _checked_operator(call, value, op, indices), lambda name: _described(name, value, indices)
+    name = call.parsed(lambda: _checked_operator(call, on_host, op, indices))
+    is_array = isinstance(on_host, np.ndarray)
+
+    def deliver(result: Any) -> Any:
+        reduced, found = result if name in LOCATING else (result, [])
+        if is_array:
+            for array, cells in zip([on_host, *indices], [reduced, *found], strict=True):
+                if not np.may_share_memory(array, cells):
+                    np.copyto(array, cells.reshape(array.shape), casting="unsafe")
+            if on_host is not value:
+                assign(value, on_host)
+            reduced, found = value, indices
+        elif name in LOGICAL:
+            reduced = bool(reduced[0])
+        return _as_given(reduced, found, location)
+
+    def sent() -> list[bytes]:
+        return [each.tobytes() if is_array else pickle.dumps(each) for each in (on_host, *indices)]
+
+    steps, compares = _steps(call, name, on_host, indices), is_array or name not in _MARKS
+    result = call.run(_described(name, on_host, indices), steps, deliver, sent, compares)
+    return result if async_id is None else _as_given(value, indices, location)
+
+
+def _as_given(value: Any, indices: list[Any], location: object) -> Any:
+    return (
+        value if location is None else (value, tuple(indices) if isinstance(location, tuple) else indices[0])
     )
-    if isinstance(value, np.ndarray) or name not in _MARKS:
-        call.compare(_described(name, value, indices))
+
+
+def _steps(call: Call, name: str, value: Any, indices: list[Any]) -> Steps[Any]:
     if name in LOCATING:
         locate = _locate_in_arrays if isinstance(value, np.ndarray) else _locate_in_scalars
-        value, indices = locate(call, name, value, indices)
-        return value, tuple(indices) if isinstance(location, tuple) else indices[0]
+        return locate(call, name, value, indices)
     if isinstance(value, np.ndarray):
         return _reduce_array(call, name, value)
-    if name in LOGICAL:
-        return bool(_reduce_array(call, name, np.array(bool(value))))
-    return _reduce_scalar(call, name, value)
+    return (
+        _reduce_array(call, name, np.array(bool(value)))
+        if name in LOGICAL
+        else _reduce_scalar(call, name, value)
+    )
 
 
 def _described(name: str, value: object, indices: list[Any]) -> dict[str, object]:
@@ -120,20 +146,24 @@ def _check_index(index: object, value: object) -> None:
         )
 
 
-def _reduce_array(call: Call, name: str, values: Values) -> Values:
+def _reduce_array(call: Call, name: str, values: Values) -> Steps[Values]:
+    """A blocking call works on a copy, since an interrupt gives the array back to the program."""
     _, encode, native = OPERATORS[name]
-    buffer, op, decode = encode(values, native)
+    encoded, op, decode = encode(values, native)
+    parts = [guarded(part, call.async_id is None, op) for part in in_parts(encoded)]
 
-    def store() -> None:
-        result = decode(buffer).reshape(values.shape)
-        if not np.may_share_memory(result, values):
-            np.copyto(values, result, casting="unsafe")
+    def steps() -> Steps[Values]:
+        yield from all_of(lambda: [call.comm.Iallreduce(MPI.IN_PLACE, *given) for _, *given in parts], None)
+        return decode(_joined([cells for cells, _, _ in parts] or [encoded]))
 
-    call.complete([call.comm.Iallreduce(MPI.IN_PLACE, part, op) for part in in_parts(buffer)], store)
-    return values
+    return steps()
 
 
-def _reduce_scalar(call: Call, name: str, value: Any) -> Any:
+def _joined(parts: list[Values]) -> Values:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _reduce_scalar(call: Call, name: str, value: Any) -> Steps[Any]:
     """Nodes may differ in their types, as when one with no cells has the sum 0 and the others have floats.
 
     One reduction of floats serves the usual types, and tells the nodes when it cannot.
@@ -145,18 +175,18 @@ def _reduce_scalar(call: Call, name: str, value: Any) -> Any:
         fits = is_float or (is_whole and abs(int(value)) * call.nodes.size <= _EXACT_IN_A_FLOAT)
         flags = (not fits, is_float, is_float and isnan(value))
         numbers = [float(value) if fits else no, *(yes if flag else no for flag in flags)]
-        result, unfit, floats, nans = _reduce_marked(call, name, numbers)
+        result, unfit, floats, nans = yield from _reduce_marked(call, name, numbers)
         if unfit == no:
             return nan if nans != no else result if floats != no else int(result)
-    return reduce(_COMBINE[name], gather_objects(call.comm, _plain(value), str(call)))
+    return reduce(_COMBINE[name], (yield from gathering(call.comm, _plain(value))))
 
 
-def _reduce_marked(call: Call, name: str, numbers: list[float]) -> list[float]:
+def _reduce_marked(call: Call, name: str, numbers: list[float]) -> Steps[list[float]]:
     """Notices nodes that differ in the operator, with no second reduction."""
     # A minimum goes as a maximum, or it could wipe out what a node with the other left in the marks.
     sign, op = (-1, MPI.MAX) if name == "min" else (1, OPERATORS[name].op)
     buffer = np.array([*_MARKS[name], *(sign * number for number in numbers)])
-    call.complete([call.comm.Iallreduce(MPI.IN_PLACE, buffer, op)], buffers=buffer)
+    yield call.comm.Iallreduce(MPI.IN_PLACE, buffer, op)
     first, second, *results = buffer.tolist()
     times = call.nodes.size if name == "sum" else 1
     if (first / times, second / times) != _MARKS[name]:
@@ -168,24 +198,28 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _locate_in_scalars(call: Call, name: str, value: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
-    offers = gather_objects(call.comm, (_plain(value), [int(index) for index in indices]), str(call))
+def _locate_in_scalars(call: Call, name: str, value: Any, indices: list[Any]) -> Steps[tuple[Any, list[Any]]]:
+    offers = yield from gathering(call.comm, (_plain(value), [int(index) for index in indices]))
     best = reduce(_COMBINE[name[-3:]], [offered for offered, _ in offers])
     ties = [offer for offer in offers if offer[0] == best or offer[0] != offer[0]]
     winner: tuple[Any, list[Any]] = (max if name.startswith("last") else min)(ties, key=lambda tie: tie[1])
     return winner
 
 
-def _locate_in_arrays(call: Call, name: str, values: Values, indices: list[Any]) -> tuple[Any, list[Any]]:
+def _locate_in_arrays(
+    call: Call, name: str, values: Values, indices: list[Any]
+) -> Steps[tuple[Any, list[Any]]]:
     mine = np.empty(values.size, [("value", values.dtype), ("location", np.int64, (len(indices),))])
     mine["value"], mine["location"] = values.ravel(), np.stack([index.ravel() for index in indices], axis=-1)
-    parts = [(part, np.empty((call.nodes.size, part.size), part.dtype)) for part in in_parts(mine)]
+    parts = [(part, guarded(part.view(np.uint8), copies=False)[1]) for part in in_parts(mine)]
 
-    def store() -> None:
-        for part, offers in parts:
+    def steps() -> Steps[tuple[Any, list[Any]]]:
+        rows = [one_for_each(buffer, call.nodes.size) for _, buffer in parts]
+        pairs = [(ours, theirs) for (_, ours), (_, theirs) in zip(parts, rows, strict=True)]
+        yield from all_of(lambda: [call.comm.Iallgather(*pair) for pair in pairs], None)
+        for (part, _), (raw, _) in zip(parts, rows, strict=True):
+            offers = raw[:, : part.nbytes].view(part.dtype)
             part[...] = offers[winners(name, offers["value"], offers["location"]), np.arange(part.size)]
-        for array, found in zip([values, *indices], [mine["value"], *mine["location"].T], strict=True):
-            array[...] = found.reshape(values.shape)
+        return mine["value"], list(mine["location"].T)
 
-    call.complete([call.comm.Iallgather(a.view(np.uint8), b.view(np.uint8)) for a, b in parts], store)
-    return values, indices
+    return steps()

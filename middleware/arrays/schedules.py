@@ -10,8 +10,9 @@ from ..runtime.async_table import checked_async_id, join_async
 from ..runtime.recency import recent
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
-from .async_checks import ArgumentCheck, Checked, SourceWatch, sharing_errors
-from .halo import Halo, bind_halos, halo_label
+from ..transfer.holding import Work, resume
+from .async_checks import ArgumentCheck, Checked, SourceWatch, run_after, sharing_errors
+from .halo import REDUCE_SHADOW, Halo, bind_halos, halo_label
 from .tasks import require_members
 
 MOST_SCHEDULES = 8
@@ -24,12 +25,19 @@ class Schedule:
     def __init__(self, halo: Halo, operation: str, options: HaloOptions) -> None:
         self.halo, self.operation, self.options = halo, operation, options
         self._requests: list[Prequest] = []
+        label, plan, cells = (
+            halo_label(operation, [halo], [options]),
+            halo.plan(operation, options),
+            halo.padded,
+        )
+        self.work = Work(halo.nodes._context, label, plan, cells, cells, adds=operation == REDUCE_SHADOW)
 
     def idle_request(self) -> Prequest:
-        for request in self._requests:
-            if not request._is_active:
-                return request
-        request = bind_halos(self.operation, [self.halo], [self.options])
+        for kept in self._requests:
+            if not kept._is_active:
+                return kept
+        request = bind_halos(self.operation, [self.halo], [self.options], blocking=True)
+        request.work = self.work
         if len(self._requests) < MOST_REQUESTS_PER_SCHEDULE:
             self._requests.append(request)
         return request
@@ -40,10 +48,9 @@ class Schedule:
         join_async(async_id, request)
 
     def run_checked(self) -> None:
-        compare_calls(self.operation, [self.halo], [self.options])
-        request = self.idle_request()
-        request.Start()
-        request.Wait()
+        if not resume(self.work):
+            (check,) = _checks(self.operation, [self.halo], [self.options])
+            run_after(check.start(), self.idle_request(), self.work)
 
     def start_checked(self, async_id: int) -> None:
         request = checked(self.idle_request(), self.operation, [self.halo], [self.options], persistent=False)
@@ -62,7 +69,9 @@ class Schedules:
         (options,) = checked_options(operation, [self._halo], arguments, share_errors=async_id is None)
         schedule, check = self._schedule(operation, options), settings().check
         if async_id is None:
-            return schedule.run_checked if check else schedule.idle_request()
+            return (
+                schedule.run_checked if check else None if resume(schedule.work) else schedule.idle_request()
+            )
         return partial(schedule.start_checked if check else schedule.start, checked_async_id(async_id))
 
     def _schedule(self, operation: str, options: HaloOptions) -> Schedule:
@@ -94,7 +103,7 @@ def _checks(operation: str, halos: Sequence[Halo], options: Sequence[HaloOptions
 def compare_calls(operation: str, halos: Sequence[Halo], options: Sequence[HaloOptions]) -> None:
     """Collective over each array's nodes."""
     for check in _checks(operation, halos, options):
-        check.run(None)
+        check.start().Wait()
 
 
 def checked(
@@ -103,4 +112,6 @@ def checked(
     """`request` for these halos, with its calls compared and its source cells watched."""
     pairs = zip(halos, options, strict=True)
     watches = [SourceWatch(halo.plan(operation, each), [halo.padded]) for halo, each in pairs]
-    return Checked(request, _checks(operation, halos, options), watches, persistent)
+    return Checked(
+        request, [check.start for check in _checks(operation, halos, options)], watches, persistent
+    )

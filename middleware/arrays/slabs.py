@@ -1,8 +1,8 @@
 """The partitioned reflect: a reflect's plan, cut into slabs that leave when they are marked ready."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import Any
 
 from ..geometry.arguments import integer
@@ -10,9 +10,12 @@ from ..geometry.cutting import slab_edges, slab_plans
 from ..geometry.halo_options import HaloOptions
 from ..geometry.plan import Plan
 from ..p2p.partitioned.marking import Marking
-from ..runtime.agreement import agree, digest
-from ..runtime.request import Prequest
+from ..runtime.agreement import agree
+from ..runtime.lifetime import on_drop
+from ..runtime.request import Prequest, Request
 from ..transfer.exchange import bind
+from ..transfer.holding import Label
+from ..transfer.tags import Reservations
 from .array import Array
 from .halo import REFLECT, Halo, halo_label
 from .schedules import checked_options
@@ -72,6 +75,9 @@ class PartitionedReflect(Marking):
         super()._release()
         self._exchanges.free()
 
+    def _parts(self) -> list[Request]:
+        return [self, *self._exchanges.running]
+
     def _describe(self) -> str:
         if self._unready:
             return f"{OPERATION} of {self._subject} waiting for Pready of {self._unready} of its own slabs"
@@ -85,18 +91,20 @@ class Exchanges:
         context, plan, cells = halo.nodes._context, halo.plan(REFLECT, options), [halo.padded]
         label = halo_label(OPERATION, [halo], [options])._replace(arguments=(slabs, axis, options))
 
-        def bound(part: Plan, stream: Hashable) -> list[Prequest]:
-            if part == Plan():
-                return []
-            return [bind(part, context, cells, cells, label._replace(stream=stream), disjoint=True)]
+        def bound(part: Plan, label: Label) -> list[Prequest]:
+            return [] if part == Plan() else [bind(part, context, cells, cells, label, disjoint=True)]
 
-        self._incoming = bound(Plan(fills=plan.fills), label.stream)
+        reservations, tags = context.service(Reservations), range(slabs)
+        if halo.nodes.is_member:
+            tags = reservations.reserve(halo.nodes._private_comm(), slabs, OPERATION)
+        self._give_back = on_drop(self, partial(reservations.give_back, tags))
+        self._incoming = bound(Plan(fills=plan.fills), label)
         self._outgoing: list[list[Prequest]] = []
-        parts = slab_plans(plan, halo.layout, context.rank, axis, slabs)
-        for part, stream in zip(parts, _streams(label.stream, context.tag_ub), strict=False):
-            self._incoming += bound(Plan(receives=part.receives), stream)
-            self._outgoing.append(bound(Plan(sends=part.sends, copies=part.copies), stream))
-        self._running: list[Prequest] = []
+        for part, tag in zip(slab_plans(plan, halo.layout, context.rank, axis, slabs), tags, strict=True):
+            own = label._replace(stream=(label.stream, "slab", tag), tag=tag)
+            self._incoming += bound(Plan(receives=part.receives), own)
+            self._outgoing.append(bound(Plan(sends=part.sends, copies=part.copies), own))
+        self.running: list[Prequest] = []
         self._errors: list[Exception] = []
 
     def expect(self) -> None:
@@ -108,33 +116,25 @@ class Exchanges:
     def _start(self, requests: list[Prequest]) -> None:
         for request in requests:
             request.Start()
-            self._running.append(request)
+            self.running.append(request)
 
     def are_over(self) -> bool:
         """For when all slabs are released. After an error the rest still end, to keep streams in step."""
-        while self._running and self._running[-1]._settle():
+        while self.running and self.running[-1]._settle():
             try:
-                self._running.pop()._consume(None)
+                self.running.pop()._consume(None)
             except Exception as error:
                 self._errors.append(error)
-        if self._errors and not self._running:
+        if self._errors and not self.running:
             errors, self._errors = self._errors, []
             raise errors[0]
-        return not self._running
+        return not self.running
 
     def describe(self) -> str:
-        return "".join(map(str, self._running[-1:]))
+        return "".join(map(str, self.running[-1:]))
 
     def free(self) -> None:
         for requests in self._incoming, *self._outgoing:
             while requests:
                 requests.pop().Free()
-
-
-def _streams(identity: Hashable, tag_ub: int) -> Iterator[Hashable]:
-    """The same on every rank. A stream's tag is its digest, so those that would share one are skipped."""
-    tags = {digest(identity) % (tag_ub + 1)}
-    for stream in ((identity, "slab", k) for k in count()):
-        if (tag := digest(stream) % (tag_ub + 1)) not in tags:
-            tags.add(tag)
-            yield stream
+        self._give_back()

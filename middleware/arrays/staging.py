@@ -1,20 +1,20 @@
 """What gmove does on this rank around an exchange: casting before it, and broadcasting after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from ..geometry.plan import Loop, Move, Plan, Section
-from ..kernels.devices import allocate, device_of, may_share_memory, on_device, strided_view
+from ..kernels.devices import allocate, device_of, may_share_memory, view_of
 from ..kernels.streams import Queue
 from ..runtime.context import Context
-from ..runtime.request import Prequest
+from ..runtime.request import Prequest, Request
 from ..transfer.device_staging import common_device
-from ..transfer.exchange import Label, bind
+from ..transfer.exchange import Exchange, bind
+from ..transfer.holding import Label
 
 Copy = tuple[NDArray[Any], NDArray[Any]]
 
@@ -27,6 +27,7 @@ def bind_staged(
     label: Label,
     add: bool = False,
     disjoint: bool = False,
+    blocking: bool = False,
 ) -> Prequest:
     """`bind` for one array on each side, whose dtypes may differ. Local.
 
@@ -66,7 +67,8 @@ def bind_staged(
         receives=tuple(map(received, plan.receives)),
         copies=tuple(move._replace(source=read(move.source)) for move in copies),
     )
-    exchange = bind(staged, context, sources, targets, label, add, disjoint or source.dtype != target.dtype)
+    apart = disjoint or source.dtype != target.dtype
+    exchange = bind(staged, context, sources, targets, label, add, apart, blocking)
     if not before and not after:
         return exchange
     return StagedExchange(exchange, before, after, common_device(label.operation, [source, target]))
@@ -75,15 +77,6 @@ def bind_staged(
 def _once(section: Section) -> Section:
     """The section without repeats."""
     return section._replace(loops=tuple(loop if loop.step else Loop(0, 0, 1) for loop in section.loops))
-
-
-def view_of(array: NDArray[Any], section: Section) -> NDArray[Any]:
-    """An axis for each loop, after one of length 1 that keeps a single cell an array."""
-    first = array[tuple(slice(start, start + 1) for start in section.origin)]
-    strides = [loop.step * array.strides[loop.axis] for loop in section.loops]
-    if on_device(array):
-        return strided_view(first, 0, (1, *section.shape), (0, *strides), array.dtype)
-    return as_strided(first, (1, *section.shape), (0, *strides))
 
 
 def _all_of(slot: int, loops: tuple[Loop, ...]) -> Section:
@@ -95,7 +88,7 @@ def _all_of(slot: int, loops: tuple[Loop, ...]) -> Section:
 class StagedExchange(Prequest):
     """An exchange with NumPy's or CuPy's assignments before each start and after each completion."""
 
-    def __init__(self, exchange: Prequest, before: list[Copy], after: list[Copy], device: int | None) -> None:
+    def __init__(self, exchange: Exchange, before: list[Copy], after: list[Copy], device: int | None) -> None:
         self._exchange, self._before, self._after = exchange, before, after
         self._turn: Callable[[], AbstractContextManager[None]] = nullcontext
         if device is not None:
@@ -115,13 +108,17 @@ class StagedExchange(Prequest):
 
     def _finish(self) -> None:
         self._exchange.Wait()
-        with self._turn():
-            _assign(self._after)
+        if not self._exchange._is_discarded:
+            with self._turn():
+                _assign(self._after)
 
     def _release(self) -> None:
         self._before, self._after, self._turn = [], [], nullcontext
         if self._exchange:
             self._exchange.Free()
+
+    def _parts(self) -> Iterable[Request]:
+        return self, self._exchange
 
     def _describe(self) -> str:
         return str(self._exchange)

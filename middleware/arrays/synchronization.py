@@ -1,11 +1,16 @@
 """Orders one-sided accesses: what a node did before it notifies another is seen there after the wait."""
 
-from collections.abc import Container, Iterable
+import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from ..geometry.arguments import integer, position
 from ..kernels import _core
+from ..runtime.composite import Composite, Steps, each_of
+from ..runtime.context import Context
 from ..runtime.diagnosis import name_ranks
+from ..runtime.interrupts import Turns
 from ..runtime.lifetime import require_mpi
 from ..runtime.signals import Kind, Signals
 from ..runtime.window_pool import sync_windows
@@ -44,9 +49,6 @@ def sync_images(images: int | Iterable[int] | Target, on: Target | None = None) 
     if len(set(ranks)) < len(ranks):
         raise ValueError(f"images={images!r} names an image twice")
     signals = nodes._context.service(Signals)
-    sync_windows()
-    for rank in ranks:
-        signals.send(rank, Kind.SYNC)
     awaited = _Awaited(set(ranks))
 
     def all_came() -> bool:
@@ -54,8 +56,20 @@ def sync_images(images: int | Iterable[int] | Target, on: Target | None = None) 
             awaited.ranks.remove(came[0])
         return not awaited.ranks
 
-    _core.wait_until(all_came, awaited)
+    def steps() -> Steps[None]:
+        for rank in ranks:
+            signals.send(rank, Kind.SYNC)
+        yield all_came
+
     sync_windows()
+    turns = nodes._context.service(_turns_by_thread).setdefault(threading.current_thread(), Turns())
+    turns.check_peers = lambda _, subject: signals.require_present(awaited.ranks, subject)
+    turns.run(sorted(ranks), steps(), awaited)
+    sync_windows()
+
+
+def _turns_by_thread(context: Context) -> WeakKeyDictionary[threading.Thread, Turns]:
+    return WeakKeyDictionary()
 
 
 @dataclass
@@ -81,7 +95,7 @@ def wait(
 
     Nodes are numbered among `on`, by default the executing nodes; any other is returned as None. Local.
     """
-    senders: Container[int] | None = None
+    senders: tuple[int] | None = None
     if node is None:
         nodes, whom = _resolve("wait", "node", (), on)[0], "any rank"
     else:
@@ -95,7 +109,15 @@ def wait(
             taken.append(found)
         return found is not None
 
-    _core.wait_until(came, f"wait for a post{'' if tag is None else f' with tag {tag}'} waiting for {whom}")
+    subject = f"wait for a post{'' if tag is None else f' with tag {tag}'} waiting for {whom}"
+    # The request stands for the wait in its checks only, so that an interrupted wait takes no post.
+    awaited = Composite(
+        each_of([]), subject, check_peers=lambda: signals.require_present(senders or (), subject)
+    )
+    try:
+        _core.wait_until(came, awaited)
+    finally:
+        awaited.Free()
     sync_windows()
     (sender, found), ranks = taken[0], nodes._grid.ranks
     return ranks.index(sender) if sender in ranks else None, found

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from ..geometry.grid import Grid
 from ..kernels.replay import set_replay_scope
 from ..runtime.agreement import digest
+from ..runtime.lifetime import require_mpi
 from .nodes import Nodes, open_tasks
 from .template import Template, TemplateSection
 
@@ -54,6 +55,7 @@ def executing(nodes: Nodes) -> Nodes:
 
 def require_members(operation: str, nodes: Nodes) -> None:
     """Refuse a collective call on `nodes` that they would not all make, or that this rank should skip."""
+    require_mpi(operation)
     if open_tasks and not open_tasks[-1].is_member:
         raise ValueError(
             f"{operation}: rank {open_tasks[-1]._context.rank} is outside the task on {open_tasks[-1]}; "

@@ -27,10 +27,10 @@ def is_cuda_aware() -> bool | None:
     return bool(library.MPIX_Query_cuda_support()) if hasattr(library, "MPIX_Query_cuda_support") else None
 
 
-def _address_of(function: str) -> int:
+def address_of_function(function: str) -> int:
     """Looks where the linker did for mpi4py: at preloaded tools first, then at its own MPI."""
     found = getattr(ctypes.CDLL(None), function, None) or getattr(ctypes.CDLL(MPI.__file__), function)
     return ctypes.cast(found, ctypes.c_void_p).value or 0
 
 
-_core.use_mpi(_address_of("MPI_Start"), _address_of("MPI_Test"), MPI.Exception)
+_core.use_mpi(address_of_function("MPI_Start"), address_of_function("MPI_Test"), MPI.Exception)

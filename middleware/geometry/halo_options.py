@@ -24,7 +24,17 @@ class Constant:
         return np.frombuffer(self.raw, self.dtype)[0]
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return _spelled(self.value)
+
+
+def _spelled(value: Any) -> str:
+    """Ranks compare this, so NumPy's print options must have no say in it."""
+    if isinstance(value, np.ndarray) or (isinstance(value, np.void) and value.dtype.names):
+        parts: Any = value
+        return f"({', '.join(map(_spelled, parts))})"
+    if isinstance(value, np.clongdouble):
+        return f"complex({_spelled(value.real)}, {_spelled(value.imag)})"
+    return np.format_float_scientific(value) if isinstance(value, np.longdouble) else repr(value.item())
 
 
 # What lies beyond one end of an axis: "wrap", one of WALL_MODES, a constant, or nothing.

@@ -40,12 +40,12 @@ class Native(Request):
         start: Callable[[], object] | None,
         test: Callable[[Any], bool],
         status: Any,
-        addresses: tuple[int, int, int] = ...,
+        addresses: tuple[int, int] = ...,
         /,
     ) -> None:
         """Use `start()` and `test(status)` in place of the `_begin` and `_poll` hooks.
 
-        With the `addresses` of their request and status (or 0), and the bytes moved, MPI is called directly.
+        With the `addresses` of their request and status (or 0), MPI is called directly.
         """
     def _lend(self) -> None:
         """From now on, every look at the request while it is inactive calls its `_join_round` hook."""
@@ -111,6 +111,9 @@ def give_way() -> None:
     """After a test that found nothing: advance MPI, yield the core and the GIL, and handle signals."""
 
 def in_flight() -> list[Any]: ...
+def every_request(get_objects: Callable[[], list[Any]], /) -> list[Any]:
+    """The requests, ours and mpi4py's, among `gc.get_objects()`."""
+
 def long_waits() -> list[Any]:
     """The subjects of the waits under way, in all threads."""
 
@@ -145,8 +148,16 @@ def catch_signal(number: int, /) -> None:
 def await_signal() -> bool:
     """Block until the signal comes. False if it never can."""
 
+def print_later(seconds: int, text: str, /) -> None:
+    """Write to stderr if the process lives that long, even if Python has ended."""
+
 def keep_forever(value: object, /) -> None: ...
-def configure(poke: Callable[[], object], stalled: Callable[[Any, float], object], /) -> None: ...
+def configure(
+    poke: Callable[[], object],
+    stalled: Callable[[Any, float], object],
+    is_interrupt: Callable[[Exception], bool],
+    /,
+) -> None: ...
 def introduce(status_type: type, request_type: type, test: object, get_status: object, /) -> None:
     """Name mpi4py's classes and methods."""
 
@@ -163,16 +174,35 @@ class Program:
     def __new__(cls, moves: tuple[tuple[Any, ...], ...], /) -> Self: ...
     def __call__(self, buffer: Any, /) -> None: ...
 
-class Mailbox:
-    """This rank's view of a file of `size` regions, of which it may fill `room` bytes."""
+class Segment:
+    """The first `nbytes` of a file, mapped as a writable buffer. A forked child has a private copy."""
 
-    def __new__(cls, file: int, rank: int, size: int, region: int, room: int, /) -> Self: ...
+    def __new__(cls, file: int, nbytes: int, /) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+def addresses_left() -> int:
+    """The bytes that this process may still map as segments."""
+
+def reserved_bytes() -> int:
+    """What all mailboxes of this process take of /dev/shm."""
+
+def limit_reserved_bytes(most: int, /) -> None: ...
+
+class Mailbox:
+    """This rank's view of a segment of `size` regions, of which it may fill `room` bytes."""
+
+    def __new__(cls, segment: Segment, rank: int, size: int, room: int, /) -> Self: ...
     @property
     def room(self) -> int: ...
     def revoke(self) -> None:
         """Fail every leg that would have to wait for another rank, now or later."""
 
+def announce_starts(wanted: bool, /) -> None:
+    """Whether each start of an exchange first calls its `_announce_start`."""
+
 class Exchange(Request):
+    _is_held: bool  # it unpacks nothing until its wait
+    _is_discarded: bool  # it writes nothing more in this round
     @property
     def _fault(self) -> BaseException | None: ...
     def _bind(
@@ -185,6 +215,7 @@ class Exchange(Request):
         in_order: bool,
         before: Callable[[Any], None] | None,
         at_start: Callable[[Any], None] | None,
+        before_unpacking: Callable[[Any], None] | None,
         at_end: tuple[Callable[[Any], None], ...],
         staging: Any,
     ) -> None: ...
@@ -193,6 +224,9 @@ class Exchange(Request):
 
 def use_mpi(start: int, test: int, exception: type, /) -> None:
     """The addresses of `MPI_Start` and `MPI_Test`, and what to raise for their error codes."""
+
+def block_operator(get_name: int, reduce_local: int, /) -> int:
+    """The address of an MPI user function, given those of `MPI_Type_get_name` and `MPI_Reduce_local`."""
 
 class Replayer: ...
 

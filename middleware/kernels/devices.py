@@ -6,8 +6,10 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from ..geometry.plan import Section
 from .streams import on_current_stream
 
 _DEVICE_NAME = re.compile(r"cuda(?::(\d+))?")
@@ -116,6 +118,15 @@ def strided_view(
         view: NDArray[Any] = load_cupy().ndarray(shape, dtype, memory + offset, strides)
         return view
     return np.ndarray(shape, dtype, array, offset, strides)
+
+
+def view_of(array: NDArray[Any], section: Section) -> NDArray[Any]:
+    """An axis for each loop, after one of length 1 that keeps a single cell an array."""
+    first = array[tuple(slice(start, start + 1) for start in section.origin)]
+    strides = [loop.step * array.strides[loop.axis] for loop in section.loops]
+    if on_device(array):
+        return strided_view(first, 0, (1, *section.shape), (0, *strides), array.dtype)
+    return as_strided(first, (1, *section.shape), (0, *strides))
 
 
 def to_host(array: Any) -> NDArray[Any]:

@@ -8,14 +8,14 @@ from . import _core
 from ._core import Replayer as Replayer
 from ._core import set_replay_scope as set_replay_scope
 
-Action = _core.Request | Callable[[], object]
+Action = _core.Request | Callable[[], object] | None
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Replayer)
 
 
 def replayed(body: Callable[Concatenate[R, P], Action]) -> Callable[Concatenate[R, P], None]:
-    """Compile a method whose body returns a persistent request to run, or a function to call.
+    """Compile a method whose body returns a request to run, a function to call, or None if all is done.
 
     The action is remembered by the call's literal arguments. The body runs again only for other
     arguments, or while the remembered request is active.

@@ -14,7 +14,7 @@ from ..compat.bsend_room import NativeRoom
 from ..kernels import _core
 from ..runtime.diagnosis import describe
 from ..runtime.errors import Error
-from ..runtime.lifetime import before_shutdown, on_drop, require_mpi
+from ..runtime.lifetime import Stage, at_shutdown, on_drop, require_mpi
 from ..runtime.request import Request
 from ..runtime.waiting import NativeOperation
 from .buffers import Buffer, parse_buffer
@@ -159,7 +159,7 @@ def deliver_copies_at_exit() -> None:
         for pool in {request._pool for request in _core.in_flight() if isinstance(request, Copy)}:
             pool.drain("exit")
 
-    before_shutdown(deliver)
+    at_shutdown(Stage.DELIVER, deliver)
 
 
 class BufferedSend(PersistentMessage):

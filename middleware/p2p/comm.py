@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partialmethod, wraps
 from typing import Any, Self
 
 from mpi4py import MPI
@@ -11,7 +11,7 @@ from ..compat.handles import overwrite_handle
 from ..geometry.arguments import flag
 from ..runtime.context import Context, context_of, ready_duplicates
 from ..runtime.errors import Error
-from ..runtime.lifetime import require_mpi
+from ..runtime.lifetime import in_forked_child, require_mpi
 from ..runtime.parent import Parent
 from ..runtime.reclaiming import LimitError, naming_the_limit
 from ..runtime.request import Request
@@ -205,3 +205,18 @@ _TOPOLOGIES: dict[int, Any] = {MPI.CART: Cartcomm, MPI.GRAPH: Graphcomm, MPI.DIS
 mend_all_to_alls(Cartcomm)
 for _kind in _TOPOLOGIES.values():
     track_neighbourhoods(_kind)
+
+
+def _refuse_inherited_calls() -> None:
+    """mpi4py's blocking calls cost nothing extra in a rank, so only a forked child gets this guard."""
+    for kind in Comm, *_TOPOLOGIES.values():
+        for name in dir(kind):
+            if name.lower().startswith(_COMMUNICATING):
+                setattr(kind, name, partialmethod(lambda _, action, *__, **___: require_mpi(action), name))
+
+
+_COMMUNICATING = (
+    *("all", "barrier", "bcast", "exscan", "gather", "neighbor_", "reduce", "scan", "scatter"),
+    *("send", "bsend", "rsend", "ssend", "recv", "probe", "mprobe", "iprobe", "agree"),
+)
+in_forked_child.append(_refuse_inherited_calls)

@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 from ..compat.vendor import IS_OPEN_MPI
 from ..runtime.errors import Error
-from ..runtime.lifetime import before_shutdown
+from ..runtime.lifetime import Stage, at_shutdown
 from .buffers import Buffer
 from .persistent import LARGEST_SILENT_CUT
 
@@ -73,4 +73,4 @@ def _is_attached() -> bool:
     return False
 
 
-before_shutdown(_free_private_self)
+at_shutdown(Stage.MEET, _free_private_self)

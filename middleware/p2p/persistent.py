@@ -61,7 +61,7 @@ class NativeMessage(_core.Native, PersistentMessage):
 
     def _attach_native(self) -> None:
         status = 0 if self._status is None else MPI._addressof(self._status)
-        addresses = MPI._addressof(self._native), status, self._nbytes
+        addresses = MPI._addressof(self._native), status
         self._attach(self._native.Start, self._native.Test, self._status, addresses)
 
     def _lend_native(self) -> MPI.Request:

@@ -5,9 +5,12 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
+from typing import Any
 
 from mpi4py import MPI
-from mpi4py.run import set_abort_status
+from mpi4py.run import set_abort_status as set_abort_status
+
+from ..kernels import _core
 
 SECONDS_BEFORE_ABORT = 2.0
 
@@ -15,6 +18,7 @@ SECONDS_BEFORE_ABORT = 2.0
 def abort_job_on_failure(skip_shutdown: Callable[[], object]) -> None:
     """From now on, an uncaught exception aborts the job. `skip_shutdown` runs before any such abort."""
     sys.excepthook = partial(_abort_job_at_exit, skip_shutdown, sys.excepthook)
+    sys.unraisablehook = partial(_abort_job_after_exit_hook, skip_shutdown, sys.unraisablehook)
     # `python -m mpi4py` asks for an abort after `sys.exit(1)` too, and offers no way to find that out.
     if request_abort := getattr(MPI, "_set_abort_status", None):
         vars(MPI)["_set_abort_status"] = partial(_skip_shutdown_before_abort, skip_shutdown, request_abort)
@@ -30,18 +34,33 @@ def _abort_job_at_exit(
     """After an uncaught exception, `Finalize` would wait forever for ranks that wait for this one."""
     report(kind, error, trace)
     interactive = hasattr(sys, "ps1") or sys.flags.interactive
-    if interactive or not MPI.Is_initialized() or MPI.Is_finalized() or MPI.COMM_WORLD.size == 1:
+    if interactive or not _is_a_live_rank() or MPI.COMM_WORLD.size == 1:
         return
     set_abort_status(error)
     skip_shutdown()
     if any(thread is not threading.main_thread() and not thread.daemon for thread in threading.enumerate()):
         # Python joins these before it exits, and they too may be waiting for other ranks.
-        timer = threading.Timer(SECONDS_BEFORE_ABORT, _abort_now)
+        timer = threading.Timer(SECONDS_BEFORE_ABORT, abort_now)
         timer.daemon = True
         timer.start()
 
 
-def _abort_now() -> None:
+def _abort_job_after_exit_hook(
+    skip_shutdown: Callable[[], object], report: Callable[[Any], object], lost: Any
+) -> None:
+    """Python only prints what an exit hook raises. If a call of ours did not end, the job has failed."""
+    report(lost)
+    unfinished = isinstance(lost.exc_value, TimeoutError) or _core.in_flight()
+    if unfinished and "atexit" in (lost.err_msg or "") and _is_a_live_rank():
+        set_abort_status(1)
+        skip_shutdown()
+
+
+def _is_a_live_rank() -> bool:
+    return MPI.Is_initialized() and not MPI.Is_finalized() and not _core.is_closed()  # as in a forked child
+
+
+def abort_now() -> None:
     try:
         sys.stdout.flush()
     finally:

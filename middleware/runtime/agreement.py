@@ -11,24 +11,63 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from .composite import Steps
 from .diagnosis import name_ranks
+from .interrupts import run_step
+from .request import Request
 from .settings import settings
-from .waiting import wait_native
 
 
 def digest(value: object) -> int:
-    """63 bits that are the same in every process for values with the same `repr`."""
+    """63 bits that are the same in every process for values with the same `repr`.
+
+    That of a NumPy scalar or array depends on the print options, so `value` must hold none.
+    """
     return int.from_bytes(blake2b(repr(value).encode(), digest_size=8).digest()) >> 1
+
+
+def gathering(comm: MPI.Intracomm, value: object) -> Steps[list[Any]]:
+    """`comm.allgather`, as steps. Collective over `comm`."""
+    mine = np.frombuffer(pickle.dumps(value), np.uint8)
+    sizes = np.empty(comm.size, np.int64)
+    yield comm.Iallgather(np.array([mine.size], np.int64), sizes)
+    joined = np.empty(sizes.sum(), np.uint8)
+    yield comm.Iallgatherv(mine, (joined, sizes.tolist()))
+    return [pickle.loads(part.tobytes()) for part in np.split(joined, np.cumsum(sizes)[:-1])]
 
 
 def gather_objects(comm: MPI.Intracomm, value: object, description: str) -> list[Any]:
     """`comm.allgather`, in our wait loop. Collective over `comm`."""
-    mine = np.frombuffer(pickle.dumps(value), np.uint8)
-    sizes = np.empty(comm.size, np.int64)
-    wait_native(comm.Iallgather(np.array([mine.size], np.int64), sizes), description)
-    joined = np.empty(sizes.sum(), np.uint8)
-    wait_native(comm.Iallgatherv(mine, (joined, sizes.tolist())), description)
-    return [pickle.loads(part.tobytes()) for part in np.split(joined, np.cumsum(sizes)[:-1])]
+    values: list[Any] = run_step(comm, description, gathering(comm, value), description)
+    return values
+
+
+def agreement(
+    comm: MPI.Intracomm,
+    operation: str,
+    arguments: Mapping[str, object],
+    error: Exception | None = None,
+    vote: int = 0,
+) -> Steps[int]:
+    """Raise on every rank if one has an `error` or their `arguments` differ by `repr`.
+
+    Returns the largest `vote`. Collective over `comm`; one small reduction when all is well.
+    """
+    if settings().check and (precede := comm.Get_attr(_keyval())):
+        yield cast(Callable[[str], Request], precede)(operation)
+    shown = show(operation, arguments)
+    largest = ballot(shown, error is not None, vote)
+    if comm.size > 1:
+        yield comm.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX)
+    if largest[2]:
+        errors = yield from gathering(comm, (MPI.COMM_WORLD.rank, portable(error)))
+        if error is not None:
+            raise error
+        rank, first = next((rank, other) for rank, other in errors if other is not None)
+        raise blame(first, operation, rank)
+    if largest[0] != -largest[1]:
+        raise difference(operation, (yield from gathering(comm, (MPI.COMM_WORLD.rank, shown))))
+    return int(largest[3])
 
 
 def agree(
@@ -38,26 +77,13 @@ def agree(
     error: Exception | None = None,
     vote: int = 0,
 ) -> int:
-    """Raise on every rank if one has an `error` or their `arguments` differ by `repr`.
+    """Wait for an `agreement`."""
+    steps = agreement(comm, operation, arguments, error, vote)
+    return int(run_step(comm, (operation, arguments, repr(error)), steps, awaiting_all(comm, operation)))
 
-    Returns the largest `vote`. Collective over `comm`; one small reduction when all is well.
-    """
-    if settings().check and (precede := comm.Get_attr(_keyval())):
-        cast(Callable[[str], object], precede)(operation)
-    shown = show(operation, arguments)
-    largest = ballot(shown, error is not None, vote)
-    description = f"{operation} waiting for all of its {comm.size} ranks to call it"
-    if comm.size > 1:
-        wait_native(comm.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX), description, largest)
-    if largest[2]:
-        errors = gather_objects(comm, (MPI.COMM_WORLD.rank, portable(error)), description)
-        if error is not None:
-            raise error
-        rank, first = next((rank, other) for rank, other in errors if other is not None)
-        raise blame(first, operation, rank)
-    if largest[0] != -largest[1]:
-        raise difference(operation, gather_objects(comm, (MPI.COMM_WORLD.rank, shown), description))
-    return int(largest[3])
+
+def awaiting_all(comm: MPI.Intracomm, operation: str) -> str:
+    return f"{operation} waiting for all of its {comm.size} ranks to call it"
 
 
 def ballot(shown: dict[str, str], failed: bool = False, vote: int = 0) -> NDArray[np.int64]:
@@ -66,8 +92,8 @@ def ballot(shown: dict[str, str], failed: bool = False, vote: int = 0) -> NDArra
     return np.array([mine, -mine, failed, vote], np.int64)
 
 
-def precede_agreements(comm: MPI.Intracomm, precede: Callable[[str], object]) -> None:
-    """In check mode, `agree` on `comm` will first call `precede(operation)`."""
+def precede_agreements(comm: MPI.Intracomm, precede: Callable[[str], Request]) -> None:
+    """In check mode, an agreement on `comm` will first wait for `precede(operation)`."""
     comm.Set_attr(_keyval(), precede)
 
 

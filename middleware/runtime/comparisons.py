@@ -7,15 +7,15 @@ deadlocked; they tell each other so, and then those two calls are matched.
 
 import pickle
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpi4py import MPI
 
 from ..kernels import _core
 from .agreement import blame, difference, digest, portable, precede_agreements, show
-from .diagnosis import name_ranks
+from .diagnosis import indispensable, name_ranks
 from .request import Request
 from .waiting import NativeOperation
 
@@ -45,7 +45,8 @@ class Peer:
 class Comparer:
     """The notes of one context, which travel on `comm`. Local."""
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
+    def __init__(self, comm: MPI.Intracomm, require_present: Callable[[Iterable[int], object], None]) -> None:
+        self.require_present = require_present
         self.comm, self.rank, self.world_rank = comm, comm.rank, MPI.COMM_WORLD.rank
         self.serials = count()
         self._peers: dict[int, Peer] = {}
@@ -54,10 +55,7 @@ class Comparer:
     def enrol(self, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
         """Have `agree` on `comm`, a communicator of `ranks`, notice ranks that are in an exchange instead."""
 
-        def meet(operation: str) -> None:
-            Comparison(self, Call(ranks, None, operation, operation, {})).Wait()
-
-        precede_agreements(comm, meet)
+        precede_agreements(comm, lambda name: Comparison(self, Call(ranks, None, name, name, {})))
 
     def announce(self, comparison: "Comparison") -> None:
         with self._lock:
@@ -79,7 +77,7 @@ class Comparer:
     def read(self) -> None:
         status = MPI.Status()
         with self._lock:
-            while (message := self.comm.Improbe(MPI.ANY_SOURCE, TAG, status)) is not None:
+            while self.comm and (message := self.comm.Improbe(MPI.ANY_SOURCE, TAG, status)) is not None:
                 message.Recv(pickled := bytearray(status.count))
                 self._file(status.source, pickle.loads(pickled))
 
@@ -154,18 +152,12 @@ class Comparison(Request):
         me = threading.current_thread()
         alone = all(thread.daemon or thread is me for thread in threading.enumerate())
         patience = SECONDS_UNTIL_STUCK if alone else SECONDS_UNTIL_STUCK_WITH_THREADS
-        if seconds > patience and any(part is self for part in _indispensable()):
+        if seconds > patience and any(self in indispensable(wait) for wait in _core.long_waits()):
             self._comparer.announce_stuck(self)
+
+    def _check_peers(self) -> None:
+        self._comparer.require_present(list(self.missing), self)
 
     def _describe(self) -> str:
         missing = list(self.missing)
         return self._call.name + (f" waiting for {name_ranks(missing)} to call it" if missing else "")
-
-
-def _indispensable() -> Iterator[Request]:
-    """The requests without which some wait that is under way cannot end."""
-    for subject in _core.long_waits():
-        entries: list[Any] = [subject]
-        if isinstance(subject, tuple):
-            entries = [] if str(subject[0]).endswith(("any", "some")) else subject[1]
-        yield from (part for entry in entries if isinstance(entry, Request) for part in entry._parts())

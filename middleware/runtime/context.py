@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
+from .composite import Steps
 from .diagnosis import name_ranks
 from .errors import Error
 from .failures import SURVIVABLE, Lifeline, failed_ranks, revoke
+from .interrupts import run_step
 from .lifetime import on_drop, require_mpi
 from .reclaiming import free_unused_comms, unused_comms, with_room
-from .waiting import wait_native
 
 T = TypeVar("T")
 
@@ -83,9 +84,14 @@ def duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
 
 
 def _idup(comm: MPI.Intracomm) -> MPI.Intracomm:
-    copy, request = MPI.Intracomm(comm).Idup()
-    wait_native(request, f"first use of a communicator waiting for all of its {comm.size} ranks")
-    return copy
+    def steps() -> Steps[MPI.Intracomm]:
+        copy, request = MPI.Intracomm(comm).Idup()
+        yield request
+        return copy
+
+    description = f"first use of a communicator waiting for all of its {comm.size} ranks"
+    made: MPI.Intracomm = run_step(comm, description, steps(), description)
+    return made
 
 
 @cache

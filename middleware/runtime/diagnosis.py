@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ from .failures import pass_on_revocations
 from .settings import settings
 
 _MOST_LISTED, _MOST_IN_A_LINE, _FRAMES_SHOWN = 20, 4, 6
+_SECONDS_BEFORE_ASKING_PEERS = 0.5
 
 _world_rank = -1
 
@@ -52,11 +53,32 @@ def _awaited(entries: list[Any]) -> list[Any]:
     return [entry for entry in entries if id(entry) in moving or (isinstance(entry, MPI.Request) and entry)]
 
 
+def indispensable(subject: Any) -> Iterator[Any]:
+    """The requests of ours without which a wait for `subject` cannot end."""
+    entries = [subject]
+    if isinstance(subject, tuple):
+        entries = [] if str(subject[0]).endswith(("any", "some")) else subject[1]
+    for entry in entries:
+        if isinstance(entry, _core.Request):
+            yield from entry._parts()  # type: ignore[attr-defined]
+
+
+def is_interrupt(error: Exception) -> bool:
+    """Whether a signal handler raised it, in whatever code of ours happened to run."""
+    handlers: list[Any] = list(filter(callable, map(signal.getsignal, signal.valid_signals())))
+    functions = [getattr(handler, "func", handler) for handler in handlers]
+    codes = [getattr(call, "__code__", None) for each in functions for call in (each, each.__call__)]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def check_stalled_wait(subject: Any, seconds: float) -> None:
     """Called many times a second by a wait that does not end, and with 0 seconds by a loop of tests."""
     pass_on_revocations()
     for request in _core.in_flight():
         request._check_stall(seconds)
+    if seconds > _SECONDS_BEFORE_ASKING_PEERS:
+        for request in list(indispensable(subject)):
+            request._check_peers()
     timeout = settings().timeout
     if timeout is None or seconds <= timeout:
         return
@@ -75,8 +97,7 @@ def check_stalled_wait(subject: Any, seconds: float) -> None:
 
 def _unwaited() -> list[Any]:
     """Started requests that nobody has ended. Searching the heap spares every start the cost of a list."""
-    found = [each for each in gc.get_objects() if issubclass(type(each), _core.Request | MPI.Request)]
-    return [request for request in found if getattr(request, "_is_active", False)]
+    return [each for each in _core.every_request(gc.get_objects) if getattr(each, "_is_active", False)]
 
 
 def _pending() -> list[Any]:

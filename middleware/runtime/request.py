@@ -190,6 +190,9 @@ class Request(_core.Request, ListCalls):
     def _check_stall(self, seconds: float) -> None:
         """Some wait has lasted `seconds` with this request in flight: raise if it is known to be doomed."""
 
+    def _check_peers(self) -> None:
+        """A wait that needs this request stands still: raise if a rank that it needs has exited."""
+
     def _outlasts_error(self) -> bool:
         """Whether the round goes on after its `_error` has been raised."""
         return False

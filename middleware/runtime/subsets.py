@@ -6,15 +6,15 @@ from itertools import chain
 
 from mpi4py import MPI
 
-from ..kernels import _core
 from .agreement import agree, digest
+from .composite import each_of
 from .context import Context
 from .diagnosis import name_ranks
 from .errors import Error
+from .interrupts import Turns
 from .lifetime import require_mpi
 from .reclaiming import with_room
 from .signals import Signals
-from .waiting import InTurn
 
 # MPICH has 2048 communicators in all, and the program needs some too.
 MOST_SUBCOMMS = 1000
@@ -25,7 +25,7 @@ Members = tuple[int, ...]
 class _Subsets:
     def __init__(self, context: Context) -> None:
         self.comms: dict[Members, MPI.Intracomm] = {}
-        self.meetings: dict[Members, InTurn] = {}
+        self.meetings: dict[Members, Turns] = {}
 
 
 def subcomm(context: Context, ranks: Sequence[int]) -> MPI.Intracomm:
@@ -37,7 +37,7 @@ def subcomm(context: Context, ranks: Sequence[int]) -> MPI.Intracomm:
     if members not in comms:
         _meet(context, members)
         comms[members] = comm = context.own(with_room(partial(_create, context.comm, members), None))
-        context.service(Signals).comparer.enrol(comm, members)
+        context.service(Signals).enrol(comm, members)
         crowded = Error(
             MPI.ERR_COMM,
             f"rank {context.rank} is in {MOST_SUBCOMMS} different subsets of one communicator's nodes, "
@@ -68,9 +68,8 @@ def _meet(context: Context, members: Members) -> None:
     If that one comes back, it resumes where it stopped.
     """
     meetings, signals = context.service(_Subsets).meetings, context.service(Signals)
-    if members not in meetings:
-        tag = digest(("subset", members))
-        meetings[members] = InTurn(chain(signals.barrier(members, tag), signals.barrier(members, tag)))
-    others = name_ranks([rank for rank in members if rank != context.rank] or members)
-    _core.wait_until(meetings[members].are_met, f"first use of a subset of nodes waiting for {others}")
+    tag, others = digest(("subset", members)), [rank for rank in members if rank != context.rank]
+    subject = f"first use of a subset of nodes waiting for {name_ranks(others or members)}"
+    steps = each_of(chain(signals.barrier(members, tag), signals.barrier(members, tag)))
+    meetings.setdefault(members, Turns()).run(None, steps, subject, is_whole=False)
     del meetings[members]

@@ -16,7 +16,7 @@ from ..kernels import _core
 from .attempts import IDLE, PENDING, Mode, attempt, is_over, peek_native, test_native
 from .awaiting import until_complete
 from .errors import Error
-from .lifetime import before_shutdown, require_mpi
+from .lifetime import Stage, at_shutdown, require_mpi
 from .list_calls import ListCalls
 from .request import Prequest
 from .waiting import NativeOperation
@@ -191,4 +191,4 @@ def _free_persistent() -> None:
         request.free()
 
 
-before_shutdown(_free_persistent)
+at_shutdown(Stage.DELIVER, _free_persistent)

@@ -1,6 +1,5 @@
 """Brings waits into our loop, so that all else advances and timeouts apply."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
 
 from mpi4py import MPI
@@ -32,15 +31,3 @@ def wait_native(native: MPI.Request, description: str, buffers: object = None) -
         NativeOperation(native, description, buffers).Wait()
     except MPI.Exception as error:
         raise clarified(error, description) from None
-
-
-class InTurn:
-    """Conditions to await one after another. Each is asked for only once those before it hold."""
-
-    def __init__(self, conditions: Iterator[Callable[[], object]]) -> None:
-        self._conditions, self._current = conditions, next(conditions, None)
-
-    def are_met(self) -> bool:
-        while self._current and self._current():
-            self._current = next(self._conditions, None)
-        return self._current is None

@@ -1,10 +1,12 @@
 """Windows: an array on each rank, which the others reach while its owner makes no call."""
 
 import secrets
+import threading
 from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any, Literal, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from mpi4py import MPI
@@ -16,14 +18,15 @@ from ..geometry.grid import Ranks
 from ..geometry.plan import Section
 from ..kernels import _core
 from .agreement import agree, agreeing, gather_objects
-from .calls import NativeCalls
+from .composite import Composite, Steps, each_of
 from .context import Context
 from .errors import Error
 from .footprints import Footprint, Place
+from .interrupts import Turns
 from .lifetime import on_drop, require_mpi
-from .mapping import map_blocks
 from .reclaiming import with_room
 from .request import Request
+from .segments import map_blocks
 from .subsets import subcomm
 from .window_pool import Slot
 
@@ -46,6 +49,7 @@ class Window:
         self._mapped: NDArray[np.uint8] | None = None
         self._places: list[Place] = []
         self._win, self._freed = MPI.WIN_NULL, False
+        self._atomics = WeakKeyDictionary[threading.Thread, Turns]()
         on_drop(self, self._slot.drop)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Self:
@@ -107,19 +111,27 @@ class Window:
         if not self._win and array is not None:
             return _core.fetch_and_apply(array.reshape(-1)[cell : cell + 1], operation, value)
         win, target = self._win, self.ranks.index(rank)
-        if IS_OPEN_MPI:
-            self._access("atomic on", rank, [_knock(win, target, cell * size)]).Wait()
-        kind = MPI.UINT32_T if size == 4 else MPI.UINT64_T
-        given, before = np.array([value], f"u{size}"), np.empty(1, f"u{size}")
-        where, op = (cell * size, 1, kind), _ATOMIC_OPS[operation]
-        native = win.Rget_accumulate((given, kind), (before, kind), target, where, op)
-        self._access("atomic on", rank, [native], lambda: win.Flush(target)).Wait()
-        return int(before[0])
+
+        def steps() -> Steps[int]:
+            if IS_OPEN_MPI:
+                yield _knock(win, target, cell * size)
+            kind = MPI.UINT32_T if size == 4 else MPI.UINT64_T
+            given, before = np.array([value], f"u{size}"), np.empty(1, f"u{size}")
+            where, op = (cell * size, 1, kind), _ATOMIC_OPS[operation]
+            yield win.Rget_accumulate((given, kind), (before, kind), target, where, op)
+            win.Flush(target)
+            return int(before[0])
+
+        turns = self._atomics.setdefault(threading.current_thread(), Turns())
+        return int(turns.run((rank, cell, operation, value), steps(), self._awaiting("atomic on", rank)))
 
     def _access(
-        self, action: str, rank: int, natives: list[MPI.Request], finish: Callable[[], object] = lambda: None
+        self, action: str, rank: int, natives: list[MPI.Request], finish: Callable[[], object]
     ) -> Request:
-        return NativeCalls(natives, f"{action} {self.subject} waiting for rank {rank} to call MPI", finish)
+        return Composite(each_of(natives), self._awaiting(action, rank), lambda _: finish())
+
+    def _awaiting(self, action: str, rank: int) -> str:
+        return f"{action} {self.subject} waiting for rank {rank} to call MPI"
 
     def _locate(self, rank: int, section: Section) -> tuple[MPI.Win, int, Footprint]:
         target = self.ranks.index(rank)

@@ -11,8 +11,7 @@ from ..compat.windows import create_window
 from ..kernels import _core
 from .agreement import agree, gather_objects
 from .errors import Error
-from .lifetime import before_shutdown
-from .waiting import NativeOperation
+from .lifetime import Stage, at_shutdown, stay_until
 
 # MPICH has 2048 communicators and windows in all, and the program needs some too. The limit also holds where
 # no MPI window is needed, so that a program that runs on one host runs on several.
@@ -74,10 +73,7 @@ class Slot:
             self._owner = self._context = None
 
     def free_at_exit(self) -> None:
-        meeting = NativeOperation(self._comm.Ibarrier(), "exit waiting for the other ranks of a window")
-        while meeting:
-            with suppress(TimeoutError):  # a rank may run on for as long as it likes after the others end
-                meeting.Wait()
+        stay_until(self._comm.Ibarrier().Test, "exit waiting for the other ranks of a window")
         self.free()
 
 
@@ -109,4 +105,4 @@ def _free_all_at_exit() -> None:
             if slot.win:
                 slot.free_at_exit()
 
-    before_shutdown(free_all)
+    at_shutdown(Stage.FREE_WINDOWS, free_all)

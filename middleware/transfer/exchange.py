@@ -1,6 +1,7 @@
 """Binds a plan to arrays, which gives a persistent request. The compiled executor runs it."""
 
-from collections.abc import Hashable, Iterable, Sequence
+import gc
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
@@ -17,27 +18,19 @@ from ..runtime.errors import Error
 from ..runtime.failures import revoke
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest
+from ..runtime.signals import Signals
 from .device_staging import DeviceStaging, common_device
 from .drains import Drains
+from .holding import Label as Label
+from .holding import Work, go_on, hold
 from .hosts import Host
 from .local_work import device_work, fill_step, host_work
 from .messages import Message, Messages
+from .tags import tag_of
 
 Arrays = Sequence[NDArray[Any]]
 
 _SECONDS_TO_RUN_ON_AFTER_A_FAULT = 1.0
-
-
-class Label(NamedTuple):
-    """What an exchange is. `stream` and `arguments` must have the same `repr` on all its ranks."""
-
-    operation: str
-    subject: str
-    """Names the arrays in messages."""
-    stream: Hashable
-    """Exchanges of one stream match in the order of their starts; different streams never mix."""
-    arguments: object
-    """Matched exchanges that differ in this, or in `operation`, raise."""
 
 
 class Leg(NamedTuple):
@@ -60,17 +53,19 @@ def bind(
     label: Label,
     add: bool = False,
     disjoint: bool = False,
-) -> Prequest:
+    blocking: bool = False,
+) -> "Exchange":
     """An inactive request that copies, or adds, as `plan` says. Local.
 
     Sources are read before any target is written; `disjoint` promises that no cell is both, which
-    saves a copy. Sums are made at the wait, in a fixed order. Fills come last. Any array may be on
-    this rank's GPU.
+    saves a copy; otherwise nothing is written before the wait. Sums are made at the wait, in a fixed order.
+    Fills come last. Any array may be on this rank's GPU. A `blocking` call may be interrupted, and the
+    program then owns its arrays again, so MPI is never given their addresses.
     """
     require_mpi(label.operation)
     disjoint = disjoint or not any(may_share_memory(a, b) for a in sources for b in targets)
     host = context.existing_service(Host)
-    messages = Messages(context.comm, digest(label.stream) % (context.tag_ub + 1))
+    messages = Messages(context.comm, _tag(label, context))
     exchange = Exchange(context, label, messages, [*sources, *targets])
     device = common_device(label.operation, [*sources, *targets])
     gpu = None if device is None else DeviceStaging(device, add)
@@ -87,7 +82,8 @@ def bind(
         program = build_program(steps, add and receive)
         if neighbour is not None:
             return Leg(peer, nbytes, (not receive and drains.packing(pieces)) or program, neighbour, None)
-        if disjoint and not (add and receive) and (message := messages.in_place(peer, pieces, receive)):
+        may_stay = disjoint and not blocking and not (add and receive)
+        if may_stay and (message := messages.in_place(peer, pieces, receive)):
             return Leg(peer, nbytes, None, -1, message)
         return Leg(peer, nbytes, program, -1, messages.packed(peer, nbytes, receive))
 
@@ -104,11 +100,15 @@ def bind(
         host.mailbox if host else None,
         digest(label.stream),
         digest((label.stream, label.operation, label.arguments)),
-        add,
+        add or not disjoint,
         *work._replace(at_end=draining + work.at_end),
     )
     exchange._open(persistent=True, driven=True)
     return exchange
+
+
+def _tag(label: Label, context: Context) -> int:
+    return tag_of(label.stream, context.tag_ub) if label.tag is None else label.tag
 
 
 def _cells(arrays: Arrays, section: Section) -> Cells:
@@ -124,6 +124,9 @@ def _by_peer(pieces: Iterable[tuple[int, Cells]]) -> list[tuple[int, list[Cells]
 
 class Exchange(_core.Exchange, Prequest):
     """The executor's questions to Python, none of which it asks in an ordinary round."""
+
+    work: Work
+    """Only if the compiled replay runs it."""
 
     def __init__(self, context: Context, label: Label, messages: Messages, arrays: Arrays) -> None:
         self._context, self._label = context, label
@@ -144,6 +147,16 @@ class Exchange(_core.Exchange, Prequest):
         if not self._end_if_broken() and self._fault and seconds > _SECONDS_TO_RUN_ON_AFTER_A_FAULT:
             raise self._fault
 
+    def _check_peers(self) -> None:
+        if signals := self._context.existing_service(Signals):
+            signals.require_present(self._awaited(), self)
+
+    def _announce_start(self) -> None:
+        go_on(self._context, self._label.stream)
+
+    def _interrupted(self, error: BaseException) -> None:
+        hold(self, self.work, error)
+
     def _end_if_broken(self) -> Error | None:
         """After a rank has failed, its neighbours leave, and theirs would wait for ever: end them all."""
         if breakdown := self._context.breakdown():
@@ -153,11 +166,17 @@ class Exchange(_core.Exchange, Prequest):
         return breakdown
 
     def _explain(self, peer: int, cause: BaseException | None) -> BaseException:
-        operation, subject, _, arguments = self._label
+        operation, subject, _, arguments, _ = self._label
         if breakdown := self._end_if_broken():
             return Error(breakdown.Get_error_class(), f"{operation} of {subject}: {breakdown}")
         error_class = cause.Get_error_class() if isinstance(cause, MPI.Exception) else None
         if cause is None or error_class == MPI.ERR_TRUNCATE:
+            if rival := self._rival():
+                return Error(
+                    MPI.ERR_TAG,
+                    f"{operation} of {subject} shares its tag with {rival.operation} of {rival.subject}, "
+                    f"as this MPI has only {self._context.tag_ub + 1}; start both in one order on all ranks",
+                )
             return ValueError(
                 f"{operation} of {subject}: rank {peer} made another call than this one, {arguments}. "
                 "Every rank must make the same calls on an array, in the same order; "
@@ -168,6 +187,16 @@ class Exchange(_core.Exchange, Prequest):
             if error_class is None
             else Error(error_class, f"{operation} of {subject} with rank {peer}: {cause}")
         )
+
+    def _rival(self) -> Label | None:
+        """A live exchange of another stream that has this one's tag."""
+        context, ours = self._context, self._label
+        for other in _core.every_request(gc.get_objects):
+            if isinstance(other, Exchange) and other._context is context:
+                label = other._label
+                if label.stream != ours.stream and _tag(label, context) == _tag(ours, context):
+                    return label
+        return None
 
     def _spill(self, neighbour: int, nbytes: int, pack: Program) -> int:
         return self._context.service(Host).spill(neighbour, nbytes, pack)

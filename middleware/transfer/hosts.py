@@ -1,42 +1,40 @@
 """Shared memory between the ranks of one host."""
 
-import os
-import resource
-import shutil
-import sys
-import tempfile
 import warnings
-from contextlib import ExitStack
 from itertools import cycle
-from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
 from ..kernels import _core
 from ..kernels.programs import Program
-from ..runtime.agreement import gather_objects
+from ..runtime.agreement import gathering
+from ..runtime.composite import Steps
 from ..runtime.context import Context
 from ..runtime.failures import revoke
-from ..runtime.lifetime import before_shutdown
+from ..runtime.interrupts import run_step
+from ..runtime.lifetime import Stage, at_shutdown
 from ..runtime.reclaiming import with_room
-from ..runtime.settings import settings
+from ..runtime.segments import ADDRESSES, PAGES, Shortage, free_pages, shares_memory, sharing, shortage_of
 from ..runtime.waiting import NativeOperation
 from .datatypes import bytes_type
 from .messages import Message
 
-FOLDER = "/dev/shm"
 MOST_ROOM = 1 << 30
 _PAGE = 1 << 16
+# Addresses of slots that were given back are reused only for slots of the same size.
+_ADDRESSES_PER_BYTE = 4
+# Of the addresses that are left to the process, so that later communicators get some too.
+_SHARE_OF_ONE_MAILBOX = 4
 _SETTING_UP = "set-up of shared memory waiting for the other ranks of this host"
 
 _warned = False
 
 
-class Offer(NamedTuple):
-    rank: int
-    room: int
-    path: str | None
+def _host_comm(context: Context) -> MPI.Intracomm:
+    """Every rank splits, whatever its setting, so that ranks that differ in it cannot hang."""
+    comm = with_room(lambda: context.comm.Split_type(MPI.COMM_TYPE_SHARED, context.rank), context.comm)
+    return context.own(MPI.Intracomm(comm))
 
 
 class Host:
@@ -45,16 +43,13 @@ class Host:
     def __init__(self, context: Context) -> None:
         self.mailbox: _core.Mailbox | None = None
         self._neighbours: dict[int, int] = {}
-        self._room = 0
+        self._room, self._shortage = 0, PAGES
         self._tags = cycle(range(32768))
         if context.size > 1:
-            # Every rank splits, whatever its setting, so that ranks that differ in it cannot hang.
-            comm = with_room(
-                lambda: context.comm.Split_type(MPI.COMM_TYPE_SHARED, context.rank), context.comm
-            )
-            self._comm = context.own(MPI.Intracomm(comm))
+            self._comm = context.service(_host_comm)
             if self._comm.size > 1:
-                self._open_mailbox(context.rank)
+                opened = run_step(self._comm, "mailbox", _opening(self._comm, context.rank), _SETTING_UP)
+                self.mailbox, self._neighbours, self._room, self._shortage = opened
 
     def revoke(self) -> None:
         """End every exchange that waits for a rank of this host."""
@@ -69,7 +64,7 @@ class Host:
         if nbytes <= self._room // 4:
             return self._neighbours[peer]
         if self._room < MOST_ROOM:
-            _warn_once(f"{FOLDER} has too little room for a message of {nbytes} bytes")
+            _warn_once(self._shortage, f"has too little room for a message of {nbytes} bytes")
         return None
 
     def spill(self, neighbour: int, nbytes: int, pack: Program) -> int:
@@ -77,7 +72,7 @@ class Host:
 
         Nothing waits for this send: the receiver learns of it only in a test or wait of ours.
         """
-        _warn_once(f"{FOLDER} has no room left for a message of {nbytes} bytes")
+        _warn_once(self._shortage, f"has no room left for a message of {nbytes} bytes")
         buffer, tag = np.empty(nbytes, np.uint8), next(self._tags)
         pack(buffer)
         with bytes_type(nbytes) as (count, datatype):
@@ -89,35 +84,28 @@ class Host:
         with bytes_type(nbytes) as (count, datatype):
             return Message.of(self._comm.Irecv((buffer, count, datatype), neighbour, tag), buffer)
 
-    def _open_mailbox(self, rank: int) -> None:
-        """The file has a name only until all have opened it, so even a killed job leaves nothing behind."""
-        comm, problem = self._comm, None
-        with ExitStack() as stack:
-            room, path = 0, None
-            try:
-                room = _room_per_rank(comm.size)
-                if room and comm.rank == 0:
-                    path = stack.enter_context(
-                        tempfile.NamedTemporaryFile(prefix="middleware-", dir=FOLDER)
-                    ).name
-                    os.truncate(path, comm.size * _region(room))
-            except OSError as error:
-                room, problem = 0, str(error)
-            offers: list[Offer] = gather_objects(comm, Offer(rank, room, path), _SETTING_UP)
-            room, path = min(offer.room for offer in offers), offers[0].path
-            if room and path:
-                try:
-                    with open(path, "r+b", buffering=0) as file:
-                        self.mailbox = _core.Mailbox(file.fileno(), comm.rank, comm.size, _region(room), room)
-                except OSError as error:
-                    problem = str(error)
-            if all(gather_objects(comm, self.mailbox is not None, _SETTING_UP)):
-                self._room = room
-                self._neighbours = {offer.rank: place for place, offer in enumerate(offers)}
-                return
-        self.mailbox = None
-        if problem:
-            _warn_once(f"{FOLDER} cannot be used ({problem})")
+
+def _opening(
+    comm: MPI.Intracomm, rank: int
+) -> Steps[tuple[_core.Mailbox | None, dict[int, int], int, Shortage]]:
+    """The mailbox, each rank's place in it, the bytes that each may fill, and what limits those."""
+    try:
+        mine = _room_per_rank(comm.size)
+    except OSError as error:
+        mine = 0, PAGES
+        _warn_once(PAGES, f"cannot be used ({error})")
+    offers = yield from gathering(comm, (rank, mine))
+    room, shortage = min(offer for _, offer in offers)
+    if not room:
+        return None, {}, 0, shortage
+    nbytes = comm.size * room * _ADDRESSES_PER_BYTE
+    made = yield from sharing(
+        comm, nbytes, lambda _, segment: _core.Mailbox(segment, comm.rank, comm.size, room)
+    )
+    if isinstance(made, OSError):
+        _warn_once(shortage_of(made), f"cannot hold one more communicator's mailbox ({made})")
+        return None, {}, 0, shortage
+    return made, {other: place for place, (other, _) in enumerate(offers)}, room, shortage
 
 
 class SpilledSend(NativeOperation):
@@ -135,33 +123,27 @@ def _finish_spilled_sends() -> None:
     _core.wait_until(are_over, "exit waiting for other ranks to receive their halos")
 
 
-def _room_per_rank(ranks: int) -> int:
-    """Half of what is free stays free, since MPI's own pages are not reserved."""
-    if not settings().shared_memory or sys.platform != "linux":
-        return 0
-    room = min(MOST_ROOM, shutil.disk_usage(FOLDER).free // (2 * ranks))
-    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if address_space != resource.RLIM_INFINITY:
-        room = min(room, address_space // (64 * ranks))
-    return max(room // _PAGE, 1) * _PAGE
+def _room_per_rank(ranks: int) -> tuple[int, Shortage]:
+    """All mailboxes of this process share its part of the folder."""
+    if not shares_memory():
+        return 0, PAGES
+    pages = free_pages() // ranks + _core.reserved_bytes() // 2
+    _core.limit_reserved_bytes(max(pages, _core.reserved_bytes() + _PAGE))
+    addresses = _core.addresses_left() // (_SHARE_OF_ONE_MAILBOX * ranks * _ADDRESSES_PER_BYTE)
+    room = max(min(MOST_ROOM, pages, addresses) // _PAGE, 1) * _PAGE
+    return room, ADDRESSES if addresses < min(pages, MOST_ROOM) else PAGES
 
 
-def _region(room: int) -> int:
-    """Addresses of slots that were given back are reused only for slots of the same size."""
-    return 4 * room
-
-
-def _warn_once(problem: str) -> None:
+def _warn_once(shortage: Shortage, problem: str) -> None:
     global _warned
     if not _warned:
         _warned = True
-        message = (
-            f"{problem}; using MPI messages instead. Enlarge {FOLDER}, or set MIDDLEWARE_SHARED_MEMORY=0"
-        )
+        remedy = f"{shortage.remedy}, or set MIDDLEWARE_SHARED_MEMORY=0"
+        message = f"{shortage.what} {problem}; using MPI messages instead. {remedy}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-before_shutdown(_finish_spilled_sends)
+at_shutdown(Stage.DELIVER, _finish_spilled_sends)
 
 
 def connect(context: Context) -> Host:

@@ -16,34 +16,34 @@ _STAGE_BYTES = 1 << 18
 
 
 class LocalWork(NamedTuple):
-    before: Program | None
-    at_start: Program | None
-    at_end: tuple[Program, ...]
-    staging: NDArray[Any]
+    before: Program | None = None
+    at_start: Program | None = None
+    before_unpacking: Program | None = None
+    at_end: tuple[Program, ...] = ()
+    staging: NDArray[Any] = np.empty(0, np.uint8)
 
 
 def device_work(
     gpu: DeviceStaging, steps: Sequence[Step], fills: Sequence[Step], disjoint: bool
 ) -> LocalWork:
     before, after = gpu.programs(steps, fills, disjoint)
-    return LocalWork(before, None, (after,), np.empty(0, np.uint8))
+    return LocalWork(before, at_end=(after,))
 
 
 def host_work(steps: Sequence[Step], fills: Sequence[Step], add: bool, disjoint: bool) -> LocalWork:
     filling = (build_program(fills),) if fills else ()
-    nothing = np.empty(0, np.uint8)
     if not steps:
-        return LocalWork(None, None, filling, nothing)
+        return LocalWork(at_end=filling)
     if disjoint and add:
-        return LocalWork(None, None, (build_program(steps, add), *filling), nothing)
+        return LocalWork(at_end=(build_program(steps, add), *filling))
     if disjoint:
-        return LocalWork(None, build_program(steps), filling, nothing)
+        return LocalWork(at_start=build_program(steps), at_end=filling)
     if not add and len(stages := _shift_stages(steps)) > 1:
         return _shift_work(stages, filling)
     pack = build_program([Step(None, source) for _, source in steps])
     unpack = build_program([Step(target, None) for target, _ in steps], add)
     staging = np.empty(sum(source.nbytes for _, source in steps if source), np.uint8)
-    return LocalWork(None, pack, (unpack, *filling), staging)
+    return LocalWork(at_start=pack, at_end=(unpack, *filling), staging=staging)
 
 
 def _shift_stages(steps: Sequence[Step]) -> list[tuple[Cells, Cells]]:
@@ -56,7 +56,7 @@ def _shift_stages(steps: Sequence[Step]) -> list[tuple[Cells, Cells]]:
 
 
 def _shift_work(stages: Sequence[tuple[Cells, Cells]], at_end: tuple[Program, ...]) -> LocalWork:
-    """One small buffer serves all stages. They run once the sends are packed, before anything is unpacked."""
+    """One small buffer serves all stages."""
     steps = [step for target, source in stages for step in (Step(None, source), Step(target, None))]
     programs = [build_program([step]) for step in steps]
 
@@ -64,7 +64,8 @@ def _shift_work(stages: Sequence[tuple[Cells, Cells]], at_end: tuple[Program, ..
         for program in programs:
             program(buffer)
 
-    return LocalWork(None, shift, at_end, np.empty(max(source.nbytes for _, source in stages), np.uint8))
+    staging = np.empty(max(source.nbytes for _, source in stages), np.uint8)
+    return LocalWork(before_unpacking=shift, at_end=at_end, staging=staging)
 
 
 def fill_step(target: Cells, value: object) -> Step:

@@ -8,7 +8,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.runtime import diagnosis, footprints, mapping, subsets, window_pool
+from middleware.runtime import diagnosis, footprints, segments, subsets, window_pool
 from middleware.runtime.settings import settings
 from support.assignments import numbered, random_keys
 
@@ -21,7 +21,7 @@ LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
 @pytest.fixture(params=["mapped", "window"])
 def transport(request, monkeypatch):
     chosen = replace(settings(), shared_memory=request.param == "mapped")
-    monkeypatch.setattr(mapping, "settings", lambda: chosen)
+    monkeypatch.setattr(segments, "settings", lambda: chosen)
 
 
 @pytest.mark.parametrize("dtype", ["f8", "i1", "c16"])
@@ -164,6 +164,8 @@ def test_waits_time_out_and_say_why(monkeypatch):
                 with pytest.raises(TimeoutError, match=text):
                     call()
     mw.sync_all()
+    if RANK < 2:
+        mw.sync_images(1 - RANK, on=nodes)
 
 
 def test_dropped_coarrays_make_room_and_kept_ones_meet_a_limit(transport, monkeypatch):
@@ -236,7 +238,7 @@ def test_memory_dropped_on_one_image_stays_within_reach(transport):
 
 @pytest.mark.mpi_ranks(2)
 def test_a_coarray_larger_than_shared_memory_uses_a_window(monkeypatch):
-    monkeypatch.setattr(mapping, "settings", lambda: replace(settings(), shared_memory=True))
+    monkeypatch.setattr(segments, "settings", lambda: replace(settings(), shared_memory=True))
     if WORLD.allgather(MPI.Get_processor_name()) != [MPI.Get_processor_name()] * SIZE:
         pytest.skip("the ranks are on different hosts")
     usage = shutil.disk_usage("/")._replace(free=1 << 16)

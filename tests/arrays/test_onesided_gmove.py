@@ -1,11 +1,8 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.arrays import onesided
 from middleware.runtime.settings import settings
 from support.assignments import numbered, random_keys
 from support.halos import padded_with
@@ -146,7 +143,7 @@ def test_refusals_write_nothing():
 
 
 def test_check_mode_names_what_differs(monkeypatch):
-    monkeypatch.setattr(onesided, "settings", lambda: replace(settings(), check=True))
+    monkeypatch.setitem(vars(settings()), "check", True)
     u = mw.zeros(SIZE)
     with pytest.raises(ValueError, match="differ in mode"):
         blocking(u, 1, "in" if RANK else "out")

@@ -53,7 +53,7 @@ def either_route(request, monkeypatch):
 @pytest.fixture
 def cramped(monkeypatch):
     """A communicator whose mailbox holds 256 KiB per rank."""
-    monkeypatch.setattr(hosts, "_room_per_rank", lambda ranks: 1 << 18)
+    monkeypatch.setattr(hosts, "_room_per_rank", lambda ranks: (1 << 18, hosts.PAGES))
     monkeypatch.setattr(hosts, "_warned", False)
     comm = WORLD.Dup()
     if not all(WORLD.allgather(hosts.connect(context_of(comm)).neighbour(RIGHT, 8) is not None)):

@@ -1,6 +1,6 @@
 /* MPI_Start and MPI_Test take only pointers, so they look the same in every MPI and can be called by address.
  * Through mpi4py's methods, a small message takes a quarter longer. */
-#include "program.h"
+#include "core.h"
 
 enum { LARGEST_STATUS = 128 };
 
@@ -11,15 +11,16 @@ static struct {
 } mpi;
 
 /* Tests if there is a `status`, and else starts. */
-static int call_mpi(void *request, Py_ssize_t bytes, void *status) {
+static int call_mpi(void *request, void *status) {
     int over = 0;
     if (!mpi.exception) {
         PyErr_SetString(PyExc_RuntimeError, "use_mpi has not been called");
         return -1;
     }
-    PyThreadState *thread = bytes >= FEWEST_BYTES_WITHOUT_GIL ? PyEval_SaveThread() : NULL;
+    /* Another thread may hold MPI's lock and need the GIL, as for an MPI.Op written in Python. */
+    PyThreadState *thread = PyEval_SaveThread();
     const int code = status ? mpi.test(request, &over, status) : mpi.start(request);
-    if (thread) PyEval_RestoreThread(thread);
+    PyEval_RestoreThread(thread);
     engine.called_mpi = true;
     if (!code) return over != 0;
     PyObject *error = PyObject_CallFunction(mpi.exception, "i", code);
@@ -28,11 +29,11 @@ static int call_mpi(void *request, Py_ssize_t bytes, void *status) {
     return -1;
 }
 
-int start_by_address(void *request, Py_ssize_t bytes) { return call_mpi(request, bytes, NULL); }
+int start_by_address(void *request) { return call_mpi(request, NULL); }
 
-int test_by_address(void *request, Py_ssize_t bytes, void *status) {
+int test_by_address(void *request, void *status) {
     _Alignas(16) char ignored[LARGEST_STATUS];
-    return call_mpi(request, bytes, status ? status : ignored);
+    return call_mpi(request, status ? status : ignored);
 }
 
 static PyObject *use_mpi(PyObject *module, PyObject *args) {

@@ -58,9 +58,11 @@ struct Request {
 typedef struct {
     PyObject *poke;    /* advances MPI */
     PyObject *stalled; /* (subject, seconds): may end a long wait by raising */
+    PyObject *is_interrupt; /* (error): whether a signal handler raised it */
     PyObject *status_type;
     PyObject *native_type, *native_test, *native_peek; /* MPI.Request, and its Test and Get_status */
     bool closed;
+    bool announces_starts; /* of exchanges, while some round is held */
     bool called_mpi; /* since the last idle step, which then need not poke */
 } Engine;
 
@@ -77,6 +79,8 @@ int request_advance(Request *);
 int request_settle(Request *);
 int request_consume(Request *, PyObject *status);
 int request_wait(Request *, PyObject *status);
+PyObject *take_error(void);
+void raise_error(PyObject *taken);
 int keep_first_error(PyObject **kept);
 int call_hook(Request *, const char *name, PyObject *argument);
 int truth_of(PyObject *result);
@@ -87,8 +91,8 @@ int call_for_truth(PyObject *callable, PyObject *argument);
 void prefetch_native(const Request *, int depth);
 
 /* by_address.c: `request` and `status` point to MPI's own types. A test gives 1 if the request is over. */
-int start_by_address(void *request, Py_ssize_t bytes);
-int test_by_address(void *request, Py_ssize_t bytes, void *status_or_null);
+int start_by_address(void *request);
+int test_by_address(void *request, void *status_or_null);
 
 /* progress.c */
 void enlist(Request *, bool driven);

@@ -3,10 +3,12 @@
  * A leg goes through the mailbox or by a persistent MPI request. Either way its message carries a
  * signature, so ranks that disagree about the exchange get an error and not each other's bytes.
  * After a fault the other legs run on, which keeps the stream in step for the next round. */
-#include "mailbox.h"
 #include "program.h"
+#include "shared_memory.h"
 
-enum { PREFETCHED_BYTES = 2048 };
+#include <structmember.h>
+
+enum { PREFETCHED_BYTES = 2048, POLLS_PER_LOOK_AT_RECEIVER = 64 };
 
 typedef enum { DONE, AWAITED, LANDED } LegState;
 
@@ -21,6 +23,7 @@ typedef struct {
     LegState state;
     Expectation expectation;
     Receipt older, newer;
+    unsigned vain_polls;
     Handover handover;
     bool in_lockstep, packed; /* `packed` ahead of sending, into `slot` of `parcel` if by mailbox */
     Parcel *parcel;
@@ -31,17 +34,18 @@ typedef struct {
     Request base;
     PyObject *mailbox, *fault;
     PyObject *before;            /* runs before any message starts: a GPU packs them all here; else NULL */
-    PyObject *at_start, *at_end; /* the programs that stay on this rank */
+    PyObject *at_start, *before_unpacking, *at_end; /* the programs that stay on this rank */
     Py_buffer staging;           /* their buffer */
     uint64_t stream, signature;
     bool in_order; /* unpack at the wait, in the order of the peers, so that sums repeat bit for bit */
     bool in_lockstep; /* `at_start` and some sends read the source together */
     bool spoiled;  /* `before` failed in this round, so the peers must not trust our messages */
+    bool held, discarded; /* this round writes nothing for now, or nothing more at all */
     Py_ssize_t sends, count;
     Leg *legs; /* the sends, then the receives */
 } Exchange;
 
-#define MAILBOX(self) ((Mailbox *)(self)->mailbox)
+#define MAILBOX(self) (((MailboxObject *)(self)->mailbox)->mailbox)
 #define EACH_SEND(leg, self) for (Leg *leg = (self)->legs; leg < (self)->legs + (self)->sends; leg++)
 #define EACH_RECEIVE(leg, self) for (Leg *leg = (self)->legs + (self)->sends; leg < (self)->legs + (self)->count; leg++)
 
@@ -54,19 +58,14 @@ static char *trailer_of(const Leg *leg) { return (char *)leg->buffer.buf + leg->
 
 /* Ends a leg with the current exception, or with none if its message had the wrong signature. */
 static void fail(Exchange *self, Leg *leg) {
-    PyObject *type, *cause, *traceback;
-    PyErr_Fetch(&type, &cause, &traceback);
-    PyErr_NormalizeException(&type, &cause, &traceback);
-    if (traceback) PyException_SetTraceback(cause, traceback);
+    PyObject *cause = take_error();
     if (!self->fault)
         self->fault = PyObject_CallMethod((PyObject *)self, "_explain", "iO", leg ? leg->peer : -1, cause ? cause : Py_None);
     if (!self->fault) {
         PyErr_Clear();
         self->fault = Py_NewRef(cause ? cause : PyExc_RuntimeError);
     }
-    Py_XDECREF(type);
     Py_XDECREF(cause);
-    Py_XDECREF(traceback);
     if (leg) leg->state = DONE;
 }
 
@@ -79,8 +78,8 @@ static int raise_fault(Exchange *self) {
     return -1;
 }
 
-static int start_message(Leg *leg) { return start_by_address(leg->handle, leg->bytes); }
-static int test_message(Leg *leg) { return test_by_address(leg->handle, leg->bytes, NULL); }
+static int start_message(Leg *leg) { return start_by_address(leg->handle); }
+static int test_message(Leg *leg) { return test_by_address(leg->handle, NULL); }
 
 /* `message` is (request, the address of its handle, buffer). */
 static int attach_message(Leg *leg, PyObject *message) {
@@ -99,7 +98,10 @@ static int relay_signature(Leg *leg) { return leg->relay ? run_program(leg->rela
 static void post_to_mailbox(Exchange *self, Leg *leg) {
     Note note = {.stream = self->stream, .signature = signature_of(self, leg), .bytes = (uint64_t)leg->bytes};
     Parcel *parcel = leg->parcel ? leg->parcel : mailbox_take(MAILBOX(self), (size_t)leg->bytes, &leg->slot);
-    if (!parcel) return fail(self, leg);
+    if (!parcel) {
+        PyErr_SetString(PyExc_MemoryError, "/dev/shm is full: enlarge it, or set MIDDLEWARE_SHARED_MEMORY=0");
+        return fail(self, leg);
+    }
     leg->parcel = NULL;
     note.slot = leg->slot;
     if (note.slot >= 0)
@@ -114,6 +116,8 @@ static void post_to_mailbox(Exchange *self, Leg *leg) {
         note.signature = 0; /* the peer fails too, rather than waiting */
         note.slot = 0;
     }
+    /* An exchange that is bound anew for each call takes over the debts of those before it. */
+    if (!leg->newer.note) leg->newer = mailbox_backlog(MAILBOX(self), leg->neighbour, self->stream, (size_t)leg->bytes);
     const Receipt receipt = mailbox_post(MAILBOX(self), leg->neighbour, parcel, &note);
     if (is_acknowledged(leg->older)) leg->older = leg->newer;
     leg->newer = receipt;
@@ -140,7 +144,6 @@ static void expect_leg(Exchange *self, Leg *leg) {
 static char *reserve_room(Exchange *self, Leg *leg) {
     if (leg->neighbour < 0) return leg->buffer.buf;
     leg->parcel = mailbox_take(MAILBOX(self), (size_t)leg->bytes, &leg->slot);
-    if (!leg->parcel) PyErr_Clear();
     return leg->parcel && leg->slot >= 0 ? mailbox_address(MAILBOX(self), leg->slot) : NULL;
 }
 
@@ -163,6 +166,8 @@ static bool pack_in_lockstep(Exchange *self) {
 
 static int exchange_begin(Request *request) {
     Exchange *self = (Exchange *)request;
+    if (engine.announces_starts && call_hook(request, "_announce_start", NULL) < 0) return -1;
+    self->held = self->discarded = false;
     self->spoiled = self->before && run_program(self->before, NULL, 0) < 0;
     if (self->spoiled) fail(self, NULL);
     EACH_RECEIVE(leg, self) expect_leg(self, leg);
@@ -217,7 +222,8 @@ static void unpack(Exchange *self, Leg *leg) {
     char *data = leg->request ? leg->buffer.buf : mailbox_address(MAILBOX(self), leg->expectation.note->slot);
     /* These lines are in the sender's cache: ask for all at once, before the hardware sees a pattern. */
     for (Py_ssize_t at = 0; at < Py_MIN(leg->bytes, PREFETCHED_BYTES); at += 64) __builtin_prefetch(data + at);
-    if (!self->fault && run_program(leg->program, data, leg->request ? leg->buffer.len : leg->bytes) < 0) fail(self, leg);
+    const bool wanted = !self->fault && !self->discarded;
+    if (wanted && run_program(leg->program, data, leg->request ? leg->buffer.len : leg->bytes) < 0) fail(self, leg);
     close_receive(leg);
 }
 
@@ -227,17 +233,22 @@ static void advance_receive(Exchange *self, Leg *leg) {
     if (landed < 0 || relay_signature(leg) < 0 || !is_signed(self, leg)) {
         fail(self, leg);
         close_receive(leg);
-    } else if (self->in_order)
+    } else if (self->in_order || self->held)
         leg->state = LANDED;
     else
         unpack(self, leg);
 }
 
-/* A mailbox send is over when one of its last two slots is free, so the next Start finds room. */
+/* A mailbox send is over when one of its last two slots is free, so the next Start finds room. A receiver
+ * that has started this round may be in a plain MPI call, so that counts too; asking slows it down. */
+static bool has_left(Exchange *self, Leg *leg) {
+    return is_acknowledged(leg->older) || is_acknowledged(leg->newer) ||
+           (++leg->vain_polls % POLLS_PER_LOOK_AT_RECEIVER == 0 &&
+            mailbox_is_expected(MAILBOX(self), leg->neighbour, self->stream, leg->newer));
+}
+
 static void advance_send(Exchange *self, Leg *leg) {
-    const int over = leg->neighbour < 0                                           ? test_message(leg)
-                     : is_acknowledged(leg->older) || is_acknowledged(leg->newer) ? 1
-                                                                                  : keep_waiting(self);
+    const int over = leg->neighbour < 0 ? test_message(leg) : has_left(self, leg) ? 1 : keep_waiting(self);
     if (over < 0) fail(self, leg);
     if (over) leg->state = DONE;
 }
@@ -258,9 +269,11 @@ static int exchange_poll(Request *request) {
 
 static int exchange_finish(Request *request) {
     Exchange *self = (Exchange *)request;
+    if (!self->fault && !self->discarded && run_program(self->before_unpacking, self->staging.buf, self->staging.len) < 0)
+        fail(self, NULL);
     EACH_RECEIVE(leg, self) if (leg->state == LANDED) unpack(self, leg);
     if (self->fault) return raise_fault(self);
-    const Py_ssize_t count = self->at_end ? PyTuple_Size(self->at_end) : 0;
+    const Py_ssize_t count = self->at_end && !self->discarded ? PyTuple_Size(self->at_end) : 0;
     for (Py_ssize_t k = 0; k < count; k++)
         if (run_program(PyTuple_GetItem(self->at_end, k), self->staging.buf, self->staging.len) < 0) return -1;
     return 0;
@@ -292,13 +305,13 @@ static int bind_leg(Exchange *self, Leg *leg, PyObject *description) {
 
 static PyObject *bind(Exchange *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {"legs", "sends", "mailbox", "stream", "signature", "in_order",
-                            "before", "at_start", "at_end", "staging", NULL};
-    PyObject *legs, *mailbox, *before, *at_start, *at_end, *staging;
+                            "before", "at_start", "before_unpacking", "at_end", "staging", NULL};
+    PyObject *legs, *mailbox, *before, *at_start, *before_unpacking, *at_end, *staging;
     Py_ssize_t sends;
     unsigned long long stream, signature;
     int in_order;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!nOKKpOOO!O", names, &PyTuple_Type, &legs, &sends, &mailbox, &stream,
-                                     &signature, &in_order, &before, &at_start, &PyTuple_Type, &at_end, &staging))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!nOKKpOOOO!O", names, &PyTuple_Type, &legs, &sends, &mailbox, &stream,
+                                     &signature, &in_order, &before, &at_start, &before_unpacking, &PyTuple_Type, &at_end, &staging))
         return NULL;
     const Py_ssize_t count = PyTuple_Size(legs);
     if (self->legs || sends < 0 || sends > count || (mailbox != Py_None && Py_TYPE(mailbox) != MailboxType))
@@ -308,6 +321,7 @@ static PyObject *bind(Exchange *self, PyObject *args, PyObject *keywords) {
     self->mailbox = mailbox == Py_None ? NULL : Py_NewRef(mailbox);
     self->before = before == Py_None ? NULL : Py_NewRef(before);
     self->at_start = Py_NewRef(at_start);
+    self->before_unpacking = Py_NewRef(before_unpacking);
     self->at_end = Py_NewRef(at_end);
     self->stream = stream;
     self->signature = signature;
@@ -341,6 +355,7 @@ static void unbind(Exchange *self) {
     Py_CLEAR(self->fault);
     Py_CLEAR(self->before);
     Py_CLEAR(self->at_start);
+    Py_CLEAR(self->before_unpacking);
     Py_CLEAR(self->at_end);
 }
 
@@ -371,6 +386,7 @@ static int exchange_traverse(Exchange *self, visitproc visit, void *arg) {
     Py_VISIT(self->fault);
     Py_VISIT(self->before);
     Py_VISIT(self->at_start);
+    Py_VISIT(self->before_unpacking);
     Py_VISIT(self->at_end);
     return request_traverse(&self->base, visit, arg);
 }
@@ -386,10 +402,13 @@ int init_exchange(PyObject *module) {
                                     {"_awaited", METHOD(awaited), METH_NOARGS, NULL},
                                     {NULL}};
     static PyGetSetDef properties[] = {{"_fault", (getter)get_fault}, {NULL}};
+    static PyMemberDef members[] = {{"_is_held", T_BOOL, offsetof(Exchange, held)},
+                                    {"_is_discarded", T_BOOL, offsetof(Exchange, discarded)},
+                                    {NULL}};
     PyType_Slot slots[] = {{Py_tp_new, exchange_new},     {Py_tp_traverse, exchange_traverse},
                            {Py_tp_clear, exchange_clear}, {Py_tp_dealloc, collectable_dealloc},
                            {Py_tp_methods, methods},      {Py_tp_getset, properties},
-                           {0}};
+                           {Py_tp_members, members},      {0}};
     PyType_Spec spec = {"middleware.kernels._core.Exchange", sizeof(Exchange), 0, COLLECTABLE, slots};
     return add_type(module, &spec, RequestType) ? 0 : -1;
 }

@@ -2,17 +2,6 @@
 #include "lane.h"
 #include "program.h"
 
-#include <string.h>
-#include <sys/shm.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-/* UCX intercepts the C library's versions, and its memory grows with each call. MPI never sees a lane. */
-#if defined(__linux__) && defined(SYS_shmat) && defined(SYS_shmdt)
-#define shmat(...) ((void *)syscall(SYS_shmat, __VA_ARGS__))
-#define shmdt(address) syscall(SYS_shmdt, address)
-#endif
-
 /* Small chunks let the two copies overlap. Segments are few (4,096 a host by default), so take a share. */
 enum { CHUNK_BYTES = 16384, MOST_LANES = 64, MOST_BYTES = 128 << 20, ALIGNMENT = 128 };
 enum { FEWEST_BYTES_STREAMED = 8192, LARGEST_CACHED_LANE = 65536 };
@@ -83,28 +72,15 @@ int lane_adopt(Lane **field, PyObject *lane, Py_ssize_t size) {
 
 static size_t segment_bytes(Lane *lane) { return sizeof(LaneHeader) + 2 * (lane->log_bytes + lane->slot_bytes); }
 
-static bool attach(Lane *lane) {
-    void *address = shmat((long)lane->segment, NULL, 0L);
-    if (address == (void *)-1) return false;
-    lane->header = address;
+/* In another container, or once the sender has let go, the number may name some other segment. */
+static bool open_segment(Lane *lane, int number, uint64_t secret) {
+    const size_t bytes = segment_bytes(lane);
+    if (number < 0 ? segment_create(&lane->segment, bytes) : segment_attach(&lane->segment, number, bytes)) return false;
+    lane->header = (LaneHeader *)lane->segment.base;
     live_lanes++;
     live_bytes += lane->size;
-    return true;
-}
-
-static bool create(Lane *lane, uint64_t secret) {
-    if ((lane->segment = shmget(IPC_PRIVATE, segment_bytes(lane), 0600)) < 0) return false;
-    const bool attached = attach(lane);
-    shmctl(lane->segment, IPC_RMID, NULL); /* Linux still lets the receiver attach */
-    if (attached) lane->header->secret = secret;
-    return attached;
-}
-
-/* In another container, or once the sender has let go, the number may name some other segment. */
-static bool join(Lane *lane, uint64_t secret) {
-    struct shmid_ds found;
-    if (shmctl(lane->segment, IPC_STAT, &found) < 0 || found.shm_segsz != segment_bytes(lane)) return false;
-    return attach(lane) && lane->header->secret == secret;
+    if (number < 0) lane->header->secret = secret;
+    return lane->header->secret == secret;
 }
 
 static PyObject *open_lane(PyObject *module, PyObject *args) {
@@ -117,18 +93,17 @@ static PyObject *open_lane(PyObject *module, PyObject *args) {
     Lane *lane = (Lane *)PyType_GenericAlloc(LaneType, 0);
     if (!lane) return NULL;
     lane->size = (size_t)size;
-    lane->segment = segment;
     lane->log_length = (size_t)(partitions + size / CHUNK_BYTES);
     lane->log_bytes = aligned(lane->log_length * sizeof(uint64_t));
     lane->slot_bytes = aligned(lane->size);
-    if (segment < 0 ? create(lane, secret) : join(lane, secret)) return (PyObject *)lane;
+    if (open_segment(lane, segment, secret)) return (PyObject *)lane;
     Py_DECREF((PyObject *)lane);
     Py_RETURN_NONE;
 }
 
 static void lane_dealloc(Lane *lane) {
     if (lane->header) {
-        shmdt(lane->header);
+        segment_close(&lane->segment);
         live_lanes--;
         live_bytes -= lane->size;
     }
@@ -136,7 +111,7 @@ static void lane_dealloc(Lane *lane) {
     Py_DECREF((PyObject *)LaneType);
 }
 
-static PyObject *get_segment(Lane *lane, void *unused) { return PyLong_FromLong(lane->segment); }
+static PyObject *get_segment(Lane *lane, void *unused) { return PyLong_FromLong(lane->segment.number); }
 
 int init_lane(PyObject *module) {
     static PyMethodDef functions[] = {{"open_lane", open_lane, METH_VARARGS, NULL}, {NULL}};

@@ -4,6 +4,7 @@
  * copies the range out and clears the entry. Rounds alternate between two logs. A slot has room for all the
  * data, and the second is touched only by a sender that is a round ahead. */
 #pragma once
+#include "../../core/segment.h"
 #include "core.h"
 
 #include <stdatomic.h>
@@ -20,8 +21,8 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
+    Segment segment;
     LaneHeader *header;
-    int segment;
     size_t size, log_length, log_bytes, slot_bytes;
     size_t logged; /* entries that this side has written or read in its round */
     uint64_t slot; /* that holds this round */

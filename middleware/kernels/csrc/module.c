@@ -1,8 +1,8 @@
 #include "core.h"
 
-int init_program(PyObject *), init_mailbox(PyObject *), init_exchange(PyObject *), init_by_address(PyObject *), init_replay(PyObject *);
+int init_program(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObject *), init_by_address(PyObject *), init_replay(PyObject *);
 int init_lane(PyObject *), init_psend(PyObject *), init_precv(PyObject *);
-int init_atomics(PyObject *);
+int init_atomics(PyObject *), init_block_operator(PyObject *);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
@@ -20,7 +20,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_any,
         init_signal,
         init_program,
-        init_mailbox,
+        init_shared_memory,
         init_exchange,
         init_by_address,
         init_replay,
@@ -28,6 +28,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_psend,
         init_precv,
         init_atomics,
+        init_block_operator,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)

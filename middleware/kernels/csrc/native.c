@@ -6,12 +6,11 @@ typedef struct {
     PyObject *start; /* None for a request that is already under way */
     PyObject *test, *status;
     void *handle, *raw_status; /* what those own, if the calls may go by address */
-    Py_ssize_t bytes;
 } Native;
 
 static int native_begin(Request *request) {
     Native *self = (Native *)request;
-    if (self->handle) return start_by_address(self->handle, self->bytes);
+    if (self->handle) return start_by_address(self->handle);
     if (self->test) return self->start == Py_None ? 0 : discard(PyObject_CallNoArgs(self->start));
     PyErr_SetString(PyExc_RuntimeError, "no native request is attached");
     return -1;
@@ -19,7 +18,7 @@ static int native_begin(Request *request) {
 
 static int native_poll(Request *request) {
     Native *self = (Native *)request;
-    if (self->handle) return test_by_address(self->handle, self->bytes, self->raw_status);
+    if (self->handle) return test_by_address(self->handle, self->raw_status);
     engine.called_mpi = true;
     PyObject *test = Py_NewRef(self->test), *status = Py_NewRef(self->status);
     const int over = call_for_truth(test, status);
@@ -53,7 +52,7 @@ static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 static PyObject *attach(Native *self, PyObject *args) {
     PyObject *start, *test, *status;
     unsigned long long handle = 0, raw_status = 0;
-    if (!PyArg_ParseTuple(args, "OOO|(KKn)", &start, &test, &status, &handle, &raw_status, &self->bytes)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOO|(KK)", &start, &test, &status, &handle, &raw_status)) return NULL;
     self->handle = (void *)(uintptr_t)handle;
     self->raw_status = (void *)(uintptr_t)raw_status;
     replace(&self->start, start);

@@ -187,11 +187,26 @@ static PyObject *in_flight(PyObject *module, PyObject *unused) {
     return requests;
 }
 
+/* In one piece, since no other thread may run while we hold every object: a tuple that is still being
+ * built must have no second owner. */
+static PyObject *every_request(PyObject *module, PyObject *get_objects) {
+    PyObject *requests = PyList_New(0), *objects = requests ? PyObject_CallNoArgs(get_objects) : NULL;
+    if (!objects) Py_CLEAR(requests);
+    for (Py_ssize_t k = 0; requests && k < PyList_Size(objects); k++) {
+        PyObject *each = PyList_GetItem(objects, k);
+        if ((is_ours(each) || PyObject_TypeCheck(each, (PyTypeObject *)engine.native_type)) && PyList_Append(requests, each) < 0)
+            Py_CLEAR(requests);
+    }
+    Py_XDECREF(objects);
+    return requests;
+}
+
 static PyObject *configure(PyObject *module, PyObject *args) {
-    PyObject *poke, *stalled;
-    if (!PyArg_UnpackTuple(args, "configure", 2, 2, &poke, &stalled)) return NULL;
+    PyObject *poke, *stalled, *is_interrupt;
+    if (!PyArg_UnpackTuple(args, "configure", 3, 3, &poke, &stalled, &is_interrupt)) return NULL;
     replace(&engine.poke, poke);
     replace(&engine.stalled, stalled);
+    replace(&engine.is_interrupt, is_interrupt);
     Py_RETURN_NONE;
 }
 
@@ -218,6 +233,11 @@ static PyObject *close_function(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *announce_starts(PyObject *module, PyObject *wanted) {
+    engine.announces_starts = wanted == Py_True;
+    Py_RETURN_NONE;
+}
+
 static PyObject *is_closed(PyObject *module, PyObject *unused) { return PyBool_FromLong(engine.closed); }
 
 static PyMethodDef functions[] = {
@@ -225,11 +245,13 @@ static PyMethodDef functions[] = {
     {"progress", progress_function, METH_NOARGS, NULL},
     {"give_way", give_way_function, METH_NOARGS, NULL},
     {"in_flight", in_flight, METH_NOARGS, NULL},
+    {"every_request", every_request, METH_O, NULL},
     {"configure", configure, METH_VARARGS, NULL},
     {"introduce", introduce, METH_VARARGS, NULL},
     {"long_waits", list_long_waits, METH_NOARGS, NULL},
     {"keep_forever", keep_forever, METH_O, NULL},
     {"close", close_function, METH_NOARGS, NULL},
+    {"announce_starts", announce_starts, METH_O, NULL},
     {"is_closed", is_closed, METH_NOARGS, NULL},
     {NULL},
 };

@@ -105,6 +105,24 @@ static void remember(Replayer *self, PyObject *method, PyObject *const *args, Py
 
 static Request *as_request(PyObject *action) { return PyObject_TypeCheck(action, RequestType) ? (Request *)action : NULL; }
 
+static int replayer_clear(Replayer *self) {
+    for (int k = 0; k < REMEMBERED; k++) forget(&self->memories[k]);
+    return 0;
+}
+
+/* After an interrupt the next call may have to resume this one, so none is repeated without asking. */
+static int run(Replayer *self, Request *request) {
+    if (request_start(request) == 0 && request_wait(request, Py_None) == 0) return 0;
+    if (!request_is_active(request)) return -1;
+    PyObject *error = take_error();
+    replayer_clear(self);
+    if (call_hook(request, "_interrupted", error) < 0)
+        Py_DECREF(error);
+    else
+        raise_error(error);
+    return -1;
+}
+
 static PyObject *replay(PyObject *object, PyObject *method, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     Replayer *self = (Replayer *)object;
     const Py_ssize_t total = count + (keywords ? Py_SIZE(keywords) : 0);
@@ -114,13 +132,11 @@ static PyObject *replay(PyObject *object, PyObject *method, PyObject *const *arg
     if (memory && (!request || request->state == INACTIVE))
         action = Py_NewRef(memory->action);
     else {
-        if (!(action = ask(self, method, args, count, keywords))) return NULL;
+        if (!(action = ask(self, method, args, count, keywords)) || action == Py_None) return action;
         remember(self, method, args, total, keywords, action);
         request = as_request(action);
     }
-    const int result = !request                    ? discard(PyObject_CallNoArgs(action))
-                       : request_start(request) < 0 ? -1
-                                                    : request_wait(request, Py_None);
+    const int result = request ? run(self, request) : discard(PyObject_CallNoArgs(action));
     Py_DECREF(action);
     return none_or_error(result);
 }
@@ -158,11 +174,6 @@ static PyObject *set_replay_scope(PyObject *module, PyObject *token) {
 static int replayer_traverse(Replayer *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     for (int k = 0; k < REMEMBERED; k++) Py_VISIT(self->memories[k].action);
-    return 0;
-}
-
-static int replayer_clear(Replayer *self) {
-    for (int k = 0; k < REMEMBERED; k++) forget(&self->memories[k]);
     return 0;
 }
 

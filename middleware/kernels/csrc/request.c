@@ -27,18 +27,32 @@ int call_for_truth(PyObject *callable, PyObject *argument) {
                              : PyObject_CallNoArgs(callable));
 }
 
-/* Moves the current exception into `kept`, for whoever waits. Ctrl-C and exits stay raised: -1. */
+/* The current exception, if there is one, which is then no longer raised. */
+PyObject *take_error(void) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return error;
+}
+
+void raise_error(PyObject *taken) {
+    PyErr_SetObject((PyObject *)Py_TYPE(taken), taken);
+    Py_DECREF(taken);
+}
+
+/* Moves the current exception into `kept`, for whoever waits. Ctrl-C, exits and whatever else a signal
+ * handler raises are not the request's doing, and stay raised: -1. */
 int keep_first_error(PyObject **kept) {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyErr_NormalizeException(&type, &value, &traceback);
-    if (traceback) PyException_SetTraceback(value, traceback);
-    if (!*kept) *kept = Py_NewRef(value);
-    Py_DECREF(type);
-    Py_DECREF(value);
-    Py_XDECREF(traceback);
-    return 0;
+    PyObject *error = take_error();
+    const int interrupts = engine.is_interrupt ? call_for_truth(engine.is_interrupt, error) : 0;
+    if (interrupts > 0) return raise_error(error), -1;
+    if (!*kept && !interrupts) *kept = Py_NewRef(error);
+    Py_DECREF(error);
+    return interrupts;
 }
 
 static int refuse(Request *self, const char *action) {
@@ -50,8 +64,7 @@ static int raise_kept(Request *self) {
     PyObject *error = self->error;
     if (!error) return 0;
     self->error = NULL;
-    PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-    Py_DECREF(error);
+    raise_error(error);
     return -1;
 }
 
@@ -93,12 +106,20 @@ static int release(Request *self) {
     return call_hook(self, "_release", NULL) < 0 ? keep_first_error(&self->error) : 0;
 }
 
+/* A wait that comes back after the interrupt must not take half a result for a whole one. */
+static void mark_as_cut_short(Request *self) {
+    PyObject *interrupt = take_error();
+    if (!self->error)
+        self->error = PyObject_CallFunction(PyExc_RuntimeError, "s", "a signal broke this call off as it wrote its result");
+    raise_error(interrupt);
+}
+
 static int finish(Request *self) {
     self->busy = true;
     int result = self->error ? 0 : self->ops->finish(self);
     self->busy = false;
     self->state = COMPLETE;
-    if (result < 0) result = keep_first_error(&self->error);
+    if (result < 0 && (result = keep_first_error(&self->error)) < 0) mark_as_cut_short(self);
     if (result == 0 && self->listeners) result = notify(self);
     if (result < 0 || !self->freed || self->state != COMPLETE) return result;
     if (release(self) < 0) return -1;

@@ -1,8 +1,9 @@
-/* Hands a signal to a thread. Python's own handlers wait for the main thread, which may be stuck in MPI. */
+/* Lets a rank speak while its main thread is stuck in MPI: on a signal, or some time after Python has ended. */
 #include "core.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -48,8 +49,30 @@ static PyObject *await_signal(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(length == 1);
 }
 
+static unsigned seconds_to_sleep;
+
+static void *sleep_and_print(void *text) {
+    while (seconds_to_sleep) seconds_to_sleep = sleep(seconds_to_sleep);
+    (void)!write(STDERR_FILENO, text, strlen(text));
+    free(text);
+    return NULL;
+}
+
+static PyObject *print_later(PyObject *module, PyObject *args) {
+    const char *given;
+    pthread_t thread;
+    if (!PyArg_ParseTuple(args, "Is", &seconds_to_sleep, &given)) return NULL;
+    char *text = strdup(given);
+    if (text && pthread_create(&thread, NULL, sleep_and_print, text) == 0)
+        pthread_detach(thread);
+    else
+        free(text);
+    Py_RETURN_NONE;
+}
+
 int init_signal(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"catch_signal", catch_signal, METH_VARARGS, NULL}, {"await_signal", await_signal, METH_NOARGS, NULL}, {NULL}};
+        {"catch_signal", catch_signal, METH_VARARGS, NULL}, {"await_signal", await_signal, METH_NOARGS, NULL},
+        {"print_later", print_later, METH_VARARGS, NULL}, {NULL}};
     return PyModule_AddFunctions(module, functions);
 }

@@ -5,10 +5,9 @@ from functools import cache, partial
 
 from mpi4py import MPI
 
-from ...kernels import _core
 from ...runtime.context import Context, duplicate
 from ...runtime.failures import revoke
-from ...runtime.lifetime import before_shutdown, on_drop
+from ...runtime.lifetime import Stage, at_shutdown, on_drop, stay_until
 from ...runtime.reclaiming import retirements
 from ..envelope import describe_place
 from . import sweeper
@@ -88,7 +87,7 @@ def _retire_unused() -> None:
 @cache
 def _register_farewell() -> None:
     retirements.append(_retire_unused)
-    before_shutdown(_farewell, last=True)
+    at_shutdown(Stage.MEET, _farewell)
 
 
 def _farewell() -> None:
@@ -104,9 +103,7 @@ def _farewell() -> None:
         return not staying
 
     try:
-        while staying:
-            with suppress(TimeoutError):  # a rank may run on for as long as it likes after the others end
-                _core.wait_until(may_leave, "exit waiting for the other ranks of a communicator")
+        stay_until(may_leave, "exit waiting for the other ranks of a communicator")
     finally:
         for links in _live:
             for link in links.by_peer.values():

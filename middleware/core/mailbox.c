@@ -1,12 +1,12 @@
 #include "mailbox.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include <stdlib.h>
 
-/* A region starts with one blank note per receiver, which is how the lists begin. */
+/* A region starts with one blank note per receiver, which is how the lists begin. Then comes a line per
+ * sender that counts the receives started for it, with one counter for all streams of like low bits. */
 enum { LINE = 64, SPARE_NOTES = 256, LARGE_SLOT = 1 << 16, SIZE_CLASSES = 8 * 64, MOST_UNREAD_SCANNED = 64 };
+enum { COUNTERS = LINE / sizeof(uint32_t), LONGEST_BACKLOG = 4 << 20, LEAST_WEIGHT_IN_BACKLOG = 1024 };
 _Static_assert(sizeof(Note) == LINE, "a note is one cache line");
 
 /* The sender's record of a piece of its region: a note or a slot. */
@@ -14,36 +14,39 @@ struct Parcel {
     int64_t offset;
     size_t size;
     Parcel *slot; /* of a note that is on its way */
-    uint64_t serial;
+    uint64_t serial, stream;
+    int neighbour;
     Parcel *next;
 };
 
 typedef struct {
     Parcel *ready, *given_back; /* the second have no pages behind them */
-    Py_ssize_t users;
+    long users;
 } SizeClass;
 
 typedef struct {
     Parcel *blank; /* the note that this neighbour is watching */
     Note *watched, *unexpected, **unexpected_end;
     Expectation *expected, **expected_end;
+    uint32_t posted[COUNTERS];
+    _Atomic uint32_t *started_here, *started_there;
 } Neighbour;
 
 struct Mailbox {
-    PyObject_HEAD
+    Segment *segment;
     char *base;
-    int file, size;
+    int size;
     bool revoked;
-    int64_t region, top, end, room;
+    int64_t top, end;
+    size_t room;
     uint64_t serial;
     Neighbour *neighbours;
     Parcel *spare_notes, *unread, **unread_end;
     SizeClass classes[SIZE_CLASSES];
 };
 
-PyTypeObject *MailboxType;
-
 int mailbox_size(const Mailbox *self) { return self->size; }
+size_t mailbox_room(const Mailbox *self) { return self->room; }
 bool mailbox_is_revoked(const Mailbox *self) { return self->revoked; }
 char *mailbox_address(const Mailbox *self, int64_t offset) { return self->base + offset; }
 static Note *note_at(const Mailbox *self, int64_t offset) { return (Note *)(self->base + offset); }
@@ -67,32 +70,23 @@ static SizeClass *class_of(Mailbox *self, size_t *size) {
     return &self->classes[8 * shift + (int)(lines >> shift)];
 }
 
-/* Pages are reserved before use: touching one that /dev/shm cannot supply would be a SIGBUS. */
 static bool reserve(Mailbox *self, int64_t offset, size_t size) {
-    int error = ENOSPC;
-#ifdef __linux__
-    if ((int64_t)size <= self->room)
-        while ((error = posix_fallocate(self->file, offset, (off_t)size)) == EINTR) {}
-#endif
-    if (!error) self->room -= (int64_t)size;
-    errno = error;
-    return !error;
+    if (size > self->room || segment_reserve(self->segment, offset, size)) return false;
+    self->room -= size;
+    return true;
 }
 
 static void give_back(Mailbox *self, SizeClass *class) {
-#ifdef __linux__
     while (class->ready && class->ready->size >= LARGE_SLOT) {
         Parcel *slot = pop(&class->ready);
-        if (fallocate(self->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, slot->offset, (off_t)slot->size) == 0)
-            self->room += (int64_t)slot->size;
+        if (!segment_give_back(self->segment, slot->offset, slot->size)) self->room += slot->size;
         push(&class->given_back, slot);
     }
-#endif
 }
 
 static Parcel *new_parcel(int64_t offset, size_t size) {
-    Parcel *parcel = PyMem_Malloc(sizeof *parcel);
-    if (parcel) *parcel = (Parcel){offset, size};
+    Parcel *parcel = malloc(sizeof *parcel);
+    if (parcel) *parcel = (Parcel){.offset = offset, .size = size};
     return parcel;
 }
 
@@ -115,12 +109,16 @@ static void append_unread(Mailbox *self, Parcel *note) {
     self->unread_end = &note->next;
 }
 
+static Receipt receipt_of(const Mailbox *self, const Parcel *note) {
+    return (Receipt){.note = note_at(self, note->offset), .serial = note->serial};
+}
+
 void mailbox_reclaim(Mailbox *self) {
     const Parcel *first_kept = NULL;
     for (int kept = 0; self->unread && self->unread != first_kept && kept < MOST_UNREAD_SCANNED;) {
         Parcel *note = pop(&self->unread);
         if (!self->unread) self->unread_end = &self->unread;
-        if (!is_acknowledged((Receipt){note_at(self, note->offset), note->serial})) {
+        if (!is_acknowledged(receipt_of(self, note))) {
             if (!kept++) first_kept = note;
             append_unread(self, note);
             continue;
@@ -153,7 +151,6 @@ Parcel *mailbox_take(Mailbox *self, size_t bytes, int64_t *offset) {
     Parcel *note = self->spare_notes ? pop(&self->spare_notes) : grow(self, LINE);
     if (!note) {
         if (slot) push(&class->ready, slot);
-        PyErr_SetString(PyExc_MemoryError, "/dev/shm is full: enlarge it, or set MIDDLEWARE_SHARED_MEMORY=0");
         return NULL;
     }
     note->slot = slot;
@@ -168,6 +165,8 @@ Receipt mailbox_post(Mailbox *self, int neighbour, Parcel *taken, const Note *co
     self->neighbours[neighbour].blank = taken;
     parcel->slot = taken->slot;
     parcel->serial = ++self->serial;
+    parcel->stream = contents->stream;
+    parcel->neighbour = neighbour;
     taken->slot = NULL;
     note->stream = contents->stream;
     note->signature = contents->signature;
@@ -176,7 +175,23 @@ Receipt mailbox_post(Mailbox *self, int neighbour, Parcel *taken, const Note *co
     note->next = (uint64_t)taken->offset;
     atomic_store_explicit(&note->posted, parcel->serial, memory_order_release);
     append_unread(self, parcel);
-    return (Receipt){note, parcel->serial};
+    return (Receipt){note, parcel->serial, ++self->neighbours[neighbour].posted[parcel->stream % COUNTERS]};
+}
+
+Receipt mailbox_backlog(const Mailbox *self, int neighbour, uint64_t stream, size_t bytes) {
+    Receipt last = {0};
+    for (const Parcel *each = self->unread; each; each = each->next) {
+        const Receipt receipt = receipt_of(self, each);
+        if (each->stream != stream || each->neighbour != neighbour || is_acknowledged(receipt)) continue;
+        bytes += receipt.note->bytes + LEAST_WEIGHT_IN_BACKLOG;
+        if (receipt.serial > last.serial) last = receipt;
+    }
+    return bytes > LONGEST_BACKLOG ? last : (Receipt){0};
+}
+
+bool mailbox_is_expected(const Mailbox *self, int neighbour, uint64_t stream, Receipt receipt) {
+    const _Atomic uint32_t *started = &self->neighbours[neighbour].started_there[stream % COUNTERS];
+    return (int32_t)(atomic_load_explicit(started, memory_order_relaxed) - receipt.turn) >= 0;
 }
 
 void mailbox_expect(Mailbox *self, int neighbour, Expectation *expectation) {
@@ -184,6 +199,8 @@ void mailbox_expect(Mailbox *self, int neighbour, Expectation *expectation) {
     Note **link = &from->unexpected;
     expectation->note = NULL;
     if (self->revoked) return;
+    _Atomic uint32_t *started = &from->started_here[expectation->stream % COUNTERS];
+    atomic_store_explicit(started, atomic_load_explicit(started, memory_order_relaxed) + 1, memory_order_relaxed);
     while (*link && (*link)->stream != expectation->stream) link = &(*link)->next_unexpected;
     expectation->note = *link;
     expectation->next = NULL;
@@ -212,85 +229,55 @@ void mailbox_collect(Mailbox *self, int neighbour) {
     }
 }
 
-static bool open_region(Mailbox *self, int file, int rank) {
-    const int64_t start = rank * self->region;
-    const size_t notes = (size_t)self->size + SPARE_NOTES, mapped = (size_t)(self->size * self->region);
-    if ((self->file = fcntl(file, F_DUPFD_CLOEXEC, 0)) < 0 || !reserve(self, start, notes * LINE)) return false;
-    char *base = mmap(NULL, mapped, PROT_READ | PROT_WRITE, MAP_SHARED, self->file, 0);
-    if (base == MAP_FAILED) return false;
-#ifdef MADV_DONTDUMP
-    madvise(base, mapped, MADV_DONTDUMP); /* a core dump would fill in the whole sparse file */
-#endif
-    self->base = base;
-    self->top = start + (int64_t)notes * LINE;
-    self->end = start + self->region;
-    if (!(self->neighbours = PyMem_Calloc((size_t)self->size, sizeof(Neighbour)))) return false;
-    for (int k = 0; k < (int)notes; k++) {
-        Parcel *note = new_parcel(start + k * LINE, LINE);
-        if (!note) return false;
-        if (k >= self->size) {
-            push(&self->spare_notes, note);
-            continue;
-        }
-        Neighbour *other = &self->neighbours[k];
-        *other = (Neighbour){note, note_at(self, k * self->region + rank * LINE), NULL, &other->unexpected, NULL,
-                             &other->expected};
-    }
-    return true;
-}
-
-static PyObject *mailbox_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    int file, rank, size;
-    long long region, room;
-    if (!PyArg_ParseTuple(args, "iiiLL", &file, &rank, &size, &region, &room)) return NULL;
-    if (rank < 0 || rank >= size || room > region || region % 4096)
-        return PyErr_Format(PyExc_ValueError, "rank %d of %d cannot use %lld of %lld bytes", rank, size, room, region);
-    Mailbox *self = (Mailbox *)PyType_GenericAlloc(type, 0);
-    if (!self) return NULL;
+int mailbox_open(Mailbox **made, Segment *segment, int rank, int size, size_t room) {
+    Mailbox *self = *made = calloc(1, sizeof *self);
+    if (rank < 0 || rank >= size) return EINVAL;
+    if (!self || !(self->neighbours = calloc((size_t)size, sizeof(Neighbour)))) return ENOMEM;
+    const int64_t region = (int64_t)segment->size / size, start = rank * region, lines = 2 * size + SPARE_NOTES;
+    self->segment = segment;
+    self->base = segment->base;
     self->size = size;
-    self->region = region;
     self->room = room;
+    self->top = start + lines * LINE;
+    self->end = start + region;
     self->unread_end = &self->unread;
-    if (open_region(self, file, rank)) return (PyObject *)self;
-    PyErr_SetFromErrno(PyExc_OSError);
-    Py_DECREF((PyObject *)self);
-    return NULL;
+    if (self->top > self->end || !reserve(self, start, (size_t)lines * LINE)) return ENOSPC;
+    for (int k = 0; k < size; k++) {
+        Neighbour *other = &self->neighbours[k];
+        if (!(other->blank = new_parcel(start + k * LINE, LINE))) return ENOMEM;
+        other->watched = note_at(self, k * region + rank * LINE);
+        other->unexpected_end = &other->unexpected;
+        other->expected_end = &other->expected;
+        other->started_here = (_Atomic uint32_t *)mailbox_address(self, start + (size + k) * LINE);
+        other->started_there = (_Atomic uint32_t *)mailbox_address(self, k * region + (size + rank) * LINE);
+    }
+    for (int64_t line = 2 * size; line < lines; line++) {
+        Parcel *note = new_parcel(start + line * LINE, LINE);
+        if (!note) return ENOMEM;
+        push(&self->spare_notes, note);
+    }
+    return 0;
 }
 
 static void free_parcels(Parcel *list, bool with_slots) {
-    for (Parcel *parcel; (parcel = pop(&list)); PyMem_Free(parcel))
-        if (with_slots) PyMem_Free(parcel->slot);
+    for (Parcel *parcel; (parcel = pop(&list)); free(parcel))
+        if (with_slots) free(parcel->slot);
 }
 
-static void mailbox_dealloc(Mailbox *self) {
-    PyTypeObject *type = Py_TYPE((PyObject *)self);
+void mailbox_close(Mailbox *self) {
+    if (!self) return;
     for (int k = 0; k < SIZE_CLASSES; k++) {
         free_parcels(self->classes[k].ready, false);
         free_parcels(self->classes[k].given_back, false);
     }
     free_parcels(self->spare_notes, false);
     free_parcels(self->unread, true);
-    for (int k = 0; self->neighbours && k < self->size; k++) PyMem_Free(self->neighbours[k].blank);
-    PyMem_Free(self->neighbours);
-    if (self->base) munmap(self->base, (size_t)(self->size * self->region));
-    if (self->file >= 0) close(self->file);
-    PyObject_Free(self);
-    Py_DECREF(type);
+    for (int k = 0; k < self->size; k++) free(self->neighbours[k].blank);
+    free(self->neighbours);
+    free(self);
 }
 
-static PyObject *get_room(Mailbox *self, void *unused) { return PyLong_FromLongLong(self->room); }
-
-static PyObject *revoke_method(Mailbox *self, PyObject *unused) {
+void mailbox_revoke(Mailbox *self) {
     self->revoked = true;
     for (int k = 0; k < self->size; k++) self->neighbours[k].expected = NULL;
-    Py_RETURN_NONE;
-}
-
-int init_mailbox(PyObject *module) {
-    static PyMethodDef methods[] = {{"revoke", METHOD(revoke_method), METH_NOARGS, NULL}, {NULL}};
-    static PyGetSetDef properties[] = {{"room", (getter)get_room}, {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, mailbox_new}, {Py_tp_dealloc, mailbox_dealloc}, {Py_tp_getset, properties},
-                           {Py_tp_methods, methods}, {0}};
-    PyType_Spec spec = {"middleware.kernels._core.Mailbox", sizeof(Mailbox), 0, Py_TPFLAGS_DEFAULT, slots};
-    return (MailboxType = add_type(module, &spec, NULL)) ? 0 : -1;
 }

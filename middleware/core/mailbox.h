@@ -1,17 +1,17 @@
-/* Messages between the ranks of one host, through a file that they all map.
+/* Messages between the ranks of one host, through a segment that they all map.
  *
- * Each rank allocates only in its own region of the file, so nothing here is collective. A sender packs
+ * Each rank allocates only in its own region of it, so nothing here is collective. A sender packs
  * into a slot and posts a note; the receiver unpacks from that slot and acknowledges the note. The notes
  * from one rank to another form a list that cannot fill up, so posting never waits for the receiver. */
 #pragma once
-#include "core.h"
+#include "segment.h"
 
 #include <stdatomic.h>
 
 typedef struct Mailbox Mailbox;
 typedef struct Parcel Parcel;
 
-/* One cache line of shared memory. Offsets count from the start of the file. */
+/* One cache line of shared memory. Offsets count from the start of the segment. */
 typedef struct Note {
     _Atomic uint64_t posted;       /* the sender's serial number, or 0 while the note is blank */
     _Atomic uint64_t acknowledged; /* the last serial number that a receiver was done with */
@@ -28,9 +28,11 @@ typedef struct Expectation {
     struct Expectation *next;
 } Expectation;
 
+/* The sender's proof of a posted note. */
 typedef struct {
     Note *note;
     uint64_t serial;
+    uint32_t turn; /* how many notes of like streams it has posted to that receiver, this one included */
 } Receipt;
 
 static inline bool is_acknowledged(Receipt receipt) {
@@ -42,19 +44,29 @@ static inline void acknowledge(Note *note) {
                           memory_order_release);
 }
 
-extern PyTypeObject *MailboxType;
+/* Rank `rank` of `size` may fill `room` bytes of its region. Gives 0 or an `errno`; close it either way. */
+int mailbox_open(Mailbox **, Segment *, int rank, int size, size_t room);
+void mailbox_close(Mailbox *);
+void mailbox_revoke(Mailbox *);
 
 int mailbox_size(const Mailbox *);
+size_t mailbox_room(const Mailbox *); /* that is left */
 bool mailbox_is_revoked(const Mailbox *); /* then nothing is received any more */
 char *mailbox_address(const Mailbox *, int64_t offset);
 
 /* Large slots go back to the system when nothing bound needs their size. */
 void mailbox_count_user(Mailbox *, size_t bytes, int change);
 
-/* `*slot` is negative if there is no room. NULL, with an exception, if there is none even for a note. */
+/* `*slot` is negative if there is no room. NULL if there is none even for a note. */
 Parcel *mailbox_take(Mailbox *, size_t bytes, int64_t *slot);
 Receipt mailbox_post(Mailbox *, int neighbour, Parcel *, const Note *contents);
 void mailbox_reclaim(Mailbox *);
+
+/* The last note of a stream, if `bytes` more would put its sender too far ahead. Otherwise a blank receipt. */
+Receipt mailbox_backlog(const Mailbox *, int neighbour, uint64_t stream, size_t bytes);
+
+/* Whether the receiver has started the receive for that note, though it may not have looked since. */
+bool mailbox_is_expected(const Mailbox *, int neighbour, uint64_t stream, Receipt);
 
 void mailbox_expect(Mailbox *, int neighbour, Expectation *);
 void mailbox_collect(Mailbox *, int neighbour);

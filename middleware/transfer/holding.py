@@ -1,0 +1,164 @@
+"""Blocking exchanges that a timeout or a signal breaks off; `runtime.interrupts` has the rule.
+
+Such a round is *held*: its messages still travel, but it writes nothing until it is resumed. If another
+exchange of its stream starts first, the program has gone on, and what arrives for the round is thrown away.
+"""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from ..geometry.plan import Plan
+from ..kernels import _core
+from ..kernels.devices import address_of, assign, to_host, view_of
+from ..runtime.context import Context
+from ..runtime.interrupts import say_pending
+from ..runtime.request import Request
+
+
+class Label(NamedTuple):
+    """What an exchange is. `stream` and `arguments` must have the same `repr` on all its ranks."""
+
+    operation: str
+    subject: str
+    """Names the arrays in messages."""
+    stream: Hashable
+    """Exchanges of one stream match in the order of their starts; different streams never mix."""
+    arguments: object
+    """Matched exchanges that differ in this, or in `operation`, raise."""
+    tag: int | None = None
+    """One that the ranks have reserved. By default it follows from the stream."""
+
+
+class Work(NamedTuple):
+    """What a blocking call does, in the user's own arrays."""
+
+    context: Context
+    label: Label
+    plan: Plan
+    source: NDArray[Any]
+    target: NDArray[Any]
+    adds: bool = False
+
+    def values_read(self) -> list[bytes]:
+        moves = *self.plan.sends, *self.plan.copies
+        return [to_host(view_of(self.source, move.source)).tobytes() for move in moves]
+
+    def cells_written_early(self) -> list[NDArray[Any]]:
+        moves = () if self.adds else (*self.plan.receives, *self.plan.copies)
+        return [view_of(self.target, move.target) for move in moves]
+
+
+_held: dict[tuple[Context, Hashable], "Held"] = {}
+
+
+def exchange_in(request: Any) -> Any:
+    """The executor's own request, inside those that add casts, checks or one-sided moves."""
+    return request if isinstance(request, _core.Exchange) else exchange_in(request._exchange)
+
+
+def run(request: Any, work: Work) -> None:
+    """Start an inactive request, and wait for it."""
+    try:
+        request.Start()
+        request.Wait()
+    except BaseException as error:
+        hold(request, work, error)
+        raise
+
+
+def hold(request: Any, work: Work, error: BaseException) -> None:
+    """After `error` has ended the wait for `request`."""
+    is_own = (
+        isinstance(error, MPI.Exception) or not request._is_active or error is exchange_in(request)._fault
+    )
+    if not is_own:
+        say_pending(error, Held(request, work))
+
+
+def resume(work: Work) -> bool:
+    """If `work` repeats a call that is held, finish that and return True."""
+    held = _held.get((work.context, work.label.stream)) if _held else None
+    if held is None:
+        return False
+    if not held.is_repeated_by(work):
+        held.Free()
+        return False
+    try:
+        held.Wait()
+    except BaseException as error:
+        if held._is_active and not isinstance(error, MPI.Exception):
+            held.hold()
+            say_pending(error, held)
+        raise
+    if address_of(work.target) != address_of(held.work.target):  # a new ndarray, as each gather has
+        assign(work.target, held.work.target)
+    return True
+
+
+def go_on(context: Context, stream: Hashable) -> None:
+    if held := _held.get((context, stream)):
+        held.Free()
+
+
+class Held(Request):
+    """A held round, as its error carries it. Only a test or wait of this very request lets it write."""
+
+    def __init__(self, request: Any, work: Work) -> None:
+        self._request, self._exchange, self.work = request, exchange_in(request), work
+        self._values_read = work.values_read()
+        self.hold()
+        _held[work.context, work.label.stream] = self
+        _core.announce_starts(True)
+        self._open(persistent=False, driven=False)
+        self._start()
+
+    def hold(self) -> None:
+        """The program may reset its target before it repeats the call, so what has come is put aside."""
+        if not self._exchange._is_held:
+            self._exchange._is_held = True
+            self._written = [(cells, cells.copy()) for cells in self.work.cells_written_early()]
+
+    def is_repeated_by(self, work: Work) -> bool:
+        return work.label == self.work.label and work.values_read() == self._values_read
+
+    def Free(self) -> None:
+        """Go on without this round's result. Local."""
+        if self._is_active:
+            self._exchange._is_held, self._exchange._is_discarded = False, True
+            self._request._listen(end_quietly)
+            self._forget()
+        super().Free()
+
+    def _forget(self) -> None:
+        self._request, self._written = None, []
+        _held.pop((self.work.context, self.work.label.stream), None)
+        _core.announce_starts(bool(_held))
+
+    def _poll(self) -> bool:
+        if self._request is None:
+            return True
+        if self._exchange._is_held:
+            for cells, values in self._written:
+                assign(cells, values)
+            self._exchange._is_held = False
+        return bool(self._request._advance())
+
+    def _finish(self) -> None:
+        if (request := self._request) is not None:
+            self._forget()
+            request.Wait()
+
+    def _parts(self) -> Any:
+        return [self, *(self._request._parts() if self._request else ())]
+
+    def _describe(self) -> str:
+        return str(self._request or self._exchange)
+
+
+def end_quietly(request: Request) -> None:
+    with suppress(Exception):
+        request._consume(None)
