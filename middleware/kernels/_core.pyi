@@ -25,6 +25,8 @@ class Request:
     def _open(self, persistent: bool, driven: bool) -> None:
         """Make a new request inactive. Every test and wait polls the active requests that are `driven`."""
     def _start(self) -> None: ...
+    def _drive(self) -> None:
+        """Have every test and wait poll this round, though the request is not `driven`."""
     def _settle(self) -> bool:
         """Poll this request alone, and say whether a wait would return now. Ends nothing."""
     def _advance(self) -> bool:

@@ -21,7 +21,7 @@ class Composite(Request):
     """Runs `steps`, the first of them at once. The `str` of `subject` says what they await.
 
     `deliver` gets their result at the wait, and makes it what `wait` returns. Steps after the first run only
-    when this request is polled, which every test and wait does if it is `driven`.
+    when this request is polled, which after `_drive` every test and wait does.
     """
 
     def __init__(
@@ -29,14 +29,13 @@ class Composite(Request):
         steps: Steps[Any],
         subject: object,
         deliver: Callable[[Any], object] | None = None,
-        driven: bool = False,
         check_peers: Callable[[], object] = lambda: None,
     ) -> None:
         self._steps, self._subject, self.deliver, self._check = steps, subject, deliver, check_peers
         self._awaited: Awaited | None = None
         self._in_a_step = False
         self._step()
-        self._open(persistent=False, driven=driven)
+        self._open(persistent=False, driven=False)
         self._start()
 
     def is_over(self) -> bool:

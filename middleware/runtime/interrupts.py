@@ -69,13 +69,13 @@ class Turns:
             request = pending.request
             request.deliver = deliver
         else:
-            request = self._begin(steps, subject, deliver, driven=True)
+            request = self._begin(steps, subject, deliver)
         self._pending = None
         try:
             return request.wait()
         except BaseException as error:
             if request._is_active:
-                self._pending = _Pending(request, call, sent(), is_whole)
+                self._leave(_Pending(request, call, sent(), is_whole))
                 if not isinstance(error, MPI.Exception):
                     say_pending(error, request if is_whole else None)
             raise
@@ -87,20 +87,25 @@ class Turns:
         if pending := self._pending:
             Composite(self._leaving_behind(pending, subject), pending.request).Wait()
             self._pending = None
-        return self._begin(steps, subject, deliver, driven=False)
+        return self._begin(steps, subject, deliver)
 
     def queue(self, steps: Steps[Any], subject: object) -> Composite:
         """Start a call that later ones wait behind, and which the caller completes."""
-        request = self._begin(steps, subject, None, driven=True)
-        self._pending = _Pending(request, object(), None, is_whole=True)
+        request = self._begin(steps, subject, None)
+        self._leave(_Pending(request, object(), None, is_whole=True))
         return request
 
+    def _leave(self, pending: _Pending) -> None:
+        """The other ranks may need its later steps while this one waits for something else."""
+        self._pending = pending
+        pending.request._drive()
+
     def _begin(
-        self, steps: Steps[Any], subject: object, deliver: Callable[[Any], object] | None, driven: bool
+        self, steps: Steps[Any], subject: object, deliver: Callable[[Any], object] | None
     ) -> Composite:
         if self._pending:
             steps = in_turn(self._leaving_behind(self._pending, subject), steps)
-        request = Composite(steps, subject, deliver, driven, partial(self.check_peers, self.begun, subject))
+        request = Composite(steps, subject, deliver, partial(self.check_peers, self.begun, subject))
         self.begun += 1
         return request
 

@@ -189,7 +189,8 @@ def _have_all_left() -> bool:
 
 def _begin_to_leave() -> None:
     """Every wait of the later stages then answers the ranks that ask."""
-    leaving = Composite(each_of([_have_all_left]), "exit waiting for the other ranks", driven=True)
+    leaving = Composite(each_of([_have_all_left]), "exit waiting for the other ranks")
+    leaving._drive()
     at_shutdown(Stage.MEET, partial(stay_until, leaving.is_over, leaving))
     leaving.Free()
 

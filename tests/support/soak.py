@@ -2,8 +2,9 @@
 
     PYTHONPATH=tests mpiexec -n 2 python -m support.soak --operations 1000000
 
-Each rank starts that many operations: sends, receives, exchanges and so on. It fails on a wrong value,
-on a minute without progress, and if memory grows. The seed fixes the program, but not the threads' timing.
+Each rank starts that many operations: sends, receives, exchanges and so on. Meanwhile the main thread
+disturbs them. It fails on a wrong value, on a minute without progress, and if memory grows. The seed fixes
+the program, but not the threads' timing.
 """
 
 import argparse
@@ -21,10 +22,11 @@ from mpi4py import MPI
 
 import middleware as mw
 from support.soak_activities import heavy_activities, light_activities
+from support.soak_disturbances import Disturber
 
 STAGES, WARM_UP_STAGES = 10, 3
 MOST_HEAVY_AT_ONCE, IDS_PER_LANE, TAGS_PER_LANE = 3, 3, 100
-SECONDS_OF_A_HANG = 60
+SECONDS_OF_A_HANG, SECONDS_BETWEEN_DISTURBANCES = 60, 0.01
 MOST_GROWTH_IN_MB, FEWEST_OPERATIONS_TO_JUDGE_GROWTH = 16, 100_000
 
 
@@ -151,12 +153,13 @@ def footprint():
     return pages * os.sysconf("SC_PAGE_SIZE") / 1e6, len(gc.get_objects()), len(os.listdir("/proc/self/fd"))
 
 
-def run_together(threads, lanes, until):
+def run_together(threads, lanes, disturber, until):
     runs, steps = [threads.submit(lane.run, until) for lane in lanes], None
-    while not all(run.done() for run in runs):
+    while not disturber.all_are_done(all(run.done() for run in runs)):
         if steps != (steps := [lane.step for lane in lanes]):
             faulthandler.dump_traceback_later(SECONDS_OF_A_HANG, exit=True)
-        for run in wait(runs, 1, FIRST_EXCEPTION).done:
+        disturber.disturb()
+        for run in wait(runs, SECONDS_BETWEEN_DISTURBANCES, FIRST_EXCEPTION).done:
             run.result()
     for run in runs:
         run.result()
@@ -172,9 +175,9 @@ def main():
     comm, helpers, threads = mw.Comm(MPI.COMM_WORLD), ThreadPoolExecutor(2), ThreadPoolExecutor(args.threads)
     mw.Attach_buffer(MPI.BUFFER_AUTOMATIC)
     lanes = [Lane(number, args.seed, comm, helpers) for number in range(args.threads)]
-    began, resident = time.monotonic(), []
+    disturber, began, resident = Disturber(args.seed, comm), time.monotonic(), []
     for stage in range(1, STAGES + 1):
-        run_together(threads, lanes, args.operations * stage / STAGES / len(lanes))
+        run_together(threads, lanes, disturber, args.operations * stage / STAGES / len(lanes))
         megabytes, objects, files = map(max, zip(*comm.allgather(footprint()), strict=True))
         resident.append(megabytes)
         if comm.rank == 0:
@@ -183,10 +186,12 @@ def main():
                 f"{done:9} done {seconds:6.0f} s {megabytes:6.1f} MB {objects} objects {files} files",
                 flush=True,
             )
+    disturber.stop()
     mw.Detach_buffer()
     faulthandler.cancel_dump_traceback_later()
     growth = resident[-1] - max(resident[:WARM_UP_STAGES])
     if comm.rank == 0:
+        print("Disturbances:", ", ".join(f"{name} {count}" for name, count in disturber.counts.items()))
         print(f"No wrong value and no hang. Memory grew by {growth:.1f} MB after the warm-up.")
     return int(args.operations >= FEWEST_OPERATIONS_TO_JUDGE_GROWTH and growth > MOST_GROWTH_IN_MB)
 

@@ -146,6 +146,25 @@ class Collective(Activity):
         require_equal(self.values, self.expected)
 
 
+def _add(first, second, _):
+    np.frombuffer(second, np.int64)[:] += np.frombuffer(first, np.int64)
+
+
+PYTHON_SUM = MPI.Op.Create(_add, commute=True)
+
+
+class PythonOperator(Activity):
+    """MPI calls it with its own locks held, in whichever thread happens to make progress."""
+
+    def in_turn(self):
+        self.values = np.arange(40) + self.lane.step
+        self.expected = self.values * self.lane.nodes.size
+        return [self.lane.private.Iallreduce(MPI.IN_PLACE, self.values, PYTHON_SUM)]
+
+    def verify(self):
+        require_equal(self.values, self.expected)
+
+
 class Message(Activity):
     """Every rank sends to the one some distance on, which may be itself."""
 
@@ -298,6 +317,7 @@ def light_activities(lane):
         Gmove(lane, (7, 9)),
         Cancelled(lane),
         Generalized(lane),
+        PythonOperator(lane),
     ]
 
 

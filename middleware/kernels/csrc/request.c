@@ -246,6 +246,11 @@ static PyObject *listen_method(Request *self, PyObject *listener) {
     return none_or_error(self->state == ARRIVED ? request_settle(self) : 0);
 }
 
+static PyObject *drive_method(Request *self, PyObject *unused) {
+    if (self->state == ACTIVE && self->list) enlist(self, true);
+    Py_RETURN_NONE;
+}
+
 static PyObject *start_method(Request *self, PyObject *unused) { return none_or_error(request_start(self)); }
 static PyObject *settle_method(Request *self, PyObject *unused) { return bool_or_error(request_settle(self)); }
 
@@ -310,6 +315,7 @@ static PyMethodDef methods[] = {
      "Free($self, /)\n--\n\nMake the request null; an active operation still finishes. Local."},
     {"_start", METHOD(start_method), METH_NOARGS, "_start($self, /)\n--\n\nStart one round. Local."},
     {"_open", METHOD(open_method), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"_drive", METHOD(drive_method), METH_NOARGS, NULL},
     {"_settle", METHOD(settle_method), METH_NOARGS, NULL},
     {"_advance", METHOD(advance_method), METH_NOARGS, NULL},
     {"_consume", METHOD(consume_method), METH_O, NULL},
