@@ -61,7 +61,7 @@ class Pool:
         require_mpi("Iflush_buffer")
         return Flush(self, "Iflush_buffer", self.native.iflush())
 
-    def send(self, comm: MPI.Comm, buffer: Buffer, dest: int, tag: int, place: str) -> None:
+    def send(self, lease: Any, buffer: Buffer, dest: int, tag: int, place: str) -> None:
         size = buffer.nbytes + MPI.BSEND_OVERHEAD
         if self.used + size > self.capacity:
             for copy in list(self.copies):
@@ -73,16 +73,17 @@ class Pool:
                 f"{self.capacity - self.used} of the attached {self.capacity} are free: {HOW_TO_ATTACH}",
             )
         with packed(buffer).portable() as spec:
-            native = MPI.Comm.Isend(comm, spec, dest, tag)
+            native = MPI.Comm.Isend(lease.comm, spec, dest, tag)
         if not native.Test():
-            Copy(self, size, native, describe_message("a buffered send", dest, tag, place))
+            Copy(self, size, lease, native, describe_message("a buffered send", dest, tag, place))
 
 
 class Copy(NativeOperation):
     """A message that takes room in a pool. The engine ends it, since it is freed at once."""
 
-    def __init__(self, pool: Pool, size: int, native: MPI.Request, description: str) -> None:
+    def __init__(self, pool: Pool, size: int, lease: Any, native: MPI.Request, description: str) -> None:
         self._pool, self._size = pool, size
+        self._lease = lease  # MPICH 3.4 crashes if the communicator is freed before the message has left
         pool.used += size
         pool.copies[self] = None
         super().__init__(native, description)
@@ -90,7 +91,7 @@ class Copy(NativeOperation):
 
     def _release(self) -> None:
         self._pool.used -= self._size
-        del self._pool.copies[self]
+        del self._pool.copies[self], self._lease
 
 
 class Flush(Request):
@@ -141,14 +142,14 @@ def pool_of(comm: MPI.Comm) -> Pool:
     return pool
 
 
-def bsend(comm: MPI.Comm, pool: Pool, buffer: Buffer, dest: int, tag: int, place: str) -> None:
+def bsend(lease: Any, pool: Pool, buffer: Buffer, dest: int, tag: int, place: str) -> None:
     """Use the communicator's buffer, else the one of `Attach_buffer`, else that of `MPI.Attach_buffer`."""
     if dest == MPI.PROC_NULL:
         return
     for candidate in pool, _process_pool:
         if candidate.attached is not None:
-            return candidate.send(comm, buffer, dest, tag, place)
-    native_bsend(comm, buffer, dest, tag)
+            return candidate.send(lease, buffer, dest, tag, place)
+    native_bsend(lease.comm, buffer, dest, tag)
 
 
 @cache
@@ -171,7 +172,7 @@ class BufferedSend(PersistentMessage):
         super().__init__("Bsend_init", comm, dest, tag)
 
     def _begin(self) -> None:
-        bsend(self._lease.comm, self._pool, self._buffer, *self._envelope[1:])
+        bsend(self._lease, self._pool, self._buffer, *self._envelope[1:])
 
     def _release(self) -> None:
         self._free_datatype()

@@ -34,7 +34,7 @@ def unless_plain(method: Method) -> Method:
 
 
 class Lease:
-    """Lets requests that make a new send at each start outlive the `Free` of their communicator."""
+    """Lets buffered sends and their requests outlive the `Free` of their communicator."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.comm = MPI.Intracomm(comm)
@@ -113,7 +113,8 @@ class Messaging(MPI.Intracomm):
     @unless_plain
     def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
         """Send a copy of `buf`, which takes room in the attached buffer until it has left. Local."""
-        bsend(self, self._pool, *checked_message(self, buf, dest, tag, receive=False), self._place)
+        message = checked_message(self, buf, dest, tag, receive=False)
+        bsend(self._lend(), self._pool, *message, self._place)
 
     @unless_plain
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
