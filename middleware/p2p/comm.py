@@ -18,7 +18,7 @@ from ..runtime.request import Request
 from .buffered import deliver_copies_at_exit
 from .envelope import describe_place
 from .messaging import Messaging, unless_plain
-from .neighbours import mend_all_to_alls
+from .neighbours import make_tori, make_tori_together, mend_all_to_alls
 from .nonblocking import track_neighbourhoods
 from .partitioned.calls import precv_init, psend_init
 from .partitioned.office import Office
@@ -190,6 +190,13 @@ class Cartcomm(MPI.Cartcomm, Comm):
     """A wrapped communicator with a Cartesian topology."""
 
     Sub = _wrapping_result(MPI.Cartcomm.Sub)
+
+    def _connect(self) -> None:
+        super()._connect()
+        if self and self._local:
+            make_tori(self)
+        elif self:
+            self._context.service(make_tori_together)
 
 
 class Graphcomm(MPI.Graphcomm, Comm):

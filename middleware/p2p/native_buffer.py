@@ -10,6 +10,7 @@ from mpi4py import MPI
 from ..compat.vendor import IS_OPEN_MPI
 from ..runtime.errors import Error
 from ..runtime.lifetime import Stage, at_shutdown
+from ..runtime.reclaiming import with_room
 from .buffers import Buffer
 from .persistent import LARGEST_SILENT_CUT
 
@@ -24,7 +25,7 @@ def on_private_self() -> Iterator[MPI.Intracomm]:
     """A communicator of this rank alone. It is replaced after an error, which may have spoiled it."""
     with _lock:
         if not _private_self:
-            _private_self.append(MPI.COMM_SELF.Dup())
+            _private_self.append(with_room(MPI.COMM_SELF.Dup, None))
             _private_self[0].Set_errhandler(MPI.ERRORS_RETURN)
         try:
             yield _private_self[0]

@@ -1,17 +1,34 @@
 """Gives a Cartesian communicator's neighbour all-to-alls their blocks in the order that this MPI needs."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from ..compat.neighbours import block_order
-from ..runtime.lifetime import require_mpi
-from ..runtime.reclaiming import naming_the_limit
+from ..compat.neighbours import axes_by_neighbour, block_order, free_tori, torus
+from ..runtime.agreement import agreeing
+from ..runtime.context import Context, ready_duplicates
+from ..runtime.lifetime import Stage, at_shutdown, require_mpi
+from ..runtime.reclaiming import naming_the_limit, with_room
 from .buffers import parse_buffer
+
+
+def make_tori(comm: MPI.Cartcomm) -> None:
+    """Ahead of the all-to-alls, in which a rank at MPI's limit would fail alone. Local."""
+    for axes in axes_by_neighbour(comm):
+        with_room(partial(torus, len(axes)), None)
+
+
+def make_tori_together(context: Context) -> None:
+    """A service of a Cartesian communicator's context, whose duplicate has the same topology."""
+    comm = MPI.Cartcomm(context.comm)
+    is_idup = ready_duplicates.get(None) is not None  # which must not wait, and whose original has made them
+    if axes_by_neighbour(comm) and not is_idup:
+        with agreeing(context.comm, "wrapping a Cartesian communicator"):
+            make_tori(comm)
 
 
 def _order(comm: MPI.Cartcomm, call: str) -> list[int] | None:
@@ -100,3 +117,6 @@ def mend_all_to_alls(cls: Any) -> None:
     for template in "Neighbor_alltoall{}", "Ineighbor_alltoall{}", "Neighbor_alltoall{}_init":
         for form in "", "v", "w":
             setattr(cls, template.format(form), _mended(template, form))
+
+
+at_shutdown(Stage.MEET, free_tori)

@@ -123,6 +123,20 @@ def idup(comm):
     return made
 
 
+def packed_bsend_at_the_limit(comm):
+    pairs, taken = MPI.DOUBLE.Create_contiguous(2).Commit(), all_that_are_left()
+    comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    with pytest.raises(MPI.Exception, match="limit on communicators"):
+        comm.Bsend([np.ones(2), pairs], comm.rank)
+    for each in taken:
+        each.Free()
+    comm.Bsend([np.ones(2), pairs], comm.rank)
+    comm.Recv(received := np.zeros(2), comm.rank)
+    assert received.all()
+    comm.Detach_buffer()
+    pairs.Free()
+
+
 def limit():
     """The last rank takes all communicators, and gives them back one by one until a call succeeds."""
     world, nodes = mw.Comm(WORLD), mw.Nodes()
@@ -152,6 +166,14 @@ def limit():
     for use in uses:
         kept.append(made := until_it_succeeds(use, WORLD.Dup()))
         assert made[1], use
+    ring, refusals = until_it_succeeds(world.Create_cart, [WORLD.size], [True])
+    assert refusals
+    taken = all_that_are_left() if WORLD.rank else []
+    ring.Neighbor_alltoall(np.arange(2), sides := np.zeros(2, int))
+    assert sides.tolist() == [1, 0]
+    for comm in taken:
+        comm.Free()
+    packed_bsend_at_the_limit(world)
     u = array(WORLD)
     with TemporaryDirectory() as folder:
         path = WORLD.bcast(f"{folder}/u.npy")
