@@ -1,16 +1,20 @@
 """Room in MPI itself for the buffered sends that bypass us: those of `pkl5`, or on a plain communicator."""
 
 import resource
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
+SMALLEST_ROOM = 8 * MPI.BSEND_OVERHEAD  # once MPICH has refused a tiny buffer, it refuses all
 LARGEST_ROOM = 2**31 - 1  # of an MPI without the large-count calls
 ROOM_FOR_AUTOMATIC = 1 << 30  # where MPI has no automatic buffer. Pages that go unused cost nothing
 
 _attach_to_process = MPI.Attach_buffer
+_yardstick = _same_yardstick = object()  # has two names, as that function has if nobody imported it
 
 
 class NativeRoom:
@@ -18,17 +22,17 @@ class NativeRoom:
 
     def __init__(self, comm: MPI.Comm | None) -> None:
         self._owner: Any = MPI if comm is None else MPI.Comm(comm)
-        self._attach = _attach_to_process if comm is None else self._owner.Attach_buffer
         self._buffer: Any = None
 
     def open(self, capacity: float) -> None:
+        # A communicator's room hides the process's, which may be the program's own and larger.
+        if (capacity == float("inf") or self._owner is not MPI) and self._offer(MPI.BUFFER_AUTOMATIC):
+            return
         if capacity == float("inf"):
-            if self._offer(MPI.BUFFER_AUTOMATIC):
-                return
             limit = resource.getrlimit(resource.RLIMIT_AS)[0]
             capacity = ROOM_FOR_AUTOMATIC if limit < 0 else min(ROOM_FOR_AUTOMATIC, limit // 32)
         with suppress(MemoryError):
-            self._offer(np.empty(int(min(capacity, LARGEST_ROOM)), np.uint8))
+            self._offer(np.empty(int(min(max(capacity, SMALLEST_ROOM), LARGEST_ROOM)), np.uint8))
 
     def close(self) -> None:
         """Returns once its messages have left."""
@@ -37,7 +41,7 @@ class NativeRoom:
         self._buffer = None
         if self._owner is MPI and MPI.Attach_buffer == self._make_way:
             MPI.Attach_buffer = _attach_to_process
-        with suppress(MPI.Exception):  # the program has detached it
+        with self._may_fail():  # the program has detached it
             self._owner.Detach_buffer()
 
     def flush(self) -> None:
@@ -47,23 +51,39 @@ class NativeRoom:
             self._offer(buffer)
 
     def iflush(self) -> MPI.Request:
-        with suppress(MPI.Exception, NotImplementedError):
-            if self._buffer is not None:
+        if self._buffer is not None:
+            with self._may_fail():
                 request: MPI.Request = self._owner.Iflush_buffer()
                 return request
         return MPI.Request()
 
     def _offer(self, buffer: Any) -> bool:
-        try:
-            self._attach(buffer)
-        except (MPI.Exception, NotImplementedError):
+        if self._owner is MPI and _program_holds_attach():
             return False
-        self._buffer = buffer
-        if self._owner is MPI and MPI.Attach_buffer is _attach_to_process:
-            MPI.Attach_buffer = self._make_way
-        return True
+        with self._may_fail():
+            (_attach_to_process if self._owner is MPI else self._owner.Attach_buffer)(buffer)
+            self._buffer = buffer
+            if self._owner is MPI and MPI.Attach_buffer is _attach_to_process:
+                MPI.Attach_buffer = self._make_way
+        return self._buffer is not None
+
+    @contextmanager
+    def _may_fail(self) -> Iterator[None]:
+        """Ignores errors, also in a program that has made them fatal."""
+        with ExitStack() as stack, suppress(MPI.Exception, NotImplementedError):
+            for comm in (MPI.COMM_SELF, MPI.COMM_WORLD) if self._owner is MPI else (self._owner,):
+                handler = comm.Get_errhandler()
+                stack.callback(handler.Free)
+                stack.callback(comm.Set_errhandler, handler)
+                comm.Set_errhandler(MPI.ERRORS_RETURN)
+            yield
 
     def _make_way(self, buf: Any) -> None:
         """Stands in for `MPI.Attach_buffer` meanwhile, since the program may yet attach one of its own."""
         self.close()
         _attach_to_process(buf)
+
+
+def _program_holds_attach() -> bool:
+    """As after `from mpi4py.MPI import Attach_buffer`. We could not make way for a call by that name."""
+    return sys.getrefcount(_attach_to_process) > sys.getrefcount(_yardstick)

@@ -141,17 +141,29 @@ def test_a_buffer_also_serves_the_sends_that_bypass_the_wrapper(comm, place, aut
             between.Bsend(payload(comm.rank, LARGE), 0)
             between.Recv(received := np.zeros(LARGE), 0)
             assert np.array_equal(received, payload(left, LARGE))
+            comm.Barrier()  # MPICH 3.4 crashes if it is freed before the message has left
             between.Free()
 
 
 @pytest.mark.parametrize("owners", [(mw, MPI), (MPI, mw)])
 def test_a_program_may_attach_one_buffer_to_us_and_one_to_mpi(comm, owners):
-    attach = MPI.Attach_buffer
+    attach = id(MPI.Attach_buffer)  # holding the function would keep us out of MPI's place
     with attached(owners[0], room_for(4, LARGE)), attached(owners[1], room_for(4, LARGE)):
         for sender in comm, MPI.Intracomm(comm):
             sender.Bsend(np.ones(LARGE), ring(comm)[1])
             assert receive(comm, LARGE).all()
-    assert MPI.Attach_buffer is attach
+    assert id(MPI.Attach_buffer) == attach
+
+
+def test_a_program_that_imported_attach_buffer_may_attach_to_both(comm):
+    from mpi4py.MPI import Attach_buffer, Detach_buffer
+
+    with attached(mw, room_for(4, LARGE)):
+        Attach_buffer(room := room_for(4, LARGE))
+        for sender in comm, MPI.Intracomm(comm):
+            sender.Bsend(np.ones(LARGE), ring(comm)[1])
+            assert receive(comm, LARGE).all()
+        assert Detach_buffer() is room
 
 
 def test_a_communicator_may_be_freed_with_its_buffer(comm):
@@ -161,3 +173,17 @@ def test_a_communicator_may_be_freed_with_its_buffer(comm):
         other.Bsend(np.ones(LARGE), ring(comm)[1])
         assert receive(other, LARGE).all()
         other.Free()
+
+
+def test_a_message_leaves_after_its_communicator_was_freed(comm):
+    other, last = comm.Dup(), comm.size - 1
+    with attached(mw, MPI.BUFFER_AUTOMATIC):
+        if comm.rank == 0:
+            other.Bsend(np.ones(LARGE), last)
+        if comm.rank != last:
+            other.Free()
+        comm.Barrier()
+        if comm.rank == last:
+            other.Recv(received := np.zeros(LARGE), 0)
+            assert received.all()
+            other.Free()
