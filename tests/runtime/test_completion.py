@@ -7,6 +7,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.compat.vendor import IS_INTEL_MPI
 from support.requests import (
     EMPTY,
     HAS_PERSISTENT_COLLECTIVES,
@@ -105,8 +106,12 @@ def test_every_kind_of_request_in_one_list(comm, complete):
     requests += [
         comm.Iallreduce(np.ones(4), got[3]),
         comm.Mprobe(left, 2).Irecv(got[2]),
-        window.Rget(got[4], left),
     ]
+    if IS_INTEL_MPI:  # a test of its one-sided requests crashes after a persistent collective
+        window.Get(got[4], left)
+        window.Flush(left)
+    else:
+        requests += [window.Rget(got[4], left)]
     requests += [mw.Grequest.Start(poll_fn=mw.Grequest.Complete), native_generalized]
 
     assert sorted(complete(requests)) == list(range(len(requests)))
