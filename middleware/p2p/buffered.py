@@ -31,7 +31,7 @@ class Pool:
         self.attached: Any = None
         self.capacity: float = 0
         self.used = 0
-        self.copies: dict[Copy, None] = {}
+        self.copies: dict[Copy, MPI.Comm] = {}
 
     def attach(self, buf: Any) -> None:
         require_mpi("Attach_buffer")
@@ -85,7 +85,7 @@ class Copy(NativeOperation):
         self._pool, self._size = pool, size
         self._lease = lease  # MPICH 3.4 crashes if the communicator is freed before the message has left
         pool.used += size
-        pool.copies[self] = None
+        pool.copies[self] = lease.comm
         super().__init__(native, description)
         self.Free()
 
@@ -97,9 +97,9 @@ class Copy(NativeOperation):
 class Flush(Request):
     """Complete when the messages that are in a pool now have left it."""
 
-    def __init__(self, pool: Pool, operation: str, native: MPI.Request) -> None:
-        self._pool, self._operation, self._awaited = pool, operation, list(pool.copies)
-        self._native = native
+    def __init__(self, pool: Pool, operation: str, native: MPI.Request, only: MPI.Comm | None = None) -> None:
+        self._pool, self._operation, self._native = pool, operation, native
+        self._awaited = [copy for copy, comm in pool.copies.copy().items() if only is None or comm == only]
         self._open(persistent=False, driven=False)
         self._start()
 
@@ -150,6 +150,12 @@ def bsend(lease: Any, pool: Pool, buffer: Buffer, dest: int, tag: int, place: st
         if candidate.attached is not None:
             return candidate.send(lease, buffer, dest, tag, place)
     native_bsend(lease.comm, buffer, dest, tag)
+
+
+def deliver_copies(comm: MPI.Comm, operation: str) -> None:
+    """Wait for the buffered messages of `comm` alone."""
+    for pool in pool_of(comm), _process_pool:
+        Flush(pool, operation, MPI.Request(), only=comm).Wait()
 
 
 @cache

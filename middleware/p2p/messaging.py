@@ -9,7 +9,7 @@ from mpi4py import MPI
 from ..compat.handles import overwrite_handle
 from ..runtime.lifetime import on_drop, require_mpi
 from ..runtime.request import Prequest, Request
-from .buffered import BufferedSend, Pool, bsend, pool_of
+from .buffered import BufferedSend, Pool, bsend, deliver_copies, pool_of
 from .envelope import checked_message
 from .nonblocking import track_requests
 from .persistent import recv_init, send_init
@@ -69,6 +69,7 @@ class Messaging(MPI.Intracomm):
     @unless_plain
     def Disconnect(self) -> None:
         """`Free`, once all communication is complete. Collective over the communicator."""
+        deliver_copies(self, "Disconnect")  # MPICH would wait for ever for someone to test them
         super().Disconnect()
         self._nullify_copies()
 
