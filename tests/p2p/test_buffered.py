@@ -13,6 +13,7 @@ from support.requests import SIZES, outcome, payload, raises_mpi, ring
 pytestmark = pytest.mark.mpi_ranks(1, 2)
 
 LARGE = SIZES[1]
+CRASHES_ON_INTERCOMMUNICATORS = MPI.get_vendor() == ("MPICH", (3, 4, 3))  # with a large message
 
 
 def room_for(messages, length):
@@ -136,12 +137,11 @@ def test_a_buffer_also_serves_the_sends_that_bypass_the_wrapper(comm, place, aut
             pickling.bsend(payload(comm.rank, LARGE), right)
             assert np.array_equal(pickling.recv(source=left), payload(left, LARGE))
             flush()
-        if place == "process" and comm.size == 2:
+        if place == "process" and comm.size == 2 and not CRASHES_ON_INTERCOMMUNICATORS:
             between = MPI.COMM_SELF.Create_intercomm(0, comm, right)
             between.Bsend(payload(comm.rank, LARGE), 0)
             between.Recv(received := np.zeros(LARGE), 0)
             assert np.array_equal(received, payload(left, LARGE))
-            comm.Barrier()  # MPICH 3.4 crashes if it is freed before the message has left
             between.Free()
 
 
@@ -187,3 +187,17 @@ def test_a_message_leaves_after_its_communicator_was_freed(comm):
             other.Recv(received := np.zeros(LARGE), 0)
             assert received.all()
             other.Free()
+
+
+@pytest.mark.parametrize("place", ["communicator", "process"])
+def test_disconnect_ends_the_buffered_messages_of_its_communicator_alone(comm, place):
+    other, right = comm.Dup(), ring(comm)[1]
+    owner_of(place, other).Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    if place == "process":
+        comm.Bsend(np.ones(LARGE), right)
+    other.Bsend(np.ones(LARGE), right)
+    assert receive(other, LARGE).all()
+    other.Disconnect()
+    if place == "process":
+        assert receive(comm, LARGE).all()
+        mw.Detach_buffer()

@@ -123,6 +123,7 @@ def test_every_kind_of_request_in_one_list(comm, complete):
         request.Free()
     window.Unlock_all()
     window.Free()
+    comm.Barrier()  # in MPICH 4.0, a rank may be left in that Free until the other calls MPI again
 
 
 def test_lists_with_nothing_active(comm):
