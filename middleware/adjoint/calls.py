@@ -12,6 +12,7 @@ from ..geometry.halo_options import HaloOptions
 from ..kernels.replay import Action
 from ..p2p.comm import Comm
 from ..runtime.async_table import checked_async_id
+from ..runtime.journal import Journal
 from .active import Active, value_of
 from .buffers import require_owner
 from .collectives import Collectives
@@ -26,6 +27,7 @@ class Calls(Messaging, Collectives):
         self._context = self._comm._context
         self._private = self._context.service(private_comm)
         self._votes = self._context.service(Votes)
+        self._journal = self._context.service(Journal)
         self._unfinished = set()
 
     @property

@@ -1,16 +1,18 @@
 """The collective calls of a tape or a tangent."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from ..p2p.comm import Comm
-from ..runtime.agreement import agree, agreeing
+from ..runtime.agreement import agree
+from ..runtime.journal import Journal, breaks_off, exchange, once
 from ..runtime.lifetime import require_mpi
-from ..runtime.waiting import wait_native
 from .buffers import active_in
+from .likeness import contents, place
 from .patterns import Patterns
 from .transfers import Planner, Transfer
 from .votes import Votes
@@ -22,10 +24,12 @@ class Collectives:
     _comm: Comm
     _private: MPI.Intracomm
     _votes: Votes
+    _journal: Journal
+    _lent: Any = None
 
     def Barrier(self) -> None:
         """As mpi4py's. Collective over the communicator."""
-        barrier(self._private, "Barrier")
+        barrier(self._journal, self._private, "Barrier")
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
         """As mpi4py's. Collective over the communicator."""
@@ -76,13 +80,31 @@ class Collectives:
     ) -> None:
         require_mpi(name)
         is_active = any(active_in(argument) is not None for argument in given)
-        if not self._votes.agree(name, {}, vote=is_active):
-            getattr(self._comm, f"I{name.lower()}")(*given).Wait()
-            return
+
+        def identity() -> object:
+            if name == "Bcast":
+                return place(given[0]) if given[1] != self._comm.rank else contents(given[0]), given[1]
+            # Once MPI works in the user's own buffer, its contents say nothing.
+            reads_both = given[0] is MPI.IN_PLACE and not self._lent
+            return contents(given[0]), place(given[1]), contents(given[1 if reads_both else 2 :])
+
+        def stages() -> None:
+            if self._votes.agree(name, {}, vote=is_active):
+                return self._active_collective(name, partial(plan, **fixed), given)
+            self._lent = once(getattr(self._comm, f"I{name.lower()}"), *given)
+            self._lent.Wait()
+
+        self._journal.run(name, identity, stages)
+
+    def _active_collective(self, name: str, plan: Callable[..., Transfer], given: Sequence[Any]) -> None:
         patterns = Patterns(self._private, name)
-        with agreeing(self._private, name) as arguments:
-            transfer = plan(Planner(self, patterns), *given, **fixed)
-            arguments.update(transfer.agreed, dtype=transfer.source.value.dtype)
+        try:
+            transfer = plan(Planner(self, patterns), *given)
+        except Exception as error:
+            if not breaks_off(error):
+                once(agree, self._private, name, {}, error)
+            raise
+        once(agree, self._private, name, transfer.agreed | {"dtype": transfer.source.value.dtype})
         if transfer.counts:
             _agree_on_counts(patterns, name, *transfer.counts)
         self._transfer(transfer, patterns)
@@ -91,9 +113,10 @@ class Collectives:
         raise NotImplementedError
 
 
-def barrier(comm: MPI.Intracomm, operation: str) -> None:
+def barrier(journal: Journal, comm: MPI.Intracomm, operation: str) -> None:
     require_mpi(operation)
-    wait_native(comm.Ibarrier(), f"{operation} waiting for the other ranks")
+    description = f"{operation} waiting for the other ranks"
+    journal.run(operation, tuple, partial(exchange, comm.Ibarrier, description, None))
 
 
 def _agree_on_counts(patterns: Patterns, name: str, sent: Sequence[int], expected: Sequence[int]) -> None:
@@ -104,4 +127,4 @@ def _agree_on_counts(patterns: Patterns, name: str, sent: Sequence[int], expecte
             f"{name}: rank {rank} sends {coming[rank]} cells to rank {patterns.comm.rank}, "
             f"which expects {expected[rank]}; make the counts agree"
         )
-    agree(patterns.comm, name, {}, error)
+    once(agree, patterns.comm, name, {}, error)

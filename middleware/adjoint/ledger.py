@@ -3,14 +3,16 @@
 import pickle
 from bisect import bisect_left
 from collections import defaultdict, deque
+from functools import partial
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..runtime.agreement import agreeing, digest
+from ..runtime.agreement import agree, digest
 from ..runtime.context import Context
+from ..runtime.journal import Journal, breaks_off, once
 from ..runtime.waiting import NativeOperation, wait_native
 from .buffers import Cells
 from .envelopes import Envelope
@@ -78,6 +80,7 @@ class Ledger:
     def __init__(self, context: Context) -> None:
         self._comm, self._numbers = context.service(private_comm), context.service(AdjointNumbers)
         self._votes, self._identity = context.service(Votes), {"tape": context.next_serial(Ledger)}
+        self._journal = context.service(Journal)
         self._signature = digest(("reverse", self._identity))
         self.messages: list[Message] = []
         self.leaving: deque[MPI.Request] = deque()
@@ -99,16 +102,18 @@ class Ledger:
 
     def take_labelled(self, peer: int, number: int, description: str) -> NDArray[Any]:
         arrived: dict[tuple[int, int], NDArray[Any]] = self._numbers.labelled
+        next_one = partial(fetch, self._comm, peer, LABELLED_TAG, description)
         while (peer, number) not in arrived:
-            label, adjoint = fetch(self._comm, peer, LABELLED_TAG, description)
+            label, adjoint = self._journal.run("reverse", tuple, next_one)
             arrived[peer, label] = adjoint
         return arrived.pop((peer, number))
 
     def finish(self) -> None:
         """After a reverse with messages has taken all its adjoints."""
-        self._numbers.unfinished_reverses -= 1
         while self.leaving:
-            wait_native(self.leaving.popleft(), "reverse waiting for other ranks to take their adjoints")
+            wait_native(self.leaving[0], "reverse waiting for other ranks to take their adjoints")
+            self.leaving.popleft()
+        self._numbers.unfinished_reverses -= 1
 
     def abandon(self) -> None:
         """After a reverse that failed: nobody waits for its adjoints, but MPI keeps their buffers."""
@@ -121,29 +126,34 @@ class Ledger:
         while self.leaving:
             NativeOperation(self.leaving.popleft(), "adjoint of a reverse that failed").Free()
 
-    def match(self) -> bool:
+    def match(self, messages: list[Message], error: Exception | None) -> bool:
         """Number the pieces of every message as its other end does. Whether any rank has one. Collective."""
         # A rank with no message must ask too: it may have been the passive end of another's.
-        if not self._votes.agree("reverse", self._identity, None, bool(self.messages), self._signature):
+        if not self._votes.agree("reverse", self._identity, error, bool(messages), self._signature):
             return False
         mine: dict[int, tuple[Channels, Channels]] = defaultdict(lambda: ({}, {}))
-        for message in self.messages:
+        for message in messages:
             _, peer, tag, _ = message.envelope
             message.pieces, message.incoming = [], None
             if peer >= 0:  # else a receive that was cancelled or failed
                 mine[peer][not message.sends].setdefault((tag, message.stream), []).append(message)
-        numbers = self._numbers.first_unused, self._numbers.first_untagged()
+        numbers = once(lambda: (self._numbers.first_unused, self._numbers.first_untagged()))
         own = {
             peer: Manifest(_entries(mine[peer][0]), _entries(mine[peer][1]), *numbers)
             for peer in census(self._comm, list(mine))
         }
         manifests = swap(self._comm, own)
-        self._numbers.unfinished_reverses += 1
-        with agreeing(self._comm, "reverse"):
+        try:
             for peer, theirs in manifests.items():
                 end = _number(mine[peer][0], own[peer], theirs)
                 self._numbers.first_unused = max(self._numbers.first_unused, end)
                 _number(mine[peer][1], theirs, own[peer])
+        except Exception as mistake:
+            if breaks_off(mistake):
+                raise
+            error = mistake
+        once(agree, self._comm, "reverse", {}, error)
+        self._numbers.unfinished_reverses += 1
         return True
 
 

@@ -6,13 +6,15 @@ or not. So both ends can number them alike afterwards, and the forward messages 
 
 import pickle
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
 from ..kernels import _core
-from ..runtime.waiting import NativeOperation, wait_native
+from ..runtime.journal import exchange, once
+from ..runtime.waiting import NativeOperation
 from .envelopes import Envelope, require_pairing
 from .private import MANIFEST_TAG
 
@@ -47,15 +49,15 @@ def census(comm: MPI.Intracomm, peers: Sequence[int]) -> list[int]:
     flags = np.zeros((2, comm.size), np.uint8)
     flags[0, peers] = 1
     description = f"reverse waiting for all of its {comm.size} ranks to call it"
-    wait_native(comm.Ialltoall(flags[0], flags[1]), description, flags)
+    flags = exchange(partial(comm.Ialltoall, flags[0], flags[1]), description, flags)
     return [int(peer) for peer in np.flatnonzero(flags.any(axis=0))]
 
 
 def swap(comm: MPI.Intracomm, manifests: dict[int, Manifest]) -> dict[int, Manifest]:
-    sends = [
-        NativeOperation(comm.Isend(pickle.dumps(manifest), peer, MANIFEST_TAG), _awaiting(peer))
-        for peer, manifest in manifests.items()
-    ]
+    def start(peer: int) -> NativeOperation:
+        return NativeOperation(comm.Isend(pickle.dumps(manifests[peer]), peer, MANIFEST_TAG), _awaiting(peer))
+
+    sends = [once(start, peer) for peer in manifests]
     theirs = {peer: fetch(comm, peer, MANIFEST_TAG, _awaiting(peer)) for peer in manifests}
     for send in sends:
         send.Wait()
@@ -86,11 +88,10 @@ def _awaiting(peer: int) -> str:
 
 def fetch(comm: MPI.Intracomm, peer: int, tag: int, description: str) -> Any:
     """The next pickled object from `peer`."""
-    status = MPI.Status()
-    _core.wait_until(lambda: comm.Iprobe(peer, tag, status), description)
+    status = once(MPI.Status)
+    once(_core.wait_until, lambda: comm.Iprobe(peer, tag, status), description)
     data = bytearray(status.count)
-    wait_native(comm.Irecv(data, peer, tag), description)
-    return pickle.loads(data)
+    return pickle.loads(exchange(partial(comm.Irecv, data, peer, tag), description, data))
 
 
 def _require_alike(sent: Entry, received: Entry) -> None:

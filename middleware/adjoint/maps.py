@@ -19,10 +19,12 @@ from ..geometry.arguments import integer
 from ..kernels import _core
 from ..p2p.envelope import describe_message
 from ..runtime.context import context_of
+from ..runtime.journal import Journal, exchange, once
 from ..runtime.lifetime import require_mpi
 from ..runtime.recency import recent
-from ..runtime.waiting import NativeOperation, wait_native
+from ..runtime.waiting import NativeOperation
 from .active import memory_of, require_differentiable
+from .likeness import contents
 from .patterns import Patterns, operator_name
 from .private import private_comm
 from .reversals import Reversal
@@ -88,15 +90,38 @@ def _twin(like: object, name: str, form: Form) -> Array:
     return twins[role]
 
 
+# One for all communicators: a backward pass that is begun again must not repeat the calls that it finished.
+_journal = Journal()
+
+
+def _load(into: Any, data: NDArray[Any], out_of: Any) -> None:
+    if out_of is not into:
+        memory_of(out_of)[...] = 0
+    memory_of(into)[...] = data
+
+
 def _through(into: Any, run: Callable[[], object], out_of: Any) -> Function:
     def function(data: NDArray[Any]) -> NDArray[Any]:
-        if out_of is not into:
-            memory_of(out_of)[...] = 0
-        memory_of(into)[...] = data
+        _journal.require_rest("a differentiable array call")
+        _load(into, data, out_of)
         run()
         return memory_of(out_of).copy()
 
     return function
+
+
+def _back_through(into: Any, reversal: Reversal, out_of: Any) -> Function:
+    def stages(data: NDArray[Any]) -> NDArray[Any]:
+        once(_load, into, data, out_of)
+        first, result = once(lambda: (reversal, out_of))
+        first.run()
+        return memory_of(result).copy()
+
+    return _resumable(_journal, "reverse of an array call", memory_of(out_of).shape, stages)
+
+
+def _resumable(journal: Journal, name: str, arguments: object, stages: Function) -> Function:
+    return lambda data: journal.run(name, lambda: (arguments, contents(data)), partial(stages, data))
 
 
 def halo_map(operation: str, form: Form, like: object, *arguments: object) -> Map:
@@ -105,8 +130,8 @@ def halo_map(operation: str, form: Form, like: object, *arguments: object) -> Ma
     linear = linear_part(options)
     bind = partial(Reversal, partial(bind_halo_adjoint, twin._halo, operation, linear, False))
     reversal = recent(_reversals.setdefault(twin, {}), (operation, linear), bind, MOST_SCHEDULES)
-    runs = halo_call(twin, operation, options, None), halo_call(twin, operation, linear, None), reversal.run
-    apply, derivative, transpose = (_through(twin, run, twin) for run in runs)
+    apply, derivative = (_through(twin, halo_call(twin, operation, o, None), twin) for o in (options, linear))
+    transpose = _back_through(twin, reversal, twin)
     return Map(operation, form.shape, form.shape, apply, derivative, transpose)
 
 
@@ -122,7 +147,7 @@ def gmove_maps(target: Form, source: Form, target_like: object, source_like: obj
     assignment_of("gmove", nodes, taker, giver)  # raises now, not in a callback
     keep = _through(into, partial(gmove, taker, 0), into)
     move = _through(out_of, partial(gmove, taker, giver), into)
-    back = _through(into, Reversal(partial(MoveAdjoint, nodes, taker, giver, None)).run, out_of)
+    back = _back_through(into, Reversal(partial(MoveAdjoint, nodes, taker, giver, None)), out_of)
     return (
         Map("gmove's target", target.shape, target.shape, keep, keep, keep),
         Map("gmove", source.shape, target.shape, move, move, back),
@@ -147,22 +172,27 @@ def allreduce_map(form: Form, op: MPI.Op, comm: MPI.Comm | None) -> Map:
     require_differentiable("tensor", form.dtype)
     name, checked = operator_name(op, form.dtype), _checked_comm(comm)
 
-    def patterns() -> Patterns:
-        """Collective, and so part of every run: one rank alone may have traced the function anew."""
-        context = context_of(checked)
-        context.service(Votes).agree("allreduce", {"shape": form.shape, "dtype": form.dtype, "op": name})
-        return Patterns(context.service(private_comm), "allreduce")
+    def collective(role: str, work: Callable[[Patterns, NDArray[Any]], NDArray[Any]]) -> Function:
+        def stages(data: NDArray[Any]) -> NDArray[Any]:
+            """The set-up is part of every run: one rank alone may have traced the function anew."""
+            context = context_of(checked)
+            context.service(Votes).agree("allreduce", {"shape": form.shape, "dtype": form.dtype, "op": name})
+            return work(Patterns(context.service(private_comm), "allreduce"), data.flatten()).reshape(
+                form.shape
+            )
 
-    def reduce(op: MPI.Op, data: NDArray[Any]) -> NDArray[Any]:
-        return patterns().reduce(op, None, data.ravel()).reshape(form.shape)
+        def among_tapes(data: NDArray[Any]) -> NDArray[Any]:
+            return _resumable(context_of(checked).service(Journal), "allreduce", role, stages)(data)
 
-    def partials(data: NDArray[Any]) -> NDArray[Any]:
-        return patterns().partials(op, data.ravel())[1].reshape(form.shape)
+        return _resumable(_journal, "allreduce", (role, checked), among_tapes)
 
-    shapes, total, level = (form.shape, form.shape), partial(reduce, MPI.SUM), np.zeros_like
+    apply = collective(name, lambda patterns, cells: patterns.reduce(op, None, cells))
+    total = collective("total", lambda patterns, cells: patterns.reduce(MPI.SUM, None, cells))
+    partials = collective("partials", lambda patterns, cells: patterns.partials(op, cells)[1])
+    shapes, level = (form.shape, form.shape), np.zeros_like
     second = (None, None) if name == "prod" else (level, level)
     weights = None if name == "sum" else Map(f"allreduce with MPI.{name.upper()}", *shapes, partials, *second)
-    return Map("allreduce", *shapes, partial(reduce, op), total, total, weights)
+    return Map("allreduce", *shapes, apply, total, total, weights)
 
 
 def sendrecv_map(form: Form, dest: int, source: int, tag: int, comm: MPI.Comm | None, shape: Any) -> Map:
@@ -172,34 +202,29 @@ def sendrecv_map(form: Form, dest: int, source: int, tag: int, comm: MPI.Comm | 
         if integer(name, rank) != MPI.PROC_NULL and not 0 <= rank < checked.size:
             raise ValueError(f"{name}={rank}: pass a rank from 0 to {checked.size - 1}, or MPI.PROC_NULL")
     gives = form.shape if shape is None else np.broadcast_shapes(shape)
-    forward = partial(_sendrecv, checked, dest, source, tag, gives)
-    return Map(
-        "sendrecv",
-        form.shape,
-        gives,
-        forward,
-        forward,
-        partial(_sendrecv, checked, source, dest, tag, form.shape),
+    forward, back = (
+        _resumable(_journal, "sendrecv", way, partial(_sendrecv, *way))
+        for way in [(checked, dest, source, tag, gives), (checked, source, dest, tag, form.shape)]
     )
+    return Map("sendrecv", form.shape, gives, forward, forward, back)
 
 
 def _sendrecv(
     comm: MPI.Comm, dest: int, source: int, tag: int, shape: Shape, data: NDArray[Any]
 ) -> NDArray[Any]:
     require_mpi("sendrecv")
-    result, status = np.zeros(shape, data.dtype), MPI.Status()
-    sending = NativeOperation(
-        comm.Isend(data.ravel(), dest, tag), describe_message("sendrecv", dest, tag, "")
-    )
+    result, status = np.zeros(shape, data.dtype), once(MPI.Status)
+    description = describe_message("sendrecv", dest, tag, "")
+    sending = once(lambda: NativeOperation(comm.Isend(data.flatten(), dest, tag), description))
     if source != MPI.PROC_NULL:
         description = describe_message("sendrecv", source, tag, "")
-        _core.wait_until(partial(comm.Iprobe, source, tag, status), description)
+        once(_core.wait_until, partial(comm.Iprobe, source, tag, status), description)
         if status.count != result.nbytes:
             raise ValueError(
                 f"sendrecv: rank {source} sent {status.count} bytes, but shape={shape} of {data.dtype} has "
                 f"{result.nbytes}; pass the shape of the sender's tensor, and use its dtype"
             )
-        wait_native(comm.Irecv(result.reshape(-1), source, tag), description)
+        result = exchange(partial(comm.Irecv, result.reshape(-1), source, tag), description, result)
     sending.Wait()
     return result
 

@@ -11,10 +11,12 @@ from ..geometry.arguments import integer
 from ..p2p.buffered import packed
 from ..p2p.comm import Comm
 from ..p2p.envelope import checked_message, describe_message
+from ..runtime.journal import Journal, breaks_off, once, start_over
 from ..runtime.request import Prequest, Request
-from ..runtime.statuses import check_status
+from ..runtime.statuses import check_status, copy_status
 from .buffers import Cells, active_in, parse, without_derivative
 from .envelopes import BOTH, PARTITIONED, Envelope, checked_pairing
+from .likeness import contents, place
 from .operations import Operation, Repeatable, Steps
 
 ANY_SOURCE, ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
@@ -22,19 +24,29 @@ ANY_SOURCE, ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 
 def _sender(call: str) -> Callable[..., Any]:
     def send(self: "Messaging", buf: Any, dest: int, tag: int = 0, *, paired_with: str | None = None) -> Any:
-        return _run(call, self._message(call, buf, dest, tag, paired_with, receive=False), None)
+        start = self._message(call, buf, dest, tag, paired_with, receive=False)
+        if call.startswith("I") or call.endswith("_init"):
+            return start()
+        self._journal.run(call, lambda: contents(buf), lambda: once(start).Wait(), ("to", dest, tag))
+        return None
 
     send.__name__ = call
     send.__doc__ = f"As mpi4py's `{call}`, for active or passive data. Local."
     return send
 
 
-def _run(call: str, start: Callable[[], Any], status: MPI.Status | None) -> Any:
-    request = start()
-    if call.startswith("I") or call.endswith("_init"):
-        return request
-    request.Wait(status)
-    return None
+def _receiving(start: Callable[[], Any], status: MPI.Status | None) -> None:
+    """A receive that is broken off is withdrawn, unless its message has begun to arrive."""
+    request = once(start)
+    try:
+        request.Wait(status)
+    except BaseException as error:
+        if request and breaks_off(error):
+            request.Cancel()
+            if request.Get_status(outcome := MPI.Status()) and outcome.Is_cancelled():
+                request.Wait()
+                start_over()
+        raise
 
 
 class Messaging:
@@ -44,6 +56,7 @@ class Messaging:
     """
 
     _comm: Comm
+    _journal: Journal
     _unfinished: MutableSet[Request]
     _driven_receives = False
 
@@ -63,7 +76,10 @@ class Messaging:
     ) -> None:
         """As mpi4py's `Recv`, for active or passive data. Local."""
         check_status(status)
-        _run("Recv", self._message("Recv", buf, source, tag, paired_with, receive=True), status)
+        start = self._message("Recv", buf, source, tag, paired_with, receive=True)
+        self._journal.run(
+            "Recv", lambda: place(buf), partial(_receiving, start, status), ("from", source, tag)
+        )
 
     def Irecv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, *, paired_with: str | None = None
@@ -142,9 +158,18 @@ class Messaging:
             self._message(call, *out, None, receive=False),
             self._message(call, *into, None, receive=True),
         )
-        send, receive = (start() for start in starts)
-        receive.Wait(status)
-        send.Wait()
+
+        def identity() -> object:
+            return call == "Sendrecv" and contents(out[0]), place(into[0]), into[1:]
+
+        def stages() -> None:
+            send, receive = map(once, starts)
+            once(receive.Wait, outcome := once(MPI.Status))
+            send.Wait()
+            if status is not None:
+                copy_status(outcome, status)
+
+        self._journal.run(call, identity, stages, ("to", *out[1:]))
 
     def _message(
         self, call: str, buf: Any, peer: int, tag: int, paired_with: object, receive: bool

@@ -5,6 +5,8 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..runtime.diagnosis import is_interrupt
+from ..runtime.errors import Error
 from ..runtime.request import Prequest, Request
 from ..runtime.statuses import copy_status
 
@@ -33,7 +35,7 @@ class Operation(Request):
     def _begin(self) -> None:
         self._steps = self._make_steps()
         self._awaited = next(self._steps)
-        self._status = None
+        self._status, self._coming, self._in_a_step = None, MPI.Status(), False
         self._unfinished.add(self)
 
     def _poll(self) -> bool:
@@ -42,8 +44,9 @@ class Operation(Request):
                 pass
         except StopIteration as end:
             self._status = end.value
-        except Exception:
-            self._unfinished.discard(self)
+        except Exception as error:
+            if not is_interrupt(error):
+                self._unfinished.discard(self)
             raise
         else:
             return False
@@ -51,14 +54,21 @@ class Operation(Request):
         return True
 
     def _step(self) -> bool:
-        self._status = status = MPI.Status()
+        if self._in_a_step:
+            raise Error(MPI.ERR_OTHER, f"{self}: a signal broke it off in mid-step; end the job")
+        self._status = status = self._coming
         try:
             if not _is_over(self._awaited, status):
                 return False
         except Exception as error:
+            if is_interrupt(error):
+                raise
+            self._in_a_step = True
             self._awaited = self._steps.throw(error)
         else:
+            self._in_a_step = True
             self._awaited = self._steps.send(status)
+        self._coming, self._in_a_step = MPI.Status(), False
         return True
 
     def _report(self, status: MPI.Status | None) -> None:
@@ -98,7 +108,7 @@ class Marker(Request):
 
 def _is_over(awaited: Any, status: MPI.Status) -> bool:
     if isinstance(awaited, MPI.Request):
-        return MPI.Request.Test(awaited, status)
+        return not awaited or MPI.Request.Test(awaited, status)  # a signal may have followed its last test
     if not isinstance(awaited, Request):
         return bool(awaited())
     if not awaited._settle():

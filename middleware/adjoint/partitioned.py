@@ -57,11 +57,17 @@ class Partitioned(Repeatable, base.Partitioned):
         """Yield each partition of this round once, as it arrives, waiting in between. Local."""
         if self._is_active and not self._inner[0]._is_active:
             return iter(range(self._partitions))
-        return map(self._awaited_partition, self._inner[0].arrivals())
+        arrivals, partition = self._inner[0].arrivals(), None
 
-    def _awaited_partition(self, partition: int) -> int:
-        _core.wait_until(partial(self.Parrived, partition), self)
-        return partition
+        def following() -> int | None:  # it keeps its place if a wait is interrupted
+            nonlocal partition
+            partition = next(arrivals, None) if partition is None else partition
+            if partition is not None:
+                _core.wait_until(partial(self.Parrived, partition), self)
+            found, partition = partition, None
+            return found
+
+        return iter(following, None)
 
     def _cancel(self) -> None:
         raise Error(MPI.ERR_REQUEST, "Cancel on a partitioned request: complete its round, then Free it")

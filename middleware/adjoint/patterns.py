@@ -9,7 +9,8 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..runtime.waiting import NativeOperation, wait_native
+from ..runtime.journal import exchange, once
+from ..runtime.waiting import NativeOperation
 from .private import PRODUCT_TAG
 
 Packed = NDArray[Any]
@@ -27,7 +28,10 @@ class Pattern(NamedTuple):
 
 
 class Patterns:
-    """The collectives of one private communicator. A rank with nothing to give passes no cells."""
+    """The collectives of one private communicator. A rank with nothing to give passes no cells.
+
+    They are stages of a call that a `Journal` runs.
+    """
 
     def __init__(self, comm: MPI.Intracomm, operation: str) -> None:
         self.comm = comm
@@ -51,8 +55,8 @@ class Patterns:
     def reduce(self, op: MPI.Op, root: int | None, cells: Packed) -> Packed:
         result = _like(cells, len(cells) * (root in (None, self.comm.rank)))
         if root is None:
-            return self._await(self.comm.Iallreduce(cells, result, op), cells, result)
-        return self._await(self.comm.Ireduce(cells, result, op, root), cells, result)
+            return self._await(lambda: self.comm.Iallreduce(cells, result, op), cells, result)
+        return self._await(lambda: self.comm.Ireduce(cells, result, op, root), cells, result)
 
     def partials(self, op: MPI.Op, cells: Packed) -> tuple[Packed, Packed]:
         """The reduction over all ranks, and its derivative by this rank's cells."""
@@ -63,10 +67,14 @@ class Patterns:
         return result, wins / np.maximum(self.reduce(MPI.SUM, None, wins), 1)
 
     def sendrecv(self, cells: Packed, dest: int, into: Packed, source: int, tag: int) -> Packed:
-        requests = self.comm.Irecv(into, source, tag), self.comm.Isend(cells, dest, tag)
-        for operation in [NativeOperation(request, self._description) for request in requests]:
+        def start() -> tuple[list[NativeOperation], Packed]:
+            requests = self.comm.Irecv(into, source, tag), self.comm.Isend(cells, dest, tag)
+            return [NativeOperation(request, self._description) for request in requests], into
+
+        operations, received = once(start)
+        for operation in operations:
             operation.Wait()
-        return into
+        return received
 
     def _product_beyond(self, cells: Packed, side: int) -> Packed:
         """The product over the ranks on one side of this, in a logarithmic number of steps."""
@@ -80,33 +88,34 @@ class Patterns:
 
     def _bcast(self, count: int, root: int, cells: Packed) -> Packed:
         result = cells.copy() if self.comm.rank == root else _like(cells, count)
-        return self._await(self.comm.Ibcast(result, root), cells, result)
+        return self._await(lambda: self.comm.Ibcast(result, root), cells, result)
 
     def _gather(self, counts: Sequence[int], root: int, cells: Packed) -> Packed:
         result = _like(cells, sum(counts))
-        return self._await(self.comm.Igatherv(cells, _pieces(result, counts), root), cells, result)
+        return self._await(lambda: self.comm.Igatherv(cells, _pieces(result, counts), root), cells, result)
 
     def _scatter(self, counts: Sequence[int], mine: int, root: int, cells: Packed) -> Packed:
         result = _like(cells, mine)
-        return self._await(self.comm.Iscatterv(_pieces(cells, counts), result, root), cells, result)
+        return self._await(lambda: self.comm.Iscatterv(_pieces(cells, counts), result, root), cells, result)
 
     def _allgather(self, counts: Sequence[int], cells: Packed) -> Packed:
         result = _like(cells, sum(counts))
-        return self._await(self.comm.Iallgatherv(cells, _pieces(result, counts)), cells, result)
+        return self._await(lambda: self.comm.Iallgatherv(cells, _pieces(result, counts)), cells, result)
 
     def _reduce_scatter(self, counts: Sequence[int], cells: Packed) -> Packed:
         result = _like(cells, counts[self.comm.rank])
-        return self._await(self.comm.Ireduce_scatter(cells, result, _scaled(cells, counts)), cells, result)
+        return self._await(
+            lambda: self.comm.Ireduce_scatter(cells, result, _scaled(cells, counts)), cells, result
+        )
 
     def _alltoall(self, sent: Sequence[int], received: Sequence[int], cells: Packed) -> Packed:
         result = _like(cells, sum(received))
         return self._await(
-            self.comm.Ialltoallv(_pieces(cells, sent), _pieces(result, received)), cells, result
+            lambda: self.comm.Ialltoallv(_pieces(cells, sent), _pieces(result, received)), cells, result
         )
 
-    def _await(self, request: MPI.Request, cells: Packed, result: Packed) -> Packed:
-        wait_native(request, self._description, (cells, result))
-        return result
+    def _await(self, start: Callable[[], MPI.Request], cells: Packed, result: Packed) -> Packed:
+        return exchange(start, self._description, result, cells)
 
 
 def operator_name(op: object, dtype: np.dtype[Any]) -> str:

@@ -26,10 +26,15 @@ class Reversal:
     def is_started(self) -> bool:
         return bool(self._started)
 
+    @property
+    def is_running(self) -> bool:
+        return self._idle is not None and self._idle._is_active
+
     def run(self) -> None:
         if self._idle is None:
             self._idle = self._bind()
-        self._idle.Start()
+        if not self._idle._is_active:  # else it was interrupted
+            self._idle.Start()
         self._idle.Wait()
 
     def start(self) -> None:
@@ -38,9 +43,8 @@ class Reversal:
         self._started += (request,)
 
     def finish(self) -> None:
-        request, self._started = self._started[0], self._started[1:]
-        request.Wait()
-        self._idle = request
+        self._started[0].Wait()
+        self._idle, self._started = self._started[0], self._started[1:]
 
 
 class MoveReversal:
@@ -57,7 +61,8 @@ class MoveReversal:
         return self._request is not None
 
     def run(self) -> None:
-        self.start()
+        if self._request is None:  # else it was interrupted
+            self.start()
         self.finish()
 
     def start(self) -> None:
@@ -69,8 +74,8 @@ class MoveReversal:
         self._request = request
 
     def finish(self) -> None:
-        request, self._request = self._request, None
-        request.Wait()
+        self._request.Wait()
+        self._request = None
 
 
 def started_among(steps: Iterable[object]) -> list[Reversal | MoveReversal]:

@@ -1,6 +1,7 @@
 """Forward mode: derivatives travel with the values, and nothing is recorded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -8,15 +9,19 @@ import numpy as np
 from mpi4py import MPI
 
 from ..arrays.gmove import gmove
-from ..arrays.halo import bind_halos
+from ..arrays.halo import Halo, bind_halos, halo_label
+from ..arrays.schedules import Schedule
 from ..geometry.halo_options import HaloOptions
 from ..runtime.async_table import join_async
+from ..runtime.journal import Journal, once
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
+from ..transfer.holding import Work, resume, run
 from .active import Active, WithTangent, adopted, derivative_for, is_differentiable, value_of
 from .buffers import Cells
 from .calls import Calls
 from .envelopes import Envelope
+from .likeness import contents, place
 from .operations import Steps
 from .partitioned import Partitioned, unobserved
 from .patterns import Patterns
@@ -35,10 +40,14 @@ class Tangent(Calls):
     def __init__(self, comm: MPI.Comm | None = None, mode: str = "bundled") -> None:
         super().__init__(comm)
         unknown = ValueError(f"mode={mode!r}: pass 'bundled' or 'shadow'")
-        self._votes.agree("Tangent", {"mode": mode}, None if mode in ("bundled", "shadow") else unknown)
         self._unfinished = WeakSet()  # a request may be dropped in flight
         self._bundled = mode == "bundled"
-        self._messages = Bundles() if self._bundled else self._context.service(Shadows)
+
+        def stages() -> Bundles | Shadows:
+            self._votes.agree("Tangent", {"mode": mode}, None if mode in ("bundled", "shadow") else unknown)
+            return Bundles() if self._bundled else self._context.service(Shadows)
+
+        self._messages = self._journal.run("Tangent", lambda: mode, stages)
         self._driven_receives = not self._bundled
 
     def active(self, value: Any, tangent: Any = None) -> WithTangent:
@@ -82,24 +91,56 @@ class Tangent(Calls):
     ) -> Callable[[], object]:
         arrays, both = (array._value, array._derivative), (options, linear_part(options))
         if self._bundled and not settings().check:
-            return _BundledHalos(lambda: bind_halos(operation, [a._halo for a in arrays], both), async_id)
+            return _BundledHalos(self._journal, operation, [each._halo for each in arrays], both, async_id)
         calls = [halo_call(each, operation, own, async_id) for each, own in zip(arrays, both, strict=True)]
-        return lambda: [call() for call in calls]
+
+        def identity() -> object:
+            return contents(arrays), options
+
+        return partial(self._journal.run, operation, identity, lambda: [once(call) for call in calls])
 
     def _gmove(self, target: Any, source: Any, async_id: int | None) -> None:
-        gmove(value_of(target), value_of(source), async_id)
-        if isinstance(target, Active):
+        if not isinstance(target, Active):
+            self._journal.require_rest("gmove")
+            return gmove(target, value_of(source), async_id)
+
+        def stages() -> None:
+            once(gmove, target._value, value_of(source), async_id)
             gmove(target._derivative, source._derivative if isinstance(source, Active) else 0, async_id)
+
+        self._journal.run("gmove", lambda: (place(target), contents(source)), stages)
+
+
+class _BothWorks(Work):
+    """Of a value, and of the tangent that travels with it."""
+
+    tangent: Work
+
+    def values_read(self) -> list[bytes]:
+        return super().values_read() + self.tangent.values_read()
+
+    def cells_written_early(self) -> list[Any]:
+        return super().cells_written_early() + self.tangent.cells_written_early()
 
 
 class _BundledHalos:
-    def __init__(self, bind: Callable[[], Prequest], async_id: int | None) -> None:
-        self._bind, self._async_id, self._request = bind, async_id, bind()
+    def __init__(
+        self, journal: Journal, operation: str, halos: list[Halo], both: Sequence[HaloOptions], async_id: Any
+    ) -> None:
+        self._journal, self._async_id = journal, async_id
+        self._bind = partial(bind_halos, operation, halos, both, blocking=async_id is None)
+        self._request = self._bind()
+        value, tangent = (Schedule(h, operation, own).work for h, own in zip(halos, both, strict=True))
+        self._work = _BothWorks(*value._replace(label=halo_label(operation, halos, both)))
+        self._work.tangent = tangent
 
     def __call__(self) -> None:
+        if self._journal.pending:
+            self._journal.require_rest(self._work.label.operation)
+        if self._async_id is None and resume(self._work):
+            return
         request = self._bind() if self._request._is_active else self._request
-        request.Start()
         if self._async_id is None:
-            request.Wait()
-        else:
-            join_async(self._async_id, request)
+            return run(request, self._work)
+        request.Start()
+        join_async(self._async_id, request)

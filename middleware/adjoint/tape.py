@@ -1,10 +1,11 @@
 """Reverse mode: records communication, and runs its adjoint backwards."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
+from zlib import crc32
 
 import numpy as np
 from mpi4py import MPI
@@ -15,12 +16,14 @@ from ..arrays.schedules import MOST_SCHEDULES
 from ..arrays.sections import Subscriptable
 from ..geometry.halo_options import HaloOptions
 from ..kernels import _core
-from ..kernels.devices import assign
+from ..kernels.devices import assign, to_host
 from ..runtime.async_table import join_async
 from ..runtime.errors import Error
+from ..runtime.journal import breaks_off, once
 from ..runtime.lifetime import require_mpi
 from ..runtime.recency import recent
 from ..runtime.request import Prequest
+from ..transfer.holding import Held
 from .active import Active, WithAdjoint, adopted, derivative_for, memory_of, value_of
 from .buffers import Cells
 from .calls import Calls
@@ -30,9 +33,15 @@ from .ledger import Ledger, Message
 from .operations import Marker, Steps
 from .partitioned import Notice, Partitioned
 from .patterns import Packed, Pattern, Patterns
+from .resuming import is_ours, resumes
 from .reversals import MoveReversal, Reversal, started_among
 from .transfers import Transfer
 from .transposes import bind_halo_adjoint, halo_call, linear_part
+
+_HALF_DONE = (
+    "reverse was interrupted in a recorded function or other local work, so it cannot resume. If every rank "
+    "stopped at the same place, call zero_adjoints or clear and set the seeds again; otherwise end the job"
+)
 
 
 class Tape(Calls):
@@ -51,7 +60,12 @@ class Tape(Calls):
         self._moves: dict[Hashable, Any] = {}
         self._lanes: Counter[Hashable] = Counter()
         self._stranded: list[Reversal | MoveReversal] = []
-        self._reversing = False
+        self._reversing = self._is_half_done = False
+        self._held: list[Held] = []
+        """Array calls that were interrupted, and that the other ranks have recorded."""
+        self._place: tuple[bool, Iterator[Any]] | None = None
+        """Where an interrupted reverse resumes."""
+        self._kept: list[Any] = []
 
     def active(self, value: Any, adjoint: Any = None) -> WithAdjoint:
         """Pair an ndarray or an `Array`, which is used in place, with zeros or the given `adjoint`. Local."""
@@ -75,25 +89,39 @@ class Tape(Calls):
         require_mpi("reverse")
         if self._unfinished or self._reversing:
             self._require_rest("reverse")
+        if self._is_half_done:
+            raise RuntimeError(_HALF_DONE)
         if self._stranded:
             raise RuntimeError(
                 "the last reverse failed with sums still on their way to the adjoints; "
                 "call zero_adjoints or clear on every rank, and then set the seeds"
             )
         ledger, steps, length = self._ledger, self._steps, len(self._steps)
-        has_messages = ledger.match()
-        self._reversing = True
+        if self._place is None:
+            error = _left_behind(self._held[0]) if self._held else None
+            match = partial(ledger.match, ledger.messages if steps else [], error)
+            has_messages = self._journal.run(
+                "reverse",
+                lambda: (ledger, len(steps)),
+                match if steps else self._empty(match),
+                None,
+                not steps,
+            )
+            rest = reversed(steps)
+        else:
+            has_messages, rest = self._take_up()
+        self._reversing, step = True, None
         try:
-            for step in reversed(steps):
+            for step in rest:
                 step()
-        except BaseException:
-            ledger.abandon()
-            self._stranded = started_among(steps)
+            step = ledger.finish
+            if has_messages:
+                step()
+        except BaseException as error:
+            self._break_off(error, step, rest, has_messages)
             raise
         finally:
             self._reversing = False
-        if has_messages:
-            ledger.finish()
         if len(steps) != length:
             del steps[length:]
             raise RuntimeError(
@@ -104,14 +132,20 @@ class Tape(Calls):
         """Forget the record. Active data, its adjoints and persistent requests stay as they are. Local."""
         if self._unfinished or self._reversing:
             self._require_rest("clear")
-        if self._stranded:
+        if self._journal.pending:
+            self._journal.require_rest("clear")
+        if self._stranded or self._is_half_done:
             self._finish_stranded()
+        while self._held:
+            self._held.pop().free()
         self._steps.clear()
         self._ledger.messages.clear()
         self._moves.clear()
 
     def zero_adjoints(self) -> None:
         """Set the adjoint of everything that `active` has returned to zero, ready for a new seed. Local."""
+        if self._place is not None:
+            self._journal.require_rest("zero_adjoints")
         self._finish_stranded()
         for memory in self._adjoints.values():
             assign(memory, 0)
@@ -119,13 +153,72 @@ class Tape(Calls):
     def Barrier(self) -> None:
         """As mpi4py's; `reverse` has a barrier at the same place. Collective over the communicator."""
         super().Barrier()
-        self.record(barrier, self._private, "reverse of Barrier")
+        self.record(barrier, self._journal, self._private, "reverse of Barrier")
+
+    def _empty(self, match: Callable[[], bool]) -> Callable[[], bool]:
+        """The whole reverse of an empty record, so that a later call can finish it."""
+
+        def reverse() -> bool:
+            if match():
+                self._ledger.finish()
+            return False
+
+        return reverse
+
+    def _break_off(self, error: BaseException, step: Any, rest: Iterator[Any], has_messages: bool) -> None:
+        if breaks_off(error) and resumes(step, error):
+            remaining = [*rest] if step == self._ledger.finish else [step, *rest]
+            self._place, self._kept = (has_messages, iter(remaining)), list(self._adjoints.values())
+            self._journal.keep("reverse", self._state(), self._journal.pending.get(None), error)
+            return
+        if is_ours(step):
+            self._journal.pending.pop(None, None)
+        self._ledger.abandon()
+        self._stranded = started_among(self._steps)
+        if breaks_off(error):
+            self._is_half_done = True
+            error.add_note(_HALF_DONE)
+
+    def _take_up(self) -> Any:
+        if of_the_step := self._journal.take("reverse", self._state):
+            self._journal.pending[None] = of_the_step
+        place, self._place, self._kept = self._place, None, []
+        return place
+
+    def _state(self) -> object:
+        """A reverse must not resume on adjoints that were seeded anew."""
+        adjoints = [crc32(to_host(memory).tobytes()) for memory in self._kept]
+        return self._ledger, len(self._steps), adjoints
+
+    def _recorded(self, name: str, forward: Callable[[], object], step: Callable[[], object]) -> None:
+        """A blocking array call. One that was interrupted is recorded when its round completes."""
+        self._journal.require_rest(name)
+        length = len(self._steps)
+        try:
+            forward()
+        except BaseException as error:
+            self._hold(error, step)
+            raise
+        if len(self._steps) == length:
+            self._steps.append(step)
+
+    def _hold(self, error: BaseException, step: Callable[[], object]) -> None:
+        held, waiting, steps = getattr(error, "request", None), self._held, self._steps
+        if isinstance(held, Held) and held.on_completion is None:
+
+            def record() -> None:
+                waiting[:] = [other for other in waiting if other.on_completion is not record]
+                steps.append(step)
+
+            held.on_completion = record
+            waiting.append(held)
 
     def _finish_stranded(self) -> None:
         for reversal in self._stranded:
             while reversal.is_started:
                 reversal.finish()
         self._stranded.clear()
+        self._is_half_done = False
 
     def _require_rest(self, action: str) -> None:
         if self._reversing:
@@ -133,7 +226,8 @@ class Tape(Calls):
         waiting = sorted(str(request) for request in self._unfinished if request)
         if waiting:
             message = (
-                f"{action} with {len(waiting)} requests outstanding, such as {waiting[0]}: wait for them"
+                f"{action} with {len(waiting)} requests outstanding, such as {waiting[0]}: wait for them, "
+                "or repeat the call that was interrupted"
             )
             raise Error(MPI.ERR_REQUEST, message)
         _core.wait_until(lambda: not self._unfinished, f"{action} waiting for requests freed in flight")
@@ -203,7 +297,8 @@ class Tape(Calls):
         data = source.read(source.value)
         result, partials = (pattern.forward(data), None) if op == MPI.SUM else patterns.partials(op, data)
         target.write(target.value, result)
-        self.record(_reverse_transfer, _adjoint_only(source), _adjoint_only(target), pattern, partials)
+        stages = partial(_reverse_transfer, _adjoint_only(source), _adjoint_only(target), pattern, partials)
+        self.record(self._journal.run, "reverse", tuple, stages)
 
     def _halo(
         self, array: Active, operation: str, options: HaloOptions, async_id: int | None
@@ -215,14 +310,22 @@ class Tape(Calls):
         if async_id is not None:
             return partial(self._record_async, forward, reversal, async_id, f"{operation} of {array._value}")
         step, append = reversal.run, self._steps.append
+        held, pending = self._held, self._journal.pending
 
         def run() -> None:
-            forward()
+            if held or pending:
+                return self._recorded(operation, forward, step)
+            try:
+                forward()
+            except BaseException as error:
+                self._hold(error, step)
+                raise
             append(step)
 
         return run
 
     def _gmove(self, target: Any, source: Any, async_id: int | None) -> None:
+        self._journal.require_rest("gmove")
         sides = value_of(target), value_of(source)
         forward = partial(gmove, *sides, async_id)
         if not isinstance(target, Active):
@@ -239,16 +342,23 @@ class Tape(Calls):
         reversal = MoveReversal(self._moves, nodes, target._derivative, given, lane)
         if async_id is not None:
             return self._record_async(forward, reversal, async_id, f"gmove into {target}")
-        forward()
-        self._steps.append(reversal.run)
+        self._recorded("gmove", forward, reversal.run)
 
     def _record_async(
         self, forward: Callable[[], object], reversal: Reversal | MoveReversal, async_id: int, name: str
     ) -> None:
+        self._journal.require_rest(name)
         forward()
         self._steps.append(reversal.finish)
         at_wait = partial(self._steps.append, reversal.start)
         join_async(async_id, Marker(at_wait, f"{name} with async_id={async_id}", self._unfinished))
+
+
+def _left_behind(held: Held) -> RuntimeError:
+    return RuntimeError(
+        f"{held.work.label.operation} of {held.work.label.subject} was interrupted and not completed, so the "
+        "record lacks it; repeat that call, or if it was left behind, clear the tape on every rank"
+    )
 
 
 def _adjoint_only(cells: Cells) -> Cells:
@@ -257,5 +367,5 @@ def _adjoint_only(cells: Cells) -> Cells:
 
 
 def _reverse_transfer(source: Cells, target: Cells, pattern: Pattern, partials: Packed | None) -> None:
-    adjoint = pattern.backward(target.take_derivative())
+    adjoint = pattern.backward(once(target.take_derivative))
     source.write(source.derivative, adjoint if partials is None else adjoint * partials.conj(), add=True)

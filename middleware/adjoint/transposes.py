@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,7 @@ def halo_call(
     """The plain operation, for options that have been checked."""
     width, periodic, orthogonal, walls = options
     wall = tuple(tuple(_spelled(side) for side in sides) for sides in walls)
-    method = getattr(array, operation)
-    return lambda: method(width, periodic, orthogonal, async_id, wall)
+    return partial(getattr(array, operation), width, periodic, orthogonal, async_id, wall)
 
 
 def _spelled(side: Any) -> Any:

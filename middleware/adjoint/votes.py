@@ -14,9 +14,11 @@ from ..kernels import _core
 from ..runtime.agreement import agree, digest
 from ..runtime.context import Context
 from ..runtime.failures import clarified
+from ..runtime.journal import once
 from ..runtime.lifetime import on_drop
 from ..runtime.request import Prequest
 from ..runtime.settings import settings
+from ..runtime.signals import Signals
 from .private import VOTE_TAG, private_comm
 
 MOST_RANKS_BY_MESSAGE = 8
@@ -33,8 +35,9 @@ class Votes:
         self._interrupted = False
         peers = [peer for peer in range(len(self._words)) if peer != self._rank]
         cells = [memoryview(self._words)[rank : rank + 1] for rank in range(len(self._words))]
-        self._requests = [_Word(self._comm.Send_init, cells[self._rank], peer) for peer in peers]
-        self._requests += [_Word(self._comm.Recv_init, cells[peer], peer) for peer in peers]
+        check = context.service(Signals).require_present
+        self._requests = [_Word(self._comm.Send_init, cells[self._rank], peer, check) for peer in peers]
+        self._requests += [_Word(self._comm.Recv_init, cells[peer], peer, check) for peer in peers]
 
     def agree(
         self,
@@ -44,26 +47,29 @@ class Votes:
         vote: bool = False,
         signature: int | None = None,
     ) -> bool:
-        """As `agreement.agree`. A frequent caller passes the `signature` that it has kept for the call."""
+        """`agreement.agree`, as stages. A frequent caller passes the `signature` that it has kept."""
         if self._by_message:
-            if self._interrupted:
-                self._wait(operation)
             if signature is None:
                 signature = digest((operation, arguments))
-            words = self._words
-            words[self._rank] = word = 2 * signature + vote if error is None else _FAILED
-            if self._requests:
-                self._interrupted = True
-                _core.start_all(self._requests)
-                self._wait(operation)
-            if word != _FAILED and words.count(word) == len(words):
+            if once(self._is_unanimous, operation, 2 * signature + vote if error is None else _FAILED):
                 return vote
-        return bool(agree(self._comm, operation, arguments, error, vote))
+        return bool(once(agree, self._comm, operation, arguments, error, vote))
+
+    def _is_unanimous(self, operation: str, word: int) -> bool:
+        words = self._words
+        if not self._interrupted:
+            words[self._rank], self._interrupted = word, True
+            _core.start_all(self._requests)
+        try:
+            self._wait(operation)
+        except MPI.Exception:
+            self._by_message = False  # Open MPI frees a persistent request that fails
+            raise
+        return word != _FAILED and words.count(word) == len(words)
 
     def _wait(self, operation: str) -> None:
         """For all at once, so that a rank that has died is noticed even behind one that has given up."""
         if left := _core.wait_all(operation, self._requests, None, False):
-            self._by_message = False  # Open MPI frees a persistent request that fails
             errors = (each._error if isinstance(each, _Word) else each for each in left)
             error = next(filter(None, errors))
             raise clarified(error, operation) if isinstance(error, MPI.Exception) else error
@@ -71,11 +77,16 @@ class Votes:
 
 
 class _Word(_core.Native, Prequest):
-    def __init__(self, init: Any, cell: memoryview, peer: int) -> None:
+    def __init__(self, init: Any, cell: memoryview, peer: int, require_present: Any) -> None:
+        self._require_present = require_present
         native, self._peer = init([cell, MPI.BYTE], peer, VOTE_TAG), peer
         on_drop(self, native.free)
         self._attach(native.Start, native.Test, None, (MPI._addressof(native), 0))
         self._open(persistent=True, driven=False)
+
+    def _check_peers(self) -> None:
+        if not self._advance():
+            self._require_present([self._peer], self)
 
     def _describe(self) -> str:
         return f"waiting for rank {self._peer} to make the same collective call"

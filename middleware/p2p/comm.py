@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partialmethod, wraps
+from functools import partial, partialmethod, wraps
 from typing import Any, Self
 
 from mpi4py import MPI
@@ -11,6 +11,7 @@ from ..compat.handles import overwrite_handle
 from ..geometry.arguments import flag
 from ..runtime.context import Context, context_of, ready_duplicates
 from ..runtime.errors import Error
+from ..runtime.journal import Journal, once
 from ..runtime.lifetime import in_forked_child, require_mpi
 from ..runtime.parent import Parent
 from ..runtime.reclaiming import LimitError, naming_the_limit
@@ -39,14 +40,26 @@ def _freed_at_the_limit(*comms: MPI.Comm) -> Iterator[None]:
         raise
 
 
+_making = Journal()
+
+
+def _plain(args: Any, kwargs: Any) -> object:
+    """The arguments, to compare with a repeat's. Groups and infos may be new objects by then."""
+    return [repr(each) for each in (*args, *kwargs.values()) if not hasattr(each, "handle")]
+
+
 def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
     """A method like mpi4py's `make`, whose new communicator is wrapped."""
 
     @wraps(make)
     def method(*args: Any, **kwargs: Any) -> MPI.Comm:
         require_mpi(make.__name__)
+        lane = getattr(args[0], "handle", 0) if args else 0
+        return _making.run(make.__name__, partial(_plain, args, kwargs), partial(stages, args, kwargs), lane)
+
+    def stages(args: Any, kwargs: Any) -> MPI.Comm:
         with naming_the_limit():
-            made = make(*args, **kwargs)
+            made = once(partial(make, *args, **kwargs))
         local = bool(args) and getattr(args[0], "_local", False)
         with _freed_at_the_limit(made):
             if isinstance(made, Comm):  # mpi4py keeps the class of a duplicate, but does not initialise it

@@ -34,6 +34,17 @@ def say_pending(error: BaseException, request: Request | None) -> None:
             error.request = request  # type: ignore[attr-defined]
 
 
+def say_only_again(error: BaseException) -> None:
+    """For a call of several stages, in place of what the interrupted stage has said."""
+    for advice in _STILL_PENDING, _ONLY_AGAIN:
+        if advice in getattr(error, "__notes__", ()):
+            error.__notes__.remove(advice)
+        if type(error) is TimeoutError and len(error.args) == 1:
+            error.args = (str(error.args[0]).removesuffix(f"\n{advice}"),)
+    vars(error).pop("request", None)
+    say_pending(error, None)
+
+
 class _Pending(NamedTuple):
     request: Composite
     call: object

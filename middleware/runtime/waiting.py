@@ -27,7 +27,11 @@ class NativeOperation(_core.Native, Request):
 
 def wait_native(native: MPI.Request, description: str, buffers: object = None) -> None:
     """`buffers` live until the operation ends, even if the wait does not: mpi4py's reductions keep none."""
+    wait_for(NativeOperation(native, description, buffers))
+
+
+def wait_for(operation: NativeOperation) -> None:
     try:
-        NativeOperation(native, description, buffers).Wait()
+        operation.Wait()
     except MPI.Exception as error:
-        raise clarified(error, description) from None
+        raise clarified(error, str(operation)) from None

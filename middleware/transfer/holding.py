@@ -4,7 +4,7 @@ Such a round is *held*: its messages still travel, but it writes nothing until i
 exchange of its stream starts first, the program has gone on, and what arrives for the round is thrown away.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -107,6 +107,8 @@ def go_on(context: Context, stream: Hashable) -> None:
 class Held(Request):
     """A held round, as its error carries it. Only a test or wait of this very request lets it write."""
 
+    on_completion: Callable[[], object] | None = None
+
     def __init__(self, request: Any, work: Work) -> None:
         self._request, self._exchange, self.work = request, exchange_in(request), work
         self._values_read = work.values_read()
@@ -151,6 +153,8 @@ class Held(Request):
         if (request := self._request) is not None:
             self._forget()
             request.Wait()
+            if self.on_completion:
+                self.on_completion()
 
     def _parts(self) -> Any:
         return [self, *(self._request._parts() if self._request else ())]

@@ -220,6 +220,7 @@ def unequal_async_collectives():
 
 def waits_for_a_rank_that_has_exited():
     u, nodes, comms = rows(5), mw.Nodes(), [mw.Nodes(comm=WORLD.Dup()) for _ in range(3)]
+    tape = mw.Tape(WORLD.Dup())
     assert mw.bcast(RANK, root=1) == 1
     if RANK == 1:
         u.local = 5
@@ -231,7 +232,7 @@ def waits_for_a_rank_that_has_exited():
     diagnosis._SECONDS_BEFORE_ASKING_PEERS = 0
     calls = [u.reflect, lambda: mw.gmove(u, u[::-1]), lambda: mw.wait(1), lambda: mw.sync_images(1, nodes)]
     calls += [lambda: mw.reduction(1, on=comms[0]), lambda: mw.zeros(mw.Template(4, onto=comms[1]))]
-    calls += [lambda: (mw.barrier(comms[2], async_id=1), mw.wait_async(1))]
+    calls += [lambda: (mw.barrier(comms[2], async_id=1), mw.wait_async(1)), tape.reverse]
     for call in calls:
         with pytest.raises(MPI.Exception, match="rank 1 exited without making this call"):
             call()

@@ -44,17 +44,23 @@ class Receive(_core.Precv, Buffered):
         require_mpi("arrivals")
         if not self._is_active:
             raise Error(MPI.ERR_REQUEST, "arrivals on a request that is not active: Start it first")
-        return self._each_arrival(self._round)
+        round_number, place = self._round, 0
 
-    def _each_arrival(self, round_number: int) -> Iterator[int]:
-        for place in range(self._partitions):
+        def following() -> int | None:  # not a generator, which an interrupt would end for good
+            nonlocal place
+            if place == self._partitions:
+                return None
             if not self._can_tell(place, round_number):
                 require_mpi("arrivals")
                 _core.wait_until(partial(self._can_tell, place, round_number), self)
             if self._round != round_number or place >= self._arrived:
                 self._raise_error()
                 raise Error(MPI.ERR_REQUEST, "arrivals outlasted its round: call it again after each Start")
-            yield self._arrival(place)
+            partition: int = self._arrival(place)
+            place += 1
+            return partition
+
+        return iter(following, None)
 
     def _can_tell(self, place: int, round_number: int) -> bool:
         return (

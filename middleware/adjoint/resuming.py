@@ -1,0 +1,28 @@
+"""Whether a reverse can go on from the step in which it was interrupted."""
+
+from traceback import walk_tb
+from typing import Any
+
+from ..runtime.journal import Journal
+from ..runtime.waiting import wait_for
+from .collectives import barrier
+from .ledger import Ledger, Message
+from .manifests import fetch
+from .reversals import MoveReversal, Reversal
+
+_WAITS = {function.__code__ for function in (wait_for, fetch, Reversal.finish, MoveReversal.finish)}
+
+
+def is_ours(step: Any) -> bool:
+    function = getattr(step, "func", step)
+    owner = getattr(function, "__self__", None)
+    return function is barrier or isinstance(owner, Reversal | MoveReversal | Message | Ledger | Journal)
+
+
+def resumes(step: Any, error: BaseException) -> bool:
+    """Only a step of ours that stood in a wait: anywhere else, running it again might add something twice."""
+    if not is_ours(step):
+        return False
+    if getattr(step, "__func__", None) is Reversal.run:
+        return bool(step.__self__.is_running)
+    return any(frame.f_code in _WAITS for frame, _ in walk_tb(error.__traceback__))
