@@ -82,6 +82,8 @@ class Ledger:
         self._votes, self._identity = context.service(Votes), {"tape": context.next_serial(Ledger)}
         self._journal = context.service(Journal)
         self._signature = digest(("reverse", self._identity))
+        self.all_are_empty = partial(self._votes.all_decline, "reverse", self._signature)
+        """For a rank with no message: whether none has one. Otherwise `match` must follow. Collective."""
         self.messages: list[Message] = []
         self.leaving: deque[MPI.Request] = deque()
 

@@ -97,26 +97,18 @@ class Tape(Calls):
                 "call zero_adjoints or clear on every rank, and then set the seeds"
             )
         ledger, steps, length = self._ledger, self._steps, len(self._steps)
-        if self._place is None:
-            error = _left_behind(self._held[0]) if self._held else None
-            match = partial(ledger.match, ledger.messages if steps else [], error)
-            has_messages = self._journal.run(
-                "reverse",
-                lambda: (ledger, len(steps)),
-                match if steps else self._empty(match),
-                None,
-                not steps,
-            )
-            rest = reversed(steps)
-        else:
+        if self._place is not None:
             has_messages, rest = self._take_up()
+        elif not (ledger.messages or self._held or self._journal.pending) and ledger.all_are_empty():
+            has_messages, rest = False, reversed(steps)
+        else:
+            has_messages, rest = self._match(), reversed(steps)
         self._reversing, step = True, None
         try:
             for step in rest:
                 step()
-            step = ledger.finish
             if has_messages:
-                step()
+                (step := ledger.finish)()
         except BaseException as error:
             self._break_off(error, step, rest, has_messages)
             raise
@@ -155,15 +147,18 @@ class Tape(Calls):
         super().Barrier()
         self.record(barrier, self._journal, self._private, "reverse of Barrier")
 
-    def _empty(self, match: Callable[[], bool]) -> Callable[[], bool]:
-        """The whole reverse of an empty record, so that a later call can finish it."""
+    def _match(self) -> bool:
+        ledger, steps = self._ledger, self._steps
+        error = _left_behind(self._held[0]) if self._held else None
 
-        def reverse() -> bool:
-            if match():
-                self._ledger.finish()
+        def reverse_nothing() -> bool:
+            """All of it, so that a later call can finish it."""
+            if ledger.match([], error):
+                ledger.finish()
             return False
 
-        return reverse
+        stages = partial(ledger.match, ledger.messages, error) if steps else reverse_nothing
+        return self._journal.run("reverse", lambda: (ledger, len(steps)), stages, outlasts=not steps)
 
     def _break_off(self, error: BaseException, step: Any, rest: Iterator[Any], has_messages: bool) -> None:
         if breaks_off(error) and resumes(step, error):

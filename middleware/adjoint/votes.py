@@ -33,6 +33,7 @@ class Votes:
         self._by_message = context.size <= MOST_RANKS_BY_MESSAGE and not settings().check
         self._words = array("Q", [_FAILED] * context.size if self._by_message else [])
         self._interrupted = False
+        self._outcome: BaseException | bool | None = None
         peers = [peer for peer in range(len(self._words)) if peer != self._rank]
         cells = [memoryview(self._words)[rank : rank + 1] for rank in range(len(self._words))]
         check = context.service(Signals).require_present
@@ -55,7 +56,25 @@ class Votes:
                 return vote
         return bool(once(agree, self._comm, operation, arguments, error, vote))
 
+    def all_decline(self, operation: str, signature: int) -> bool:
+        """The first stage of a vote of False, with no journal. Unless it succeeds, `agree` must follow."""
+        if self._by_message:
+            try:
+                if not self._requests or self._is_unanimous(operation, 2 * signature):
+                    return True
+                self._outcome = False
+            except MPI.Exception:
+                raise
+            except BaseException as error:
+                self._outcome = error
+        return False
+
     def _is_unanimous(self, operation: str, word: int) -> bool:
+        if self._outcome is not None:
+            outcome, self._outcome = self._outcome, None
+            if isinstance(outcome, BaseException):
+                raise outcome
+            return outcome
         words = self._words
         if not self._interrupted:
             words[self._rank], self._interrupted = word, True
