@@ -50,7 +50,7 @@ void mailbox_close(Mailbox *);
 void mailbox_revoke(Mailbox *);
 
 int mailbox_size(const Mailbox *);
-size_t mailbox_room(const Mailbox *); /* that is left */
+size_t mailbox_room(const Mailbox *);     /* that is left */
 bool mailbox_is_revoked(const Mailbox *); /* then nothing is received any more */
 char *mailbox_address(const Mailbox *, int64_t offset);
 
@@ -70,4 +70,3 @@ bool mailbox_is_expected(const Mailbox *, int neighbour, uint64_t stream, Receip
 
 void mailbox_expect(Mailbox *, int neighbour, Expectation *);
 void mailbox_collect(Mailbox *, int neighbour);
-

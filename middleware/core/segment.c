@@ -24,8 +24,12 @@ static const uint64_t USUAL_ADDRESS_SPACE = 1ull << 47;
 
 static struct {
     Segment *first;
-    size_t mapped, reserved, most_reserved;
-} process = {.most_reserved = SIZE_MAX};
+    pthread_mutex_t list_lock;
+    _Atomic size_t mapped, reserved, most_reserved;
+} process = {.list_lock = PTHREAD_MUTEX_INITIALIZER, .most_reserved = SIZE_MAX};
+
+static void lock_list(void) { pthread_mutex_lock(&process.list_lock); }
+static void unlock_list(void) { pthread_mutex_unlock(&process.list_lock); }
 
 /* The child of a fork keeps each segment's addresses and contents, but shares it no longer. */
 static void make_private(void) {
@@ -35,24 +39,27 @@ static void make_private(void) {
         if (each->file >= 0) close(each->file);
         each->file = each->number = -1;
     }
+    unlock_list();
 }
 
-int segments_guard_forks(void) { return pthread_atfork(NULL, NULL, make_private); }
+int segments_guard_forks(void) { return pthread_atfork(lock_list, unlock_list, make_private); }
 
 size_t segments_addresses_left(void) {
     struct rlimit limit;
     const bool limited = getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur < USUAL_ADDRESS_SPACE;
-    const size_t budget = (limited ? limit.rlim_cur : USUAL_ADDRESS_SPACE) / 4;
-    return budget > process.mapped ? budget - process.mapped : 0;
+    const size_t budget = (limited ? limit.rlim_cur : USUAL_ADDRESS_SPACE) / 4, mapped = process.mapped;
+    return budget > mapped ? budget - mapped : 0;
 }
 
 size_t segments_reserved(void) { return process.reserved; }
 void segments_limit_reserved(size_t bytes) { process.most_reserved = bytes; }
 
 static int enrol(Segment *self, void *base, size_t size, int file, int number) {
+    lock_list();
     *self = (Segment){.base = base, .size = size, .file = file, .number = number, .next = process.first};
     if (self->next) self->next->previous = self;
     process.first = self;
+    unlock_list();
     process.mapped += size;
     return 0;
 }
@@ -92,8 +99,10 @@ int segment_create(Segment *self, size_t size) {
 
 void segment_close(Segment *self) {
     if (!self->base) return;
+    lock_list();
     *(self->previous ? &self->previous->next : &process.first) = self->next;
     if (self->next) self->next->previous = self->previous;
+    unlock_list();
     process.mapped -= self->size;
     process.reserved -= self->reserved;
     if (self->number >= 0)
@@ -106,14 +115,17 @@ void segment_close(Segment *self) {
 
 int segment_reserve(Segment *self, int64_t offset, size_t size) {
     int error = ENOSPC;
+    /* Counted first, so that two threads cannot both take the last of the budget. */
+    if ((process.reserved += size) <= process.most_reserved) {
 #ifdef __linux__
-    if (process.reserved + size <= process.most_reserved)
         while ((error = posix_fallocate(self->file, offset, (off_t)size)) == EINTR) {}
 #endif
-    if (error) return error;
-    self->reserved += size;
-    process.reserved += size;
-    return 0;
+    }
+    if (error)
+        process.reserved -= size;
+    else
+        self->reserved += size;
+    return error;
 }
 
 int segment_give_back(Segment *self, int64_t offset, size_t size) {

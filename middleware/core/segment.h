@@ -4,7 +4,7 @@
  * meeting first. All segments of a process draw on one budget. A forked child gets private copies of them,
  * so nothing that it writes or frees reaches its parent.
  *
- * Functions that return an int give 0 or an `errno`. The caller keeps other threads out. */
+ * Functions that return an int give 0 or an `errno`. Threads may call them at the same time. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -13,9 +13,9 @@
 typedef struct Segment {
     char *base; /* NULL while nothing is mapped */
     size_t size;
-    size_t reserved; /* bytes of it that `segment_reserve` has put pages behind */
-    int file;        /* or -1 */
-    int number;      /* of a System V segment, or -1 */
+    _Atomic size_t reserved; /* bytes of it that `segment_reserve` has put pages behind */
+    int file;                /* or -1 */
+    int number;              /* of a System V segment, or -1 */
     struct Segment *previous, *next;
 } Segment;
 

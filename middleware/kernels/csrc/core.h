@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../../core/clock.h"
+
 /* Newer headers get these wrong for a binary that must also run on 3.11: since 3.12 they take the
  * singletons to be immortal, and since 3.13 they call functions that 3.11 lacks. */
 #undef Py_RETURN_NONE
@@ -99,7 +101,6 @@ void enlist(Request *, bool driven);
 void delist(Request *);
 int reap_dropped(void);
 int progress(void);
-double now(void);
 int give_way(void);
 int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject);
 
@@ -123,6 +124,12 @@ static inline PyObject *bool_or_error(int result) { return result < 0 ? NULL : P
 static inline int discard(PyObject *result) {
     Py_XDECREF(result);
     return result ? 0 : -1;
+}
+
+static inline void free_object(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF(type);
 }
 
 static inline void replace(PyObject **field, PyObject *value) {

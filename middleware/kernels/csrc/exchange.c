@@ -3,8 +3,10 @@
  * A leg goes through the mailbox or by a persistent MPI request. Either way its message carries a
  * signature, so ranks that disagree about the exchange get an error and not each other's bytes.
  * After a fault the other legs run on, which keeps the stream in step for the next round. */
-#include "program.h"
+#include "program_object.h"
 #include "shared_memory.h"
+
+#include "../../core/interleave.h"
 
 #include <structmember.h>
 
@@ -24,8 +26,8 @@ typedef struct {
     Expectation expectation;
     Receipt older, newer;
     unsigned vain_polls;
-    Handover handover;
-    bool in_lockstep, packed; /* `packed` ahead of sending, into `slot` of `parcel` if by mailbox */
+    PackTrials trials;
+    bool interleaved, packed; /* `packed` ahead of sending, into `slot` of `parcel` if by mailbox */
     Parcel *parcel;
     int64_t slot;
 } Leg;
@@ -38,7 +40,7 @@ typedef struct {
     Py_buffer staging;           /* their buffer */
     uint64_t stream, signature;
     bool in_order; /* unpack at the wait, in the order of the peers, so that sums repeat bit for bit */
-    bool in_lockstep; /* `at_start` and some sends read the source together */
+    bool interleaved; /* `at_start` and some sends read the source together */
     bool spoiled;  /* `before` failed in this round, so the peers must not trust our messages */
     bool held, discarded; /* this round writes nothing for now, or nothing more at all */
     Py_ssize_t sends, count;
@@ -105,7 +107,7 @@ static void post_to_mailbox(Exchange *self, Leg *leg) {
     leg->parcel = NULL;
     note.slot = leg->slot;
     if (note.slot >= 0)
-        hand_over(&leg->handover, still_to_pack(leg), mailbox_address(MAILBOX(self), note.slot), leg->bytes);
+        pack_into_slot(&leg->trials, still_to_pack(leg), mailbox_address(MAILBOX(self), note.slot), leg->bytes);
     else {
         PyObject *tag = PyObject_CallMethod((PyObject *)self, "_spill", "inO", leg->neighbour, leg->bytes, leg->program);
         if (tag) note.slot = -1 - PyLong_AsLongLong(tag);
@@ -150,16 +152,18 @@ static char *reserve_room(Exchange *self, Leg *leg) {
 static Py_ssize_t room_of(const Leg *leg) { return leg->neighbour < 0 ? leg->buffer.len : leg->bytes; }
 
 /* Packs the sends that suit it, and says whether `at_start` was run with them. */
-static bool pack_in_lockstep(Exchange *self) {
+static bool pack_interleaved(Exchange *self) {
     Job *jobs = PyMem_Calloc((size_t)self->sends + 1, sizeof *jobs), *job = jobs;
     EACH_SEND(leg, self) {
-        char *room = jobs && leg->in_lockstep ? reserve_room(self, leg) : NULL;
-        if ((leg->packed = room != NULL)) *job++ = (Job){boxes_of(leg->program, room_of(leg)), room};
+        char *room = jobs && leg->interleaved ? reserve_room(self, leg) : NULL;
+        if ((leg->packed = room != NULL)) *job++ = job_of(leg->program, room, room_of(leg));
     }
     if (!jobs) return false;
-    const bool with_local = suits_lockstep(self->at_start, self->staging.len);
-    if (with_local) *job++ = (Job){boxes_of(self->at_start, self->staging.len), self->staging.buf};
-    run_in_lockstep(jobs, job - jobs);
+    *job = job_of(self->at_start, self->staging.buf, self->staging.len);
+    const bool with_local = suits_interleaving(job->program);
+    PyThreadState *thread = PyEval_SaveThread();
+    run_interleaved(jobs, job - jobs + with_local);
+    PyEval_RestoreThread(thread);
     PyMem_Free(jobs);
     return with_local;
 }
@@ -171,7 +175,7 @@ static int exchange_begin(Request *request) {
     self->spoiled = self->before && run_program(self->before, NULL, 0) < 0;
     if (self->spoiled) fail(self, NULL);
     EACH_RECEIVE(leg, self) expect_leg(self, leg);
-    PyObject *local = self->in_lockstep && pack_in_lockstep(self) ? NULL : self->at_start;
+    PyObject *local = self->interleaved && pack_interleaved(self) ? NULL : self->at_start;
     /* Other hosts first: their messages take longest. */
     EACH_SEND(leg, self) if (leg->neighbour < 0) send_leg(self, leg);
     EACH_SEND(leg, self) if (leg->neighbour >= 0) send_leg(self, leg);
@@ -331,9 +335,9 @@ static PyObject *bind(Exchange *self, PyObject *args, PyObject *keywords) {
         const Py_ssize_t k = self->count++;
         if (bind_leg(self, &self->legs[k], PyTuple_GetItem(legs, k)) < 0) return NULL;
     }
-    Py_ssize_t suited = suits_lockstep(at_start, self->staging.len);
-    EACH_SEND(leg, self) suited += leg->in_lockstep = suits_lockstep(leg->program, room_of(leg));
-    self->in_lockstep = suited > 1;
+    Py_ssize_t suited = suits_interleaving(job_of(at_start, NULL, self->staging.len).program);
+    EACH_SEND(leg, self) suited += leg->interleaved = suits_interleaving(job_of(leg->program, NULL, room_of(leg)).program);
+    self->interleaved = suited > 1;
     Py_RETURN_NONE;
 }
 

@@ -1,8 +1,7 @@
 #include "core.h"
 
 int init_program(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObject *), init_by_address(PyObject *), init_replay(PyObject *);
-int init_lane(PyObject *), init_psend(PyObject *), init_precv(PyObject *);
-int init_atomics(PyObject *), init_block_operator(PyObject *);
+int init_psend(PyObject *), init_precv(PyObject *), init_block_operator(PyObject *);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
@@ -24,10 +23,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_exchange,
         init_by_address,
         init_replay,
-        init_lane,
         init_psend,
         init_precv,
-        init_atomics,
         init_block_operator,
     };
     PyObject *module = PyModule_Create(&definition);

@@ -1,8 +1,6 @@
 /* The receiving side of a partitioned transfer: how much of each partition is missing, and the order of arrival.
  * A round that goes through a lane, or in whole groups, runs here alone. Python receives pieces. */
-#include "lane.h"
-
-#include <time.h>
+#include "shared_memory.h"
 
 /* Reading right behind a sender of small partitions takes away the cache lines that it is writing. */
 enum { SMALL_READ = 4096, QUIET_NANOSECONDS = 3000 };
@@ -15,16 +13,17 @@ typedef struct {
     Py_buffer data;
     Py_ssize_t partitions, each; /* an empty partition still counts as one unit */
     bool unpacks;
-    Lane *lane;
+    LaneObject *shared;
     bool in_lane;
     PyObject *tools;
     Py_ssize_t group_bytes, group_count, posted;
-    uint64_t round, idle_polls, quiet_until;
+    uint64_t round, idle_polls;
+    double quiet_until;
     Py_ssize_t *missing, *order, arrived;
 } Precv;
 
 static bool sender_uses_lane(Precv *self) {
-    const uint64_t first = self->lane ? atomic_load(&self->lane->header->first_round) : 0;
+    const uint64_t first = self->shared ? atomic_load(&self->shared->lane.header->first_round) : 0;
     return first && first <= self->round;
 }
 
@@ -33,10 +32,10 @@ static PyObject *tool(Precv *self, int which) { return PyTuple_GetItem(self->too
 static int precv_begin(Request *request) {
     Precv *self = (Precv *)request;
     for (Py_ssize_t k = 0; k < self->partitions; k++) self->missing[k] = self->each;
-    self->arrived = 0;
-    self->posted = self->quiet_until = 0;
+    self->arrived = self->posted = 0;
+    self->quiet_until = 0;
     if (self->in_lane) {
-        self->lane->logged = 0;
+        lane_begin_reading(&self->shared->lane);
     } else {
         if (!self->tools && call_hook(request, "_begin", NULL) < 0) return -1;
         if (self->tools && discard(PyObject_CallNoArgs(tool(self, START_ALL))) < 0) return -1;
@@ -65,24 +64,18 @@ static int arrive(Precv *self, Py_ssize_t begin, Py_ssize_t end) {
     return 0;
 }
 
-static uint64_t nanoseconds(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
-}
-
 static int poll_lane(Precv *self) {
-    const bool all_written = atomic_load(&self->lane->header->rounds_written) >= self->round;
-    if (!all_written && self->quiet_until && nanoseconds() < self->quiet_until) return 0;
+    const bool all_written = atomic_load(&self->shared->lane.header->rounds_written) >= self->round;
+    if (!all_written && self->quiet_until && now() < self->quiet_until) return 0;
     self->quiet_until = 0;
     size_t begin, end;
     while (!self->quiet_until && self->arrived < self->partitions &&
-           lane_read(self->lane, self->round, self->data.buf, &begin, &end)) {
+           lane_read(&self->shared->lane, self->round, self->data.buf, &begin, &end)) {
         if (arrive(self, (Py_ssize_t)begin, (Py_ssize_t)end) < 0) return -1;
-        if (!all_written && end - begin < SMALL_READ) self->quiet_until = nanoseconds() + QUIET_NANOSECONDS;
+        if (!all_written && end - begin < SMALL_READ) self->quiet_until = now() + 1e-9 * QUIET_NANOSECONDS;
     }
     if (self->arrived < self->partitions) return 0;
-    atomic_store_explicit(&self->lane->header->rounds_read, self->round, memory_order_release);
+    lane_end_reading(&self->shared->lane, self->round);
     return 1;
 }
 
@@ -165,7 +158,7 @@ static PyObject *use_groups(Precv *self, PyObject *args) {
 static void forget(Precv *self) {
     self->partitions = self->arrived = 0;
     self->in_lane = false;
-    Py_CLEAR(self->lane);
+    Py_CLEAR(self->shared);
     Py_CLEAR(self->tools);
     PyBuffer_Release(&self->data);
     PyMem_Free(self->missing);
@@ -189,8 +182,8 @@ static PyObject *divide(Precv *self, PyObject *args) {
 }
 
 static PyObject *join_lane(Precv *self, PyObject *lane) {
-    if (lane_adopt(&self->lane, lane, self->data.len) < 0) return NULL;
-    atomic_store(&self->lane->header->joined, 1);
+    if (adopt_lane(&self->shared, lane, self->data.len) < 0) return NULL;
+    atomic_store(&self->shared->lane.header->joined, 1);
     Py_RETURN_NONE;
 }
 

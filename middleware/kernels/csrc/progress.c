@@ -91,12 +91,6 @@ static int rest(bool nap) {
     return PyErr_CheckSignals();
 }
 
-double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 /* After a test that found nothing: the caller is probably polling. */
 int give_way(void) {
     static double next_check;

@@ -1,8 +1,6 @@
 /* The sending side of a partitioned transfer: which partitions are ready, and which of them are due to leave.
  * A round that goes through a lane, or in whole groups, runs here alone. Python sends pieces. */
-#include "lane.h"
-
-#include <string.h>
+#include "shared_memory.h"
 
 typedef struct {
     Py_ssize_t unready;
@@ -21,7 +19,7 @@ typedef struct {
     Py_ssize_t partitions, each, per_group, group_count;
     bool aggregates;
     unsigned long only_thread; /* that may call MPI, or 0 for any */
-    Lane *lane;
+    LaneObject *shared;
     bool in_lane;
     PyObject *starts, *all_sent; /* start each group's send; test them all */
     uint64_t round, idle_polls;
@@ -47,18 +45,14 @@ static Py_ssize_t group_size(Psend *self, Py_ssize_t group) {
 static int psend_begin(Request *request) {
     Psend *self = (Psend *)request;
     const uint64_t round = self->round + 1;
-    if (!self->in_lane && self->lane && atomic_load(&self->lane->header->joined)) {
-        atomic_store(&self->lane->header->rounds_read, round - 1);
-        atomic_store(&self->lane->header->first_round, round);
-        self->in_lane = true;
-    }
+    if (!self->in_lane && self->shared) self->in_lane = lane_enter(&self->shared->lane, round);
     if (!self->in_lane && call_hook(request, "_begin", NULL) < 0) return -1;
     memset(self->is_ready, 0, (size_t)self->partitions);
     self->round = round;
     self->held = 0;
     empty(&self->ready), empty(&self->whole), empty(&self->closed);
     self->has_pieces = !self->starts;
-    if (self->in_lane) lane_begin_writing(self->lane, round);
+    if (self->in_lane) lane_begin_writing(&self->shared->lane, round);
     for (Py_ssize_t k = 0; !self->in_lane && k < self->group_count; k++)
         self->groups[k] = (Group){.unready = group_size(self, k), .split = !self->starts};
     return 0;
@@ -89,9 +83,8 @@ static int poll_messages(Psend *self) {
     return self->all_sent ? call_for_truth(self->all_sent, NULL) : 0;
 }
 
-/* The next round will reuse the log of the previous one. */
 static int poll_lane(Psend *self) {
-    return self->ready.length == self->partitions && atomic_load(&self->lane->header->rounds_read) + 1 >= self->round;
+    return self->ready.length == self->partitions && lane_has_room(&self->shared->lane, self->round);
 }
 
 static int psend_poll(Request *request) {
@@ -120,9 +113,9 @@ static void mark(Psend *self, Py_ssize_t first, Py_ssize_t stop) {
         for (Py_ssize_t k = first; k < stop; k++) enqueue(self, k);
         return;
     }
-    lane_write(self->lane, self->round, self->data.buf, (size_t)(first * self->each), (size_t)(stop * self->each));
+    lane_write(&self->shared->lane, self->round, self->data.buf, (size_t)(first * self->each), (size_t)(stop * self->each));
     if ((self->ready.length += stop - first) == self->partitions)
-        atomic_store_explicit(&self->lane->header->rounds_written, self->round, memory_order_release);
+        atomic_store_explicit(&self->shared->lane.header->rounds_written, self->round, memory_order_release);
 }
 
 static PyObject *dispatch(Psend *self) {
@@ -219,7 +212,7 @@ static void forget(Psend *self) {
     self->partitions = self->group_count = self->held = 0;
     empty(&self->whole), empty(&self->closed);
     self->in_lane = false;
-    Py_CLEAR(self->lane);
+    Py_CLEAR(self->shared);
     Py_CLEAR(self->starts);
     Py_CLEAR(self->all_sent);
     PyBuffer_Release(&self->data);
@@ -251,7 +244,7 @@ static PyObject *divide(Psend *self, PyObject *args) {
 }
 
 static PyObject *offer_lane(Psend *self, PyObject *lane) {
-    return none_or_error(lane_adopt(&self->lane, lane, self->data.len));
+    return none_or_error(adopt_lane(&self->shared, lane, self->data.len));
 }
 
 static PyObject *forget_method(Psend *self, PyObject *unused) { return forget(self), Py_NewRef(Py_None); }

@@ -1,0 +1,25 @@
+#include "adaptive_pack.h"
+#include "clock.h"
+#include "nontemporal.h"
+
+#include <stdatomic.h>
+
+enum { FEWEST_BYTES = 1 << 12, FIRST_TRIAL = 8, ROUNDS_PER_TRIAL = 128, ROUNDS_PER_WAY = 3 };
+
+void adaptive_pack(PackTrials *self, const Program *program, Bases bases, char *scratch) {
+    const ptrdiff_t bytes = program->buffer_bytes;
+    if (bytes < FEWEST_BYTES || bytes > PACK_SCRATCH_BYTES || !scratch) return program_run(program, bases);
+    const int step = (int)((self->rounds++ + ROUNDS_PER_TRIAL - FIRST_TRIAL) % ROUNDS_PER_TRIAL);
+    const bool on_trial = step < 2 * ROUNDS_PER_WAY;
+    const bool nontemporal = self->nontemporal != (on_trial && step >= ROUNDS_PER_WAY);
+    const double began = on_trial ? now() : 0;
+    /* Non-temporal stores are fast only for whole lines, so the cells are gathered first. */
+    program_run(program, (Bases){bases.arrays, nontemporal ? scratch : bases.buffer});
+    if (nontemporal) nontemporal_copy(bases.buffer, scratch, bytes);
+    if (!on_trial) return;
+    atomic_thread_fence(memory_order_seq_cst); /* the stores count too */
+    const double seconds = now() - began;
+    if (step % ROUNDS_PER_WAY == 0 || seconds < self->shortest[nontemporal]) self->shortest[nontemporal] = seconds;
+    /* The reader pays too for lines that are in no cache, so non-temporal stores must win clearly. */
+    if (step == 2 * ROUNDS_PER_WAY - 1) self->nontemporal = 1.2 * self->shortest[1] < self->shortest[0];
+}
