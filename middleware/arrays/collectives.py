@@ -1,13 +1,13 @@
 """Barriers and broadcasts over some nodes, and what they share with reductions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..compat.collective_buffers import guarded
+from ..compat.collective_buffers import Guarded
 from ..geometry.arguments import position
 from ..kernels import _core
 from ..kernels.devices import assign, on_device, require_host, to_host
@@ -15,7 +15,7 @@ from ..runtime.agreement import agree, agreement, another_call, ballot, show
 from ..runtime.async_table import checked_async_id, join_async
 from ..runtime.broadcast import broadcasting, in_parts, pickle_of, value_of
 from ..runtime.composite import Steps
-from ..runtime.interrupts import in_turn, turns_of
+from ..runtime.interrupts import fingerprint, in_turn, turns_of
 from ..runtime.lifetime import require_mpi
 from ..runtime.settings import settings
 from .memory import checked_array, checked_dtype, refuse_wrapped_gpu_memory
@@ -23,6 +23,8 @@ from .nodes import Nodes
 from .tasks import Target, nodes_of, require_members
 
 T = TypeVar("T")
+
+_CHUNK_BYTES = 1 << 20
 
 
 class Call:
@@ -98,11 +100,10 @@ def _beside_a_vote(comm: MPI.Intracomm, shown: dict[str, str], steps: Steps[T]) 
     return (yield from steps)
 
 
-def all_of(start: Callable[[], list[MPI.Request]], result: T) -> Steps[T]:
-    """One step for several MPI calls."""
-    natives = start()
+def all_of(calls: Iterable[MPI.Request]) -> Steps[None]:
+    """One step for the MPI calls that a generator makes."""
+    natives = list(calls)
     yield lambda: all(map(MPI.Request.Test, natives))  # Testall would hide the class of an error
-    return result
 
 
 def barrier(on: Target | None = None, async_id: int | None = None) -> None:
@@ -116,7 +117,7 @@ def barrier(on: Target | None = None, async_id: int | None = None) -> None:
 def meet(operation: str, on: Target | None, async_id: int | None) -> None:
     call = Call(operation, on, async_id)
     if call.nodes.is_member:
-        call.run({}, all_of(lambda: [call.comm.Ibarrier()], None))
+        call.run({}, all_of(comm.Ibarrier() for comm in [call.comm]))
 
 
 def bcast(value: T, root: int | Target = 0, on: Target | None = None, async_id: int | None = None) -> T:
@@ -137,15 +138,16 @@ def bcast(value: T, root: int | Target = 0, on: Target | None = None, async_id: 
 
 
 def _start_broadcast(call: Call, array: NDArray[Any], root: int) -> None:
-    parts = [guarded(part, copies=False) for part in in_parts(_bytes_of(array))]
+    raw = _bytes_of(array)
+    guarded = Guarded(in_parts(raw))
 
     def deliver(_: None) -> None:
-        if call.nodes.rank != root and parts and not np.may_share_memory(parts[0][0], array):
-            array[...] = (
-                np.concatenate([cells for cells, _, _ in parts]).view(array.dtype).reshape(array.shape)
-            )
+        if call.nodes.rank != root:
+            guarded.write_back()
+            if not array.flags.c_contiguous:
+                array[...] = raw.view(array.dtype).reshape(array.shape)
 
-    steps = all_of(lambda: [call.comm.Ibcast(buffer, root) for _, buffer, _ in parts], None)
+    steps = all_of(call.comm.Ibcast(each, root) for each in guarded.buffers)
     call.run({"root": root, "value": _outline(array)}, steps, deliver, compares=True)
 
 
@@ -153,16 +155,30 @@ def _broadcast_now(call: Call, value: object, on_host: Any, root: int) -> object
     """The root first says what it has, so that the others may pass None, and a wrong array is noticed."""
     is_root, outline = call.nodes.rank == root, _outline(on_host)
     header = pickle_of((outline, None if outline else value)) if is_root else b""
-    copy = np.array(on_host, order="C") if is_root and outline else None
+    cells = np.asarray(on_host, order="C") if outline else None
 
     def steps() -> Steps[tuple[Any, Any]]:
+        """MPI gets copies of a chunk at a time, since an interrupt gives the array back to the program."""
+        nonlocal cells
         theirs, other = value_of((yield from broadcasting(call.comm, header, root)))
-        if theirs is not None:
-            other = np.empty(*theirs) if copy is None else copy
-            yield from all_of(
-                lambda: [call.comm.Ibcast(part, root) for part in in_parts(_bytes_of(other))], None
-            )
-        return theirs, other
+        if theirs is None:
+            return None, other
+        cells = cells if cells is not None and theirs == outline else np.empty(*theirs)
+        buffer = np.empty(min(cells.nbytes, _CHUNK_BYTES), np.uint8)
+        for start in range(0, cells.nbytes, _CHUNK_BYTES):
+            chunk, place = buffer[: cells.nbytes - start], slice(start, start + _CHUNK_BYTES)
+            if is_root:
+                chunk[:] = _bytes_of(cells)[place]
+            yield call.comm.Ibcast(chunk, root)
+            if not is_root:
+                _bytes_of(cells)[place] = chunk
+        return theirs, cells
+
+    def let_go() -> object:
+        """What this rank sends. From here on the steps use a copy of the array."""
+        nonlocal cells
+        cells = None if cells is None else cells.copy()
+        return header, is_root and cells is not None and fingerprint(cells)
 
     def deliver(received: tuple[Any, Any]) -> object:
         theirs, other = received
@@ -171,11 +187,11 @@ def _broadcast_now(call: Call, value: object, on_host: Any, root: int) -> object
                 f"bcast: value has (shape, dtype) {outline}, but the root has "
                 f"{theirs or f'a {type(other).__name__}'}; pass an array like the root's, or None"
             )
-        if outline and not is_root:
+        if outline and not is_root and (on_host is not value or not np.may_share_memory(other, on_host)):
             assign(cast(NDArray[Any], value), other)
         return value if outline or is_root else other
 
-    return call.run({"root": root}, steps(), deliver, lambda: (header, copy is None or copy.tobytes()))
+    return call.run({"root": root}, steps(), deliver, let_go)
 
 
 def node_number(name: str, node: object, nodes: Nodes) -> int:

@@ -32,6 +32,8 @@ class Nodes:
             return
         base = MPI.COMM_WORLD if comm is None else comm
         context = context_of(base)
+        if not context.existing_service(Signals):
+            require_mpi("first use of a communicator")
         connect(context)
         context.service(Signals)
         self._place(base, context, Grid.of(context.size).reshaped(shape))
@@ -146,6 +148,6 @@ def as_nodes(name: str, value: object) -> Nodes:
         return value
     if not isinstance(value, MPI.Comm):
         raise TypeError(f"{name}={value!r}: pass mw.Nodes or an mpi4py communicator")
-    require_mpi("use of a communicator")
+    require_mpi("use of a communicator", in_child_too=True)
     cartesian = value and value.Get_topology() == MPI.CART
     return Nodes((cartesian and MPI.Cartcomm(value).dims) or -1, value)

@@ -121,7 +121,7 @@ class OneSidedMove(Prequest):
                 )
         self._exchange.Start()
         tag = digest((nodes._grid.ranks, self._assignment.label.stream))
-        self._round = Composite(self._steps(puts, tag), "one-sided gmove")
+        self._round = Composite(self._steps(puts, tag), "one-sided gmove").begin()
 
     def _landing(self, cells: NDArray[Any]) -> NDArray[Any]:
         """Host memory for a get to fill."""

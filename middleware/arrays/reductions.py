@@ -10,11 +10,12 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from mpi4py import MPI
 
-from ..compat.collective_buffers import guarded, one_for_each
+from ..compat.collective_buffers import Guarded, guarded_gather
 from ..kernels.devices import assign, on_device, require_host, to_host
 from ..runtime.agreement import another_call, gathering, show
 from ..runtime.broadcast import in_parts
 from ..runtime.composite import Steps
+from ..runtime.interrupts import fingerprint
 from .collectives import Call, all_of
 from .memory import checked_array
 from .operators import LOCATING, LOGICAL, OPERATORS, Values, operator_name, require_kind, winners
@@ -83,7 +84,10 @@ def reduction(
         return _as_given(reduced, found, location)
 
     def sent() -> list[bytes]:
-        return [each.tobytes() if is_array else pickle.dumps(each) for each in (on_host, *indices)]
+        given = on_host, *indices
+        return [
+            pickle.dumps(each) if isinstance(each, int) else fingerprint(np.asarray(each)) for each in given
+        ]
 
     steps, compares = _steps(call, name, on_host, indices), is_array or name not in _MARKS
     result = call.run(_described(name, on_host, indices), steps, deliver, sent, compares)
@@ -150,17 +154,16 @@ def _reduce_array(call: Call, name: str, values: Values) -> Steps[Values]:
     """A blocking call works on a copy, since an interrupt gives the array back to the program."""
     _, encode, native = OPERATORS[name]
     encoded, op, decode = encode(values, native)
-    parts = [guarded(part, call.async_id is None, op) for part in in_parts(encoded)]
+    if call.async_id is None and np.may_share_memory(encoded, values):
+        encoded = encoded.copy()
+    guarded = Guarded(in_parts(encoded), op)
 
     def steps() -> Steps[Values]:
-        yield from all_of(lambda: [call.comm.Iallreduce(MPI.IN_PLACE, *given) for _, *given in parts], None)
-        return decode(_joined([cells for cells, _, _ in parts] or [encoded]))
+        yield from all_of(call.comm.Iallreduce(MPI.IN_PLACE, each, guarded.op) for each in guarded.buffers)
+        guarded.write_back()
+        return decode(encoded)
 
     return steps()
-
-
-def _joined(parts: list[Values]) -> Values:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _reduce_scalar(call: Call, name: str, value: Any) -> Steps[Any]:
@@ -211,13 +214,11 @@ def _locate_in_arrays(
 ) -> Steps[tuple[Any, list[Any]]]:
     mine = np.empty(values.size, [("value", values.dtype), ("location", np.int64, (len(indices),))])
     mine["value"], mine["location"] = values.ravel(), np.stack([index.ravel() for index in indices], axis=-1)
-    parts = [(part, guarded(part.view(np.uint8), copies=False)[1]) for part in in_parts(mine)]
+    parts = [(part, *guarded_gather(part.view(np.uint8), call.nodes.size)) for part in in_parts(mine)]
 
     def steps() -> Steps[tuple[Any, list[Any]]]:
-        rows = [one_for_each(buffer, call.nodes.size) for _, buffer in parts]
-        pairs = [(ours, theirs) for (_, ours), (_, theirs) in zip(parts, rows, strict=True)]
-        yield from all_of(lambda: [call.comm.Iallgather(*pair) for pair in pairs], None)
-        for (part, _), (raw, _) in zip(parts, rows, strict=True):
+        yield from all_of(call.comm.Iallgather(*buffers) for _, _, buffers in parts)
+        for part, raw, _ in parts:
             offers = raw[:, : part.nbytes].view(part.dtype)
             part[...] = offers[winners(name, offers["value"], offers["location"]), np.arange(part.size)]
         return mine["value"], list(mine["location"].T)

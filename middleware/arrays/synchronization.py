@@ -114,10 +114,7 @@ def wait(
     awaited = Composite(
         each_of([]), subject, check_peers=lambda: signals.require_present(senders or (), subject)
     )
-    try:
-        _core.wait_until(came, awaited)
-    finally:
-        awaited.Free()
+    _core.wait_until(came, awaited)
     sync_windows()
     (sender, found), ranks = taken[0], nodes._grid.ranks
     return ranks.index(sender) if sender in ranks else None, found

@@ -6,6 +6,7 @@ the datatype. MPI's own operators take no such type, so one of ours hands the ce
 """
 
 import ctypes
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -16,33 +17,55 @@ from numpy.typing import NDArray
 from ..kernels import _core
 from .vendor import IS_OPEN_MPI, address_of_function
 
-BLOCK_BYTES = 512
+SMALL_BLOCK, LARGE_BLOCK = 512, 1 << 14  # in bytes
 
 _types: dict[str, MPI.Datatype] = {}
 
 
-def guarded(cells: NDArray[Any], copies: bool, op: MPI.Op = MPI.NO_OP) -> tuple[NDArray[Any], Any, MPI.Op]:
-    """Some flat `cells`, copied if need be or if `copies`, and what to give MPI for it and for `op`."""
-    if not IS_OPEN_MPI:
-        copy = cells.copy() if copies else cells
-        return copy, copy, op
-    blocks = np.zeros(-(-cells.nbytes // BLOCK_BYTES) * BLOCK_BYTES, np.uint8)
-    copy = blocks.view(cells.dtype)[: cells.size]
-    copy[:] = cells
-    # The operator reads this name.
-    name = f"{BLOCK_BYTES // cells.itemsize} {MPI.Datatype.fromcode(cells.dtype.char).handle:x} {op.handle:x}"
+class Guarded:
+    """What to give MPI for the flat `parts` of an array and an `op`: a buffer for each of a few calls."""
+
+    def __init__(self, parts: Iterable[NDArray[Any]], op: MPI.Op = MPI.NO_OP) -> None:
+        self.buffers: list[Any] = []
+        self.op = _operator() if IS_OPEN_MPI else op
+        self._tails: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        for cells in parts:
+            if not IS_OPEN_MPI:
+                self.buffers.append(cells)
+                continue
+            whole = cells.nbytes // LARGE_BLOCK * LARGE_BLOCK // cells.itemsize
+            body, tail = cells[:whole], cells[whole:]
+            self._tails.append((tail, padded := _padded(tail)))
+            pieces = (body, LARGE_BLOCK), (padded, SMALL_BLOCK)
+            self.buffers += [(each, _block(size, cells.dtype, op)) for each, size in pieces if each.size]
+
+    def write_back(self) -> None:
+        """After the calls: the last cells travel in a copy that fills whole blocks."""
+        for tail, padded in self._tails:
+            tail[:] = padded[: tail.size]
+
+
+def guarded_gather(mine: NDArray[np.uint8], ranks: int) -> tuple[NDArray[np.uint8], tuple[Any, Any]]:
+    """Rows that begin with each rank's bytes, and the two buffers of the `Iallgather` that fills them."""
+    datatype = _block(SMALL_BLOCK, mine.dtype, MPI.NO_OP) if IS_OPEN_MPI else MPI.BYTE
+    sent = _padded(mine) if IS_OPEN_MPI else mine
+    rows = np.empty((ranks, sent.size), np.uint8)
+    return rows, ((sent, datatype), (rows, datatype))
+
+
+def _padded(cells: NDArray[Any]) -> NDArray[Any]:
+    padded = np.zeros(-(-cells.nbytes // SMALL_BLOCK) * SMALL_BLOCK, np.uint8).view(cells.dtype)
+    padded[: cells.size] = cells
+    return padded
+
+
+def _block(nbytes: int, cell: np.dtype[Any], op: MPI.Op) -> MPI.Datatype:
+    name = f"{nbytes // cell.itemsize} {MPI.Datatype.fromcode(cell.char).handle:x} {op.handle:x}"
     if name not in _types:
-        half = BLOCK_BYTES // 2
-        _types[name] = MPI.BYTE.Create_indexed([half, half], [half, 0]).Commit()
-        _types[name].name = name
-    return copy, (blocks, _types[name]), _operator()
-
-
-def one_for_each(buffer: Any, ranks: int) -> tuple[NDArray[np.uint8], Any]:
-    """Rows that take a guarded `buffer` of bytes from each rank, and what to give MPI for them."""
-    memory, *datatype = buffer if IS_OPEN_MPI else (buffer, MPI.BYTE)
-    rows = np.empty((ranks, memory.size), np.uint8)
-    return rows, (rows, *datatype)
+        datatype = MPI.BYTE.Create_indexed([nbytes // 2] * 2, [nbytes // 2, 0]).Commit()
+        datatype.name = name  # for the operator
+        _types[name] = datatype
+    return _types[name]
 
 
 @cache

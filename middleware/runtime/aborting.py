@@ -2,6 +2,8 @@
 
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -12,7 +14,7 @@ from mpi4py.run import set_abort_status as set_abort_status
 
 from ..kernels import _core
 
-SECONDS_BEFORE_ABORT = 2.0
+SECONDS_BEFORE_ABORT, SECONDS_FOR_OUTPUT = 2.0, 0.5
 
 
 def abort_job_on_failure(skip_shutdown: Callable[[], object]) -> None:
@@ -50,7 +52,9 @@ def _abort_job_after_exit_hook(
 ) -> None:
     """Python only prints what an exit hook raises. If a call of ours did not end, the job has failed."""
     report(lost)
-    unfinished = isinstance(lost.exc_value, TimeoutError) or _core.in_flight()
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(lost.exc_traceback)]
+    is_ours = any(name.startswith("middleware.") for name in modules)
+    unfinished = is_ours and isinstance(lost.exc_value, TimeoutError | MPI.Exception)
     if unfinished and "atexit" in (lost.err_msg or "") and _is_a_live_rank():
         set_abort_status(1)
         skip_shutdown()
@@ -63,6 +67,7 @@ def _is_a_live_rank() -> bool:
 def abort_now() -> None:
     try:
         sys.stdout.flush()
+        time.sleep(SECONDS_FOR_OUTPUT)  # a launcher drops what it has not read by the abort
     finally:
         MPI.COMM_WORLD.Abort(1)
 

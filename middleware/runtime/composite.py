@@ -1,10 +1,11 @@
 """A request made of steps, which a generator spells out."""
 
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from mpi4py import MPI
 
+from ..kernels import _core
 from .diagnosis import is_interrupt
 from .errors import Error
 from .failures import clarified
@@ -18,10 +19,10 @@ Steps = Generator[Awaited, None, T]
 
 
 class Composite(Request):
-    """Runs `steps`, the first of them at once. The `str` of `subject` says what they await.
+    """Runs `steps`. The `str` of `subject` says what they await.
 
-    `deliver` gets their result at the wait, and makes it what `wait` returns. Steps after the first run only
-    when this request is polled, which after `_drive` every test and wait does.
+    `deliver` gets their result at the wait, and makes it what `wait` returns. Steps run only when this
+    request is polled, which after `_drive` every test and wait does; but `begin` takes the first at once.
     """
 
     def __init__(
@@ -32,11 +33,15 @@ class Composite(Request):
         check_peers: Callable[[], object] = lambda: None,
     ) -> None:
         self._steps, self._subject, self.deliver, self._check = steps, subject, deliver, check_peers
-        self._awaited: Awaited | None = None
-        self._in_a_step = False
-        self._step()
+        self._awaited: Awaited | None = lambda: True
+        self.is_broken_off = False
+        """By a signal, in the middle of a step, so that nobody knows which of its MPI calls were made."""
         self._open(persistent=False, driven=False)
+
+    def begin(self) -> Self:
+        self._step()
         self._start()
+        return self
 
     def is_over(self) -> bool:
         """Whether no step is left. It also answers for a request that was freed."""
@@ -44,17 +49,22 @@ class Composite(Request):
         return self._awaited is None
 
     def _step(self) -> None:
-        self._in_a_step = True
+        self.is_broken_off = True
         try:
             self._awaited = next(self._steps)
         except StopIteration as end:
             self._awaited, self._value = None, end.value
-        self._in_a_step = False
+        except BaseException as error:
+            self.is_broken_off = not isinstance(error, Exception) or is_interrupt(error)
+            if self.is_broken_off:
+                _core.keep_forever(error)  # its frames hold buffers that MPI may be using
+            raise
+        self.is_broken_off = False
 
     def _poll(self) -> bool:
         try:
-            if self._in_a_step:
-                raise Error(MPI.ERR_OTHER, f"{self}: a signal broke it off in mid-step; end the job")
+            if self.is_broken_off:
+                raise Error(MPI.ERR_OTHER, f"{self}: a signal broke it off half way; end the job")
             while self._awaited is not None and _has_come(self._awaited):
                 self._step()
         except Exception as error:

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
+from ..kernels import _core
 from .composite import Steps
 from .diagnosis import name_ranks
 from .errors import Error
 from .failures import SURVIVABLE, Lifeline, failed_ranks, revoke
 from .interrupts import run_step
 from .lifetime import on_drop, require_mpi
-from .reclaiming import free_unused_comms, unused_comms, with_room
+from .reclaiming import free_unused_comms, reclaim, unused_comms, with_room
 
 T = TypeVar("T")
 
@@ -103,12 +104,13 @@ def _keyval() -> int:
 def _let_go(holder: list[Context]) -> None:
     """The user frees the communicator. Ours go with it, unless an array or a request still needs them."""
     holder.clear()
-    free_unused_comms()
+    if not _core.is_closed():
+        reclaim()
 
 
 def context_of(comm: MPI.Comm) -> Context:
     """Collective over `comm` the first time, and local afterwards."""
-    require_mpi("use of a communicator")
+    require_mpi("use of a communicator", in_child_too=True)
     if not isinstance(comm, MPI.Comm):
         raise TypeError(f"comm={comm!r}: pass an mpi4py communicator, such as MPI.COMM_WORLD")
     if not comm:
@@ -119,6 +121,7 @@ def context_of(comm: MPI.Comm) -> Context:
         raise ValueError(f"comm={comm!r} is an intercommunicator: pass comm.Merge() instead")
     holder = comm.Get_attr(_keyval())
     if not isinstance(holder, list):
+        require_mpi("first use of a communicator")
         holder = [Context(MPI.Intracomm(comm))]
         comm.Set_attr(_keyval(), holder)
     context: Context = holder[0]

@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import math
 import os
 import signal
 import sys
@@ -76,10 +77,10 @@ def check_stalled_wait(subject: Any, seconds: float) -> None:
     pass_on_revocations()
     for request in _core.in_flight():
         request._check_stall(seconds)
-    if seconds > _SECONDS_BEFORE_ASKING_PEERS:
+    timeout = settings().timeout
+    if seconds > min(_SECONDS_BEFORE_ASKING_PEERS, timeout or math.inf):
         for request in list(indispensable(subject)):
             request._check_peers()
-    timeout = settings().timeout
     if timeout is None or seconds <= timeout:
         return
     awaited = [subject]

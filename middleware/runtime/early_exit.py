@@ -34,6 +34,6 @@ def note_an_early_exit() -> None:
 
         _core.print_later(
             SECONDS_BEFORE_NOTE,
-            f"middleware: rank {mpi.COMM_WORLD.rank}: left by sys.exit or an exception, and still waits for "
-            "the other ranks. If they wait for it, the job hangs; comm.Abort() would end it.\n",
+            f"middleware: rank {mpi.COMM_WORLD.rank}: left by sys.exit or an exception, and waits for the "
+            "others. That is fine if they are still at work; if they wait for this rank, the job hangs.\n",
         )

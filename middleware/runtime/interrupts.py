@@ -9,9 +9,11 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
-from .composite import Composite, Steps
+from .composite import Composite, Steps, each_of
 from .errors import Error
 from .request import Request
 
@@ -20,6 +22,17 @@ _STILL_PENDING = (
     "on without its result. This error's `request` is the call: Wait for it, or Free it to go on."
 )
 _ONLY_AGAIN = "The call is still pending. Make it again, before any other collective call, to resume it."
+_BROKEN_OFF = "The call was broken off half way, so its ranks can make no more collective calls together."
+
+
+def fingerprint(values: NDArray[Any]) -> bytes:
+    """Equal for equal values. Padding is left out, since NumPy leaves garbage there."""
+    if values.dtype.names:
+        return b"".join(fingerprint(values[name]) for name in values.dtype.names)
+    if values.dtype.char in "gG" and np.finfo(np.longdouble).nmant == 63:  # x86's, of 10 bytes
+        native = np.ascontiguousarray(values, values.dtype.char)
+        return native.view(np.uint8).reshape(-1, np.dtype(np.longdouble).itemsize)[:, :10].tobytes()
+    return values.tobytes()
 
 
 def say_pending(error: BaseException, request: Request | None) -> None:
@@ -51,6 +64,9 @@ class _Pending(NamedTuple):
     sent: object
     is_whole: bool
 
+    def can_resume(self) -> bool:
+        return bool(self.request) and not self.request.is_broken_off
+
 
 class Turns:
     """Calls that match in the order of their starts, such as the collective calls of one communicator."""
@@ -76,18 +92,23 @@ class Turns:
         Unless `is_whole`, the caller has more to do with the other ranks, so nobody can go on without it.
         """
         pending = self._pending
-        if pending and pending.request and pending.call == call and pending.sent == sent():
+        if pending and pending.can_resume() and pending.call == call and pending.sent == sent():
             request = pending.request
             request.deliver = deliver
         else:
-            request = self._begin(steps, subject, deliver)
-        self._pending = None
+            request = self._next(steps, subject, deliver)
         try:
+            if not request._is_active:
+                request._start()
+                self.begun += 1
+            self._pending = None
             return request.wait()
         except BaseException as error:
             if request._is_active:
                 self._leave(_Pending(request, call, sent(), is_whole))
-                if not isinstance(error, MPI.Exception):
+                if request.is_broken_off:
+                    error.add_note(_BROKEN_OFF)
+                elif not isinstance(error, MPI.Exception):
                     say_pending(error, request if is_whole else None)
             raise
 
@@ -96,13 +117,16 @@ class Turns:
     ) -> Composite:
         """Start a call whose first step makes all its MPI calls, so that later calls need not wait for it."""
         if pending := self._pending:
-            Composite(self._leaving_behind(pending, subject), pending.request).Wait()
+            Composite(self._leaving_behind(pending, subject), pending.request).begin().Wait()
             self._pending = None
-        return self._begin(steps, subject, deliver)
+        request = self._next(steps, subject, deliver).begin()
+        self.begun += 1
+        return request
 
     def queue(self, steps: Steps[Any], subject: object) -> Composite:
         """Start a call that later ones wait behind, and which the caller completes."""
-        request = self._begin(steps, subject, None)
+        request = self._next(steps, subject, None).begin()
+        self.begun += 1
         self._leave(_Pending(request, object(), None, is_whole=True))
         return request
 
@@ -111,24 +135,20 @@ class Turns:
         self._pending = pending
         pending.request._drive()
 
-    def _begin(
-        self, steps: Steps[Any], subject: object, deliver: Callable[[Any], object] | None
-    ) -> Composite:
+    def _next(self, steps: Steps[Any], subject: object, deliver: Callable[[Any], object] | None) -> Composite:
         if self._pending:
             steps = in_turn(self._leaving_behind(self._pending, subject), steps)
-        request = Composite(steps, subject, deliver, partial(self.check_peers, self.begun, subject))
-        self.begun += 1
-        return request
+        return Composite(steps, subject, deliver, partial(self.check_peers, self.begun, subject))
 
     def _leaving_behind(self, pending: _Pending, subject: object) -> Steps[None]:
-        if not pending.is_whole:
+        if pending.request.is_broken_off or not pending.is_whole:
             raise Error(
                 MPI.ERR_OTHER,
                 f"{subject}: this rank was interrupted in another call ({pending.request}), so the ranks are "
                 "out of step. Repeat that call; if this is it, it was too far along, so end the job",
             )
         pending.request.deliver = None
-        yield pending.request.is_over
+        return each_of([pending.request.is_over])
 
 
 def in_turn(first: Steps[Any], second: Steps[Any]) -> Steps[Any]:

@@ -42,9 +42,14 @@ _keyvals: list[int] = []
 _starting = threading.RLock()
 
 
-def require_mpi(action: str) -> None:
-    """Raise unless MPI can be used; the first call starts the engine. Local."""
+def require_mpi(action: str, in_child_too: bool = False) -> None:
+    """Raise unless MPI can be used; the first call starts the engine. Local.
+
+    A query that only reads this process's own memory may be made `in_child_too`, after a fork.
+    """
     if _core.is_closed() or (not _started and MPI.Is_finalized()):
+        if _is_forked and in_child_too:
+            return
         if _is_forked:
             message = "a forked child is no MPI rank; let it read arrays, and communicate in the parent"
             raise Error(MPI.ERR_OTHER, f"{action} after a fork: {message}")
@@ -133,7 +138,7 @@ def _shut_down(abort: Callable[[], object]) -> None:
     try:
         for farewells in _farewells.values():
             while farewells:
-                farewells.pop()()
+                farewells.pop(0)()
         diagnosis.report_left_active()
         for request in _core.in_flight():
             request._abandon()

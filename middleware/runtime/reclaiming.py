@@ -21,7 +21,7 @@ unused_comms: list[MPI.Comm] = []
 """Freeing a communicator is collective, so a finalizer only queues it."""
 
 retirements: list[Callable[[], object]] = []
-"""Local steps, taken before a communicator is made, towards freeing those that must first be drained."""
+"""Local steps, taken when a communicator is made or freed, towards freeing those that need draining."""
 _retiring = threading.RLock()
 
 
@@ -64,10 +64,15 @@ def with_room(make: Callable[[], T], comm: MPI.Intracomm | None) -> T:
     return _attempt(make)
 
 
-def _attempt(make: Callable[[], T]) -> T:
+def reclaim() -> None:
+    """Free what no rank uses any more, and take a step towards freeing the rest. Local."""
     with _retiring:
         for retire in retirements:
             retire()
     free_unused_comms()
+
+
+def _attempt(make: Callable[[], T]) -> T:
+    reclaim()
     with naming_the_limit():
         return make()

@@ -189,9 +189,16 @@ def _have_all_left() -> bool:
 
 def _begin_to_leave() -> None:
     """Every wait of the later stages then answers the ranks that ask."""
-    leaving = Composite(each_of([_have_all_left]), "exit waiting for the other ranks")
+    leaving = Composite(each_of([_have_all_left]), "exit waiting for the other ranks").begin()
     leaving._drive()
-    at_shutdown(Stage.MEET, partial(stay_until, leaving.is_over, leaving))
+    began = time.monotonic()
+
+    def has_ended() -> bool:
+        if time.monotonic() > began + 1 and len(_core.in_flight()) == 1:
+            time.sleep(0.002)  # nothing else is moving, so leave the core to the ranks that are at work
+        return leaving.is_over()
+
+    at_shutdown(Stage.MEET, partial(stay_until, has_ended, leaving))
     leaving.Free()
 
 

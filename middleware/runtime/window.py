@@ -128,7 +128,7 @@ class Window:
     def _access(
         self, action: str, rank: int, natives: list[MPI.Request], finish: Callable[[], object]
     ) -> Request:
-        return Composite(each_of(natives), self._awaiting(action, rank), lambda _: finish())
+        return Composite(each_of(natives), self._awaiting(action, rank), lambda _: finish()).begin()
 
     def _awaiting(self, action: str, rank: int) -> str:
         return f"{action} {self.subject} waiting for rank {rank} to call MPI"

@@ -15,7 +15,7 @@ from ..geometry.plan import Plan
 from ..kernels import _core
 from ..kernels.devices import address_of, assign, to_host, view_of
 from ..runtime.context import Context
-from ..runtime.interrupts import say_pending
+from ..runtime.interrupts import fingerprint, say_pending
 from ..runtime.request import Request
 
 
@@ -45,7 +45,7 @@ class Work(NamedTuple):
 
     def values_read(self) -> list[bytes]:
         moves = *self.plan.sends, *self.plan.copies
-        return [to_host(view_of(self.source, move.source)).tobytes() for move in moves]
+        return [fingerprint(to_host(view_of(self.source, move.source))) for move in moves]
 
     def cells_written_early(self) -> list[NDArray[Any]]:
         moves = () if self.adds else (*self.plan.receives, *self.plan.copies)
@@ -143,11 +143,11 @@ class Held(Request):
     def _poll(self) -> bool:
         if self._request is None:
             return True
-        if self._exchange._is_held:
+        if self._exchange._is_held and self._exchange._advance():  # or this wait, too, may be broken off
             for cells, values in self._written:
                 assign(cells, values)
             self._exchange._is_held = False
-        return bool(self._request._advance())
+        return not self._exchange._is_held and bool(self._request._advance())
 
     def _finish(self) -> None:
         if (request := self._request) is not None:

@@ -5,6 +5,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.arrays import reductions
 from middleware.runtime.settings import settings
 from support.interrupts import Alarm, interrupting
 
@@ -154,6 +155,43 @@ class ObjectBcast(ScalarSum):
         assert values == [step] * 50_000
 
 
+class LongBcast(Case):
+    """Of several chunks."""
+
+    def fill(self, step):
+        self.values = getattr(self, "values", np.empty(400_000))
+        self.values[:] = -1 if RANK else np.arange(400_000) + step
+
+    def call(self):
+        mw.bcast(self.values, 0, self.nodes)
+
+    def check(self, step, _):
+        equal(self.values, np.arange(400_000) + step)
+
+
+class PaddedCells(Case):
+    """Their padding changes with each `fill`, though their values do not."""
+
+    def __init__(self, nodes):
+        super().__init__(nodes)
+        self.cells = self.array(np.dtype([("flag", "i1"), ("value", np.longdouble)], align=True), 1)
+        self.noise = np.random.default_rng(0)
+
+    def fill(self, step):
+        cells = self.cells.padded
+        cells["value"], cells["flag"] = step, 1
+        raw = cells.view(np.uint8).reshape(-1, cells.itemsize)
+        raw[:, 1:8] = self.noise.integers(256)
+        if np.finfo(np.longdouble).nmant == 63:
+            raw[:, 26:] = self.noise.integers(256)
+
+    def call(self):
+        self.cells.reflect(periodic=True)
+
+    def check(self, step, _):
+        equal(self.cells.padded["value"], step)
+
+
 class Barrier(ScalarSum):
     sends_values = False
 
@@ -178,10 +216,10 @@ class MakingAnArray(Barrier):
 
 
 RETURN_NEW_VALUES = GmoveToANewNdarray, Gather, MakingAnArray
-SEND_ON_THE_ROOT_ONLY = Scatter, ArrayBcast, ObjectBcast
+SEND_ON_THE_ROOT_ONLY = Scatter, ArrayBcast, LongBcast, ObjectBcast
 CASES = [
     *(Reflect, ReduceShadow, Gmove, CastingGmove, OneSidedGmove, OverlappingGmove, ArraySum, ScalarSum),
-    *(LocatedMaximum, Barrier, SyncImages, *RETURN_NEW_VALUES, *SEND_ON_THE_ROOT_ONLY),
+    *(PaddedCells, LocatedMaximum, Barrier, SyncImages, *RETURN_NEW_VALUES, *SEND_ON_THE_ROOT_ONLY),
 ]
 
 
@@ -279,6 +317,42 @@ def test_several_steps_in_a_row_may_be_left_behind(make, comm):
     for step in range(3 * (RANK == 0), 5):
         case.fill(step)
         case.check(step, case.call())
+
+
+def test_a_wait_for_the_pending_call_may_be_interrupted_too(comm):
+    case = Reflect(mw.Nodes(comm=comm))
+    case.fill(1)
+
+    def twice():
+        try:
+            case.call()
+        except Alarm as error:
+            with interrupting(KeyboardInterrupt):
+                error.request.Wait()
+
+    if RANK == 0:
+        with pytest.raises(KeyboardInterrupt), interrupting(Alarm):
+            twice()
+        case.u.padded = 7
+    WORLD.Barrier()
+    RANK and case.call()
+    mw.barrier(case.nodes)
+    assert RANK or (case.u.padded == 7).all()
+
+
+def test_a_call_that_a_signal_breaks_off_half_way_is_never_begun_again(comm, monkeypatch):
+    def breaking(*_):
+        raise KeyboardInterrupt
+        yield
+
+    nodes = mw.Nodes(comm=comm)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
+        patch.setattr(reductions, "_reduce_marked", breaking)
+        mw.reduction(1, on=nodes)
+    assert "broken off half way" in caught.value.__notes__[0]
+    for _ in range(2):
+        with pytest.raises(MPI.Exception, match="out of step"):
+            mw.reduction(1, on=nodes)
 
 
 def test_set_up_calls_resume_too(tmp_path):

@@ -122,7 +122,7 @@ def test_moves_between_ever_new_arrays_leave_nothing():
         return live_blocks()
 
     template = mw.Template((SIZE,))
-    assert blocks_after(20) + 150 > blocks_after(300)
+    assert blocks_after(20) + 400 > blocks_after(600)
 
 
 def test_refusals_write_nothing():

@@ -77,6 +77,7 @@ def a_child_reads_but_cannot_communicate():
         equal(coarray.local, 7)
         equal(u.local, 7)
         assert (u.owner((3, 0)), u.indices()[0][0, 0], comm.rank, comm.size) == (1, 2 * RANK, RANK, 2)
+        assert mw.Nodes().rank == RANK and mw.Template(4, onto=WORLD).nodes.size == 2
         for call in [*array_calls(u, coarray), request.Start, partitioned.Start, comm.Barrier, comm.Dup]:
             with pytest.raises(MPI.Exception, match="forked child"):
                 call()
@@ -106,7 +107,7 @@ def array_calls(u, coarray):
         *(lambda: mw.reduction(1, on=nodes), lambda: mw.bcast(1, on=nodes), lambda: mw.barrier(nodes)),
         *(mw.sync_all, mw.sync_memory, lambda: mw.sync_images(nodes), lambda: mw.post(nodes[0]), mw.wait),
         *(lambda: mw.Coarray(nodes=nodes), lambda: coarray[PEER][0], coarray.free, lambda: nodes[RANK].comm),
-        *(mw.Nodes, lambda: mw.Template(4, onto=WORLD), mw.wait_async),
+        *(lambda: mw.Nodes(comm=mw.Comm(MPI.COMM_SELF)), mw.wait_async),
     ]
 
 
@@ -115,7 +116,7 @@ def after_finalize():
     u.reflect()
     mw.gmove(u, u[::-1])
     MPI.Finalize()
-    for call in array_calls(u, coarray):
+    for call in [*array_calls(u, coarray), mw.Nodes, lambda: mw.Template(4, onto=WORLD)]:
         with pytest.raises(MPI.Exception, match=r"after MPI\.Finalize"):
             call()
 
@@ -221,6 +222,7 @@ def unequal_async_collectives():
 def waits_for_a_rank_that_has_exited():
     u, nodes, comms = rows(5), mw.Nodes(), [mw.Nodes(comm=WORLD.Dup()) for _ in range(3)]
     tape = mw.Tape(WORLD.Dup())
+    wrapped = mw.Comm(WORLD)
     assert mw.bcast(RANK, root=1) == 1
     if RANK == 1:
         u.local = 5
@@ -236,6 +238,9 @@ def waits_for_a_rank_that_has_exited():
     for call in calls:
         with pytest.raises(MPI.Exception, match="rank 1 exited without making this call"):
             call()
+    (receive := wrapped.Precv_init(np.zeros(1), 1, 1, 0)).Start()
+    with pytest.raises(MPI.Exception, match="rank 1 is done with this communicator"):
+        receive.Wait()
     print("told", flush=True)
     u.reflect()
 
@@ -253,6 +258,16 @@ def times_out_in_its_own_exit_hook():
         vars(settings())["timeout"] = 0.1
         return atexit.register(u.reflect)
     WORLD.Recv(bytearray(1))
+
+
+def an_exit_hook_fails_for_reasons_of_its_own():
+    comm = mw.Comm(WORLD)
+    if RANK == 0:
+        comm.Isend(np.ones(1 << 18), 1).Free()
+        return atexit.register(lambda: {}["its own"])
+    time.sleep(0.3)
+    comm.Recv(received := np.zeros(1 << 18))
+    assert received.all()
 
 
 def times_out_in_our_exit_hook():

@@ -57,3 +57,8 @@ def test_a_rank_that_exits_early_says_so_if_it_is_kept_waiting(job):
 def test_a_timeout_at_exit_fails_the_job(job, arguments):
     result = job(*arguments.split())
     assert result.returncode != 0 and "TimeoutError" in result.stderr, result.stderr
+
+
+def test_an_unrelated_error_in_an_exit_hook_loses_no_message(job):
+    result = job("an_exit_hook_fails_for_reasons_of_its_own")
+    assert result.returncode == 0 and "KeyError: 'its own'" in result.stderr, result.stderr

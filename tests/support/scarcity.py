@@ -114,7 +114,7 @@ def rounds(many):
     comm = WORLD.Dup()
     array(comm)
     comm.Free()
-    assert communicators_in_use() <= used, "the private communicators go at once"
+    assert communicators_in_use() <= used + 1, "all go at once, but the one that must first be drained"
 
 
 def idup(comm):
