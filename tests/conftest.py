@@ -5,10 +5,13 @@ from middleware.testing.launcher import run_python
 pytest.register_assert_rewrite("support")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:  # a test with only pytest-mpi's marker must not go unrun
         if item.get_closest_marker("mpi") and not item.get_closest_marker("mpi_ranks"):
             item.add_marker(pytest.mark.mpi_ranks(1, 2, 3, 4))
+        if {"mpiexec", "pytester"} & set(item.fixturenames) and item.path.parent.name != "examples":
+            item.add_marker(pytest.mark.job)
     # Serial tests stay out of MPI jobs: they would run once per rank, and some start jobs of their own.
     if config.getoption("with_mpi"):
         config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("mpi")])
