@@ -6,7 +6,7 @@ import numpy as np
 
 from ..arrays.sections import Subscriptable
 from ..kernels.devices import to_host
-from ..runtime.interrupts import fingerprint
+from ..runtime.interrupts import significant_bytes
 from .active import Active, WithTangent, memory_of, value_of
 
 
@@ -17,9 +17,9 @@ def contents(spec: Any) -> object:
     if isinstance(spec, Active):
         return contents(spec._value), contents(spec._derivative) if isinstance(spec, WithTangent) else None
     if isinstance(spec, Subscriptable):
-        return place(spec), fingerprint(to_host(memory_of(spec._as_section()._array)))
+        return place(spec), significant_bytes(to_host(memory_of(spec._as_section()._array)))
     if isinstance(spec, np.ndarray):
-        return spec.shape, spec.dtype, fingerprint(spec)
+        return spec.shape, spec.dtype, significant_bytes(spec)
     try:
         return bytes(memoryview(spec))
     except (TypeError, ValueError, BufferError):

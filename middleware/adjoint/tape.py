@@ -19,7 +19,7 @@ from ..kernels import _core
 from ..kernels.devices import assign, to_host
 from ..runtime.async_table import join_async
 from ..runtime.errors import Error
-from ..runtime.interrupts import fingerprint
+from ..runtime.interrupts import significant_bytes
 from ..runtime.journal import breaks_off, once
 from ..runtime.lifetime import require_mpi
 from ..runtime.recency import recent
@@ -183,7 +183,7 @@ class Tape(Calls):
 
     def _state(self) -> object:
         """A reverse must not resume on adjoints that were seeded anew."""
-        adjoints = [crc32(fingerprint(to_host(memory))) for memory in self._kept]
+        adjoints = [crc32(significant_bytes(to_host(memory))) for memory in self._kept]
         return self._ledger, len(self._steps), adjoints
 
     def _recorded(self, name: str, forward: Callable[[], object], step: Callable[[], object]) -> None:

@@ -15,7 +15,7 @@ from ..runtime.agreement import agree, agreement, another_call, ballot, show
 from ..runtime.async_table import checked_async_id, join_async
 from ..runtime.broadcast import broadcasting, in_parts, pickle_of, value_of
 from ..runtime.composite import Steps
-from ..runtime.interrupts import fingerprint, in_turn, turns_of
+from ..runtime.interrupts import in_turn, significant_bytes, turns_of
 from ..runtime.lifetime import require_mpi
 from ..runtime.settings import settings
 from .memory import checked_array, checked_dtype, refuse_wrapped_gpu_memory
@@ -178,7 +178,7 @@ def _broadcast_now(call: Call, value: object, on_host: Any, root: int) -> object
         """What this rank sends. From here on the steps use a copy of the array."""
         nonlocal cells
         cells = None if cells is None else cells.copy()
-        return header, is_root and cells is not None and fingerprint(cells)
+        return header, is_root and cells is not None and significant_bytes(cells)
 
     def deliver(received: tuple[Any, Any]) -> object:
         theirs, other = received

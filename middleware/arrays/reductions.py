@@ -15,7 +15,7 @@ from ..kernels.devices import assign, on_device, require_host, to_host
 from ..runtime.agreement import another_call, gathering, show
 from ..runtime.broadcast import in_parts
 from ..runtime.composite import Steps
-from ..runtime.interrupts import fingerprint
+from ..runtime.interrupts import significant_bytes
 from .collectives import Call, all_of
 from .memory import checked_array
 from .operators import LOCATING, LOGICAL, OPERATORS, Values, operator_name, require_kind, winners
@@ -86,7 +86,8 @@ def reduction(
     def sent() -> list[bytes]:
         given = on_host, *indices
         return [
-            pickle.dumps(each) if isinstance(each, int) else fingerprint(np.asarray(each)) for each in given
+            pickle.dumps(each) if isinstance(each, int) else significant_bytes(np.asarray(each))
+            for each in given
         ]
 
     steps, compares = _steps(call, name, on_host, indices), is_array or name not in _MARKS

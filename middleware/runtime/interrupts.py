@@ -25,10 +25,10 @@ _ONLY_AGAIN = "The call is still pending. Make it again, before any other collec
 _BROKEN_OFF = "The call was broken off half way, so its ranks can make no more collective calls together."
 
 
-def fingerprint(values: NDArray[Any]) -> bytes:
+def significant_bytes(values: NDArray[Any]) -> bytes:
     """Equal for equal values. Padding is left out, since NumPy leaves garbage there."""
     if values.dtype.names:
-        return b"".join(fingerprint(values[name]) for name in values.dtype.names)
+        return b"".join(significant_bytes(values[name]) for name in values.dtype.names)
     if values.dtype.char in "gG" and np.finfo(np.longdouble).nmant == 63:  # x86's, of 10 bytes
         native = np.ascontiguousarray(values, values.dtype.char)
         return native.view(np.uint8).reshape(-1, np.dtype(np.longdouble).itemsize)[:, :10].tobytes()

@@ -15,7 +15,7 @@ from ..geometry.plan import Plan
 from ..kernels import _core
 from ..kernels.devices import address_of, assign, to_host, view_of
 from ..runtime.context import Context
-from ..runtime.interrupts import fingerprint, say_pending
+from ..runtime.interrupts import say_pending, significant_bytes
 from ..runtime.request import Request
 
 
@@ -45,7 +45,7 @@ class Work(NamedTuple):
 
     def values_read(self) -> list[bytes]:
         moves = *self.plan.sends, *self.plan.copies
-        return [fingerprint(to_host(view_of(self.source, move.source))) for move in moves]
+        return [significant_bytes(to_host(view_of(self.source, move.source))) for move in moves]
 
     def cells_written_early(self) -> list[NDArray[Any]]:
         moves = () if self.adds else (*self.plan.receives, *self.plan.copies)
