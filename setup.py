@@ -5,7 +5,7 @@ from glob import glob
 from setuptools import Extension, setup
 
 core = Extension(
-    "middleware.kernels._core",
+    "middleware.binding._core",
     sources=sorted(glob("middleware/**/*.c", recursive=True)),
     depends=sorted(glob("middleware/**/*.h", recursive=True)),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],

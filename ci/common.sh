@@ -82,11 +82,11 @@ is_current() {
 # install_project NAME EXTRAS: an editable install in .venvs/NAME, redone when it has gone out of date.
 install_project() {
     local venv=$venvs/$1 stamp=$venvs/$1/$2.stamp state
-    state=$(cd "$root" && { pwd && cat pyproject.toml setup.py middleware/{core,kernels/csrc}/*; } | cksum)
+    state=$(cd "$root" && { pwd && cat pyproject.toml setup.py middleware/{core,binding}/*.[ch]; } | cksum)
     make_venv "$venv"
     # All environments share the compiled core, which lies in the source tree and has its own stamp.
     if is_current "$stamp" "$state" && is_current "$venvs/core.stamp" "$state" &&
-        [[ -f $root/middleware/kernels/_core.abi3.so ]]; then
+        [[ -f $root/middleware/binding/_core.abi3.so ]]; then
         return
     fi
     command -v "${CC:-gcc}" >/dev/null || apt_install gcc libc6-dev

@@ -8,7 +8,7 @@ The public API is the names in `__all__`, plus the modules that the manual names
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .runtime import early_exit as _early_exit  # noqa: F401
+from .requests import early_exit as _early_exit  # noqa: F401
 
 __all__ = [
     "Array",

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from ..arrays.array import Array
 from ..arrays.memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory, runs_fortran_way
-from ..kernels.devices import allocate, assign, device_of, may_share_memory, on_device
-from ..kernels.replay import Action, Replayer, replayed
+from ..binding.replay import Action, Replayer, replayed
+from ..gpu.devices import allocate, assign, device_of, may_share_memory, on_device
 
 if TYPE_CHECKING:
-    from .calls import Calls
+    from .communicator import Calls
 
 
 def is_differentiable(dtype: np.dtype[Any]) -> bool:

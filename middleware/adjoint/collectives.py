@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ..context.agreement import agree
+from ..context.journal import Journal, breaks_off, exchange, once
 from ..p2p.comm import Comm
-from ..runtime.agreement import agree
-from ..runtime.journal import Journal, breaks_off, exchange, once
-from ..runtime.lifetime import require_mpi
+from ..requests.lifetime import require_mpi
 from .buffers import active_in
 from .likeness import contents, place
 from .patterns import Patterns

@@ -10,10 +10,10 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..runtime.agreement import agree, digest
-from ..runtime.context import Context
-from ..runtime.journal import Journal, breaks_off, once
-from ..runtime.waiting import NativeOperation, wait_native
+from ..context.agreement import agree, digest
+from ..context.context import Context
+from ..context.journal import Journal, breaks_off, once
+from ..requests.native import NativeOperation, wait_native
 from .buffers import Cells
 from .envelopes import Envelope
 from .manifests import Channel, Entry, Manifest, census, fetch, pairs, swap

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays.sections import Subscriptable
-from ..kernels.devices import to_host
-from ..runtime.interrupts import significant_bytes
+from ..context.interrupts import significant_bytes
+from ..gpu.devices import to_host
 from .active import Active, WithTangent, memory_of, value_of
 
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from ..kernels import _core
-from ..runtime.journal import exchange, once
-from ..runtime.waiting import NativeOperation
+from ..binding import _core
+from ..context.journal import exchange, once
+from ..requests.native import NativeOperation
 from .envelopes import Envelope, require_pairing
 from .private import MANIFEST_TAG
 

@@ -15,14 +15,14 @@ from ..arrays.assignment import assignment_of, parties
 from ..arrays.gmove import gmove
 from ..arrays.schedules import MOST_SCHEDULES, checked_options
 from ..arrays.sections import ArraySection, Subscriptable
+from ..binding import _core
+from ..context.context import context_of
+from ..context.journal import Journal, exchange, once
 from ..geometry.arguments import integer
-from ..kernels import _core
 from ..p2p.envelope import describe_message
-from ..runtime.context import context_of
-from ..runtime.journal import Journal, exchange, once
-from ..runtime.lifetime import require_mpi
-from ..runtime.recency import recent
-from ..runtime.waiting import NativeOperation
+from ..requests.lifetime import require_mpi
+from ..requests.native import NativeOperation
+from ..transfer.cache import recent
 from .active import memory_of, require_differentiable
 from .likeness import contents
 from .patterns import Patterns, operator_name

@@ -7,13 +7,13 @@ from typing import Any
 from mpi4py import MPI
 
 from ..compat.foreign_arrays import is_on_device
+from ..context.journal import Journal, breaks_off, once, start_over
 from ..geometry.arguments import integer
 from ..p2p.buffered import packed
 from ..p2p.comm import Comm
 from ..p2p.envelope import checked_message, describe_message
-from ..runtime.journal import Journal, breaks_off, once, start_over
-from ..runtime.request import Prequest, Request
-from ..runtime.statuses import check_status, copy_status
+from ..requests.request import Prequest, Request
+from ..requests.statuses import check_status, copy_status
 from .buffers import Cells, active_in, parse, without_derivative
 from .envelopes import BOTH, PARTITIONED, Envelope, checked_pairing
 from .likeness import contents, place

@@ -5,10 +5,10 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..runtime.diagnosis import is_interrupt
-from ..runtime.errors import Error
-from ..runtime.request import Prequest, Request
-from ..runtime.statuses import copy_status
+from ..requests.diagnosis import is_interrupt
+from ..requests.errors import Error
+from ..requests.request import Prequest, Request
+from ..requests.statuses import copy_status
 
 Steps = Generator[Any, MPI.Status, MPI.Status | None]
 """Yields a started request, ours or mpi4py's, and is sent its status; or yields a condition to await.

@@ -6,10 +6,10 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..kernels import _core
+from ..binding import _core
 from ..p2p.partitioned import base
-from ..runtime.errors import Error
-from ..runtime.request import Request
+from ..requests.errors import Error
+from ..requests.request import Request
 from .operations import Repeatable, Steps
 
 Notice = Callable[[Sequence[int]], None]

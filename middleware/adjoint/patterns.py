@@ -9,8 +9,8 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..runtime.journal import exchange, once
-from ..runtime.waiting import NativeOperation
+from ..context.journal import exchange, once
+from ..requests.native import NativeOperation
 from .private import PRODUCT_TAG
 
 Packed = NDArray[Any]

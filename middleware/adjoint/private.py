@@ -4,7 +4,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..runtime.context import Context, duplicate
+from ..context.context import Context, duplicate
 
 FIRST_ADJOINT_TAG = 4
 MANIFEST_TAG, PRODUCT_TAG, VOTE_TAG, LABELLED_TAG = range(FIRST_ADJOINT_TAG)

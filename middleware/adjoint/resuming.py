@@ -3,8 +3,8 @@
 from traceback import walk_tb
 from typing import Any
 
-from ..runtime.journal import Journal
-from ..runtime.waiting import wait_for
+from ..context.journal import Journal
+from ..requests.native import wait_for
 from .collectives import barrier
 from .ledger import Ledger, Message
 from .manifests import fetch

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..arrays.nodes import Nodes
 from ..arrays.sections import Subscriptable
-from ..runtime.recency import recent
+from ..transfer.cache import recent
 from .transposes import MoveAdjoint
 
 MOST_BOUND_MOVES = 64

@@ -11,15 +11,15 @@ from mpi4py import MPI
 from ..arrays.gmove import gmove
 from ..arrays.halo import Halo, bind_halos, halo_label
 from ..arrays.schedules import Schedule
+from ..context.journal import Journal, once
 from ..geometry.halo_options import HaloOptions
-from ..runtime.async_table import join_async
-from ..runtime.journal import Journal, once
-from ..runtime.request import Prequest
-from ..runtime.settings import settings
+from ..requests.async_ids import join_async
+from ..requests.request import Prequest
+from ..requests.settings import settings
 from ..transfer.holding import Work, resume, run
 from .active import Active, WithTangent, adopted, derivative_for, is_differentiable, value_of
 from .buffers import Cells
-from .calls import Calls
+from .communicator import Calls
 from .envelopes import Envelope
 from .likeness import contents, place
 from .operations import Steps

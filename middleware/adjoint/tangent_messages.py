@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from ..runtime.context import Context, duplicate
-from ..runtime.errors import Error
-from ..runtime.waiting import NativeOperation
+from ..context.context import Context, duplicate
+from ..requests.errors import Error
+from ..requests.native import NativeOperation
 from .buffers import Cells
 from .envelopes import BOTH, RECEIVES, SENDS, Envelope, fingerprint, require_pairing
 from .operations import Steps

@@ -14,21 +14,21 @@ from ..arrays.assignment import parties
 from ..arrays.gmove import gmove
 from ..arrays.schedules import MOST_SCHEDULES
 from ..arrays.sections import Subscriptable
+from ..binding import _core
+from ..context.interrupts import significant_bytes
+from ..context.journal import breaks_off, once
 from ..geometry.halo_options import HaloOptions
-from ..kernels import _core
-from ..kernels.devices import assign, to_host
-from ..runtime.async_table import join_async
-from ..runtime.errors import Error
-from ..runtime.interrupts import significant_bytes
-from ..runtime.journal import breaks_off, once
-from ..runtime.lifetime import require_mpi
-from ..runtime.recency import recent
-from ..runtime.request import Prequest
+from ..gpu.devices import assign, to_host
+from ..requests.async_ids import join_async
+from ..requests.errors import Error
+from ..requests.lifetime import require_mpi
+from ..requests.request import Prequest
+from ..transfer.cache import recent
 from ..transfer.holding import Held
 from .active import Active, WithAdjoint, adopted, derivative_for, memory_of, value_of
 from .buffers import Cells
-from .calls import Calls
 from .collectives import barrier
+from .communicator import Calls
 from .envelopes import Envelope, fingerprint
 from .ledger import Ledger, Message
 from .operations import Marker, Steps

@@ -14,8 +14,8 @@ from ..arrays.nodes import Nodes
 from ..arrays.staging import bind_staged
 from ..geometry.halo_options import Constant, HaloOptions
 from ..geometry.plan import Drain
-from ..kernels.devices import may_share_memory
-from ..runtime.request import Prequest
+from ..gpu.devices import may_share_memory
+from ..requests.request import Prequest
 from ..transfer.exchange import bind
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..kernels import _core
-from ..runtime.agreement import agree, digest
-from ..runtime.context import Context
-from ..runtime.failures import clarified
-from ..runtime.journal import once
-from ..runtime.lifetime import on_drop
-from ..runtime.request import Prequest
-from ..runtime.settings import settings
-from ..runtime.signals import Signals
+from ..binding import _core
+from ..context.agreement import agree, digest
+from ..context.context import Context
+from ..context.journal import once
+from ..context.signals import Signals
+from ..requests.failures import clarified
+from ..requests.lifetime import on_drop
+from ..requests.request import Prequest
+from ..requests.settings import settings
 from .private import VOTE_TAG, private_comm
 
 MOST_RANKS_BY_MESSAGE = 8

@@ -1,6 +1,6 @@
 """Distributed arrays."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -8,26 +8,26 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from ..binding.replay import Action, Replayer, replayed
+from ..context.window import Window
+from ..files.checkpoints import Path, Stored, load, save
 from ..geometry.halo_options import selected_widths
 from ..geometry.layout import Width
 from ..geometry.overlap import Box, boundary_boxes, inner_box
 from ..geometry.selection import Selection
-from ..kernels.devices import assign, device_name, device_of
-from ..kernels.replay import Action, Replayer, replayed
-from ..runtime.request import Prequest
-from ..runtime.settings import settings
-from ..runtime.window import Window
-from .checkpoints import Path, load, save
+from ..gpu.devices import assign, device_name, device_of
+from ..requests.request import Prequest
+from ..requests.settings import settings
 from .creation import create, template_of_blocks
 from .gathering import gather, scatter
 from .halo import REDUCE_SHADOW, REFLECT, Halo, bind_halos
 from .memory import as_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
-from .onesided import expose
+from .onesided_gmove import expose
 from .queries import Distributed
 from .schedules import Schedules, checked, checked_options, compare_calls
 from .sections import ArraySection, Subscriptable
-from .tasks import task
+from .tasks import require_members, task
 from .template import Template, as_template
 
 
@@ -198,11 +198,18 @@ class Array(Distributed, Subscriptable, Replayer):
 
     def save(self, path: Path) -> None:
         """Write a `.npy` file, which replaces `path` only once it is whole. Collective over the nodes."""
-        save(self._halo, path)
+        self._with_file(save, path)
 
     def load(self, path: Path) -> None:
         """Set the owned cells from a `.npy` file of this shape and dtype. Collective over the nodes."""
-        load(self._halo, path)
+        self._with_file(load, path)
+
+    def _with_file(self, operation: Callable[[Stored, Path], None], path: Path) -> None:
+        halo, nodes = self._halo, self.nodes
+        require_members(operation.__name__, nodes)
+        if nodes.is_member:
+            described = halo.layout, halo.padded, halo.identity, halo.subject
+            operation(Stored(*described, nodes._context, nodes._private_comm()), path)
 
     def expose(self) -> None:
         """Let tasks reach this array with `gmove(..., mode="in")` or "out", while its owners make no call.

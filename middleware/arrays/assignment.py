@@ -13,7 +13,7 @@ from ..geometry.assignment import Side, plan_assignment
 from ..geometry.grid import Grid, as_ranks
 from ..geometry.layout import Layout
 from ..geometry.selection import Selection
-from ..runtime.request import Prequest
+from ..requests.request import Prequest
 from ..transfer.holding import Label, Work
 from .memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes

@@ -7,13 +7,13 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..binding import _core
+from ..binding.programs import Cells, Step, build_program
+from ..context.comparisons import Call, Comparison
+from ..context.signals import Signals
 from ..geometry.plan import Plan
-from ..kernels import _core
-from ..kernels.devices import to_host
-from ..kernels.programs import Cells, Step, build_program
-from ..runtime.comparisons import Call, Comparison
-from ..runtime.request import Prequest, Request
-from ..runtime.signals import Signals
+from ..gpu.devices import to_host
+from ..requests.request import Prequest, Request
 from ..transfer.exchange import Arrays
 from ..transfer.holding import Label, Work, end_quietly, hold, run
 from .nodes import Nodes

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..context.agreement import agreeing, agreement, awaiting_all, gather_objects
+from ..context.interrupts import turns_of
 from ..geometry.distributions import GBlock
 from ..geometry.layout import Layout, widths
-from ..kernels.devices import allocate, checked_device, device_of
-from ..runtime.agreement import agreeing, agreement, awaiting_all, gather_objects
-from ..runtime.composite import Steps
-from ..runtime.interrupts import turns_of
+from ..gpu.devices import allocate, checked_device, device_of
+from ..requests.composite import Steps
 from ..transfer.tags import Serial
 from .halo import Halo
 from .memory import adopt, as_array, checked_array, checked_dtype, is_array, require_on, runs_fortran_way

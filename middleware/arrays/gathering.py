@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..context.agreement import agreement, awaiting_all
+from ..context.interrupts import run_step, turns_of
 from ..geometry.arguments import integer
 from ..geometry.grid import Grid
-from ..runtime.agreement import agreement, awaiting_all
-from ..runtime.composite import Steps
-from ..runtime.interrupts import run_step, turns_of
-from ..runtime.settings import settings
+from ..requests.composite import Steps
+from ..requests.settings import settings
 from ..transfer.holding import resume, run
 from .assignment import Assignment, Operand, local_values
 from .async_checks import run_after

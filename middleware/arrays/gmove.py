@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from ..geometry.selection import Selection
-from ..runtime.async_table import checked_async_id, join_async
-from ..runtime.recency import recent
-from ..runtime.request import Prequest
-from ..runtime.settings import settings
+from ..requests.async_ids import checked_async_id, join_async
+from ..requests.request import Prequest
+from ..requests.settings import settings
+from ..transfer.cache import recent
 from ..transfer.holding import Work, resume, run
 from .assignment import assignment_of, likely_stream, parties
 from .async_checks import ArgumentCheck, Checked, run_after, sharing_errors
-from .onesided import OneSidedMove, one_sided_parties
+from .onesided_gmove import OneSidedMove, one_sided_parties
 from .sections import ArraySection, Subscriptable
 from .tasks import require_members
 

@@ -8,8 +8,8 @@ from mpi4py import MPI
 from numpy.typing import DTypeLike, NDArray
 
 from ..compat.foreign_arrays import is_on_device
-from ..kernels.devices import device_name, device_of, load_cupy, on_device, require_device_dtype
-from ..kernels.streams import current_device
+from ..gpu.devices import device_name, device_of, load_cupy, on_device, require_device_dtype
+from ..gpu.streams import current_device
 
 _HOLDERS = np.ndarray, memoryview, MPI.buffer, list, tuple
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..context.context import Context, context_of, duplicate
+from ..context.signals import Signals
+from ..context.subsets import subcomm
 from ..geometry.arguments import is_sequence
 from ..geometry.grid import Grid, Ranks, as_ranks
 from ..geometry.selection import subscripts
-from ..runtime.context import Context, context_of, duplicate
-from ..runtime.lifetime import require_mpi
-from ..runtime.signals import Signals
-from ..runtime.subsets import subcomm
+from ..requests.lifetime import require_mpi
 from ..transfer.hosts import connect
 
 # The nodes of the tasks that this rank is inside, outermost first.

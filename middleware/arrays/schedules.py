@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
+from ..binding.replay import Action
 from ..geometry.halo_options import HaloOptions
-from ..kernels.replay import Action
-from ..runtime.async_table import checked_async_id, join_async
-from ..runtime.recency import recent
-from ..runtime.request import Prequest
-from ..runtime.settings import settings
+from ..requests.async_ids import checked_async_id, join_async
+from ..requests.request import Prequest
+from ..requests.settings import settings
+from ..transfer.cache import recent
 from ..transfer.holding import Work, resume
 from .async_checks import ArgumentCheck, Checked, SourceWatch, run_after, sharing_errors
 from .halo import REDUCE_SHADOW, Halo, bind_halos, halo_label

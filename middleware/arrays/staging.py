@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..context.context import Context
 from ..geometry.plan import Loop, Move, Plan, Section
-from ..kernels.devices import allocate, device_of, may_share_memory, view_of
-from ..kernels.streams import Queue
-from ..runtime.context import Context
-from ..runtime.request import Prequest, Request
+from ..gpu.devices import allocate, device_of, may_share_memory, view_of
+from ..gpu.streams import Queue
+from ..requests.request import Prequest, Request
 from ..transfer.device_staging import common_device
 from ..transfer.exchange import Exchange, bind
 from ..transfer.holding import Label

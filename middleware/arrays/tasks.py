@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..binding.replay import set_replay_scope
+from ..context.agreement import digest
 from ..geometry.grid import Grid
-from ..kernels.replay import set_replay_scope
-from ..runtime.agreement import digest
-from ..runtime.lifetime import require_mpi
+from ..requests.lifetime import require_mpi
 from .nodes import Nodes, open_tasks
 from .template import Template, TemplateSection
 

@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..kernels import _core
+from ..binding import _core
 from .vendor import IS_OPEN_MPI, address_of_function
 
 SMALL_BLOCK, LARGE_BLOCK = 512, 1 << 14  # in bytes

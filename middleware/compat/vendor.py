@@ -4,7 +4,7 @@ import ctypes
 
 from mpi4py import MPI
 
-from ..kernels import _core
+from ..binding import _core
 
 IS_OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"
 IS_INTEL_MPI = MPI.get_vendor()[0] == "Intel MPI"

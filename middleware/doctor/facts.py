@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from mpi4py import MPI
 
 from ..compat.vendor import is_cuda_aware
-from ..runtime.agreement import gather_objects
-from ..runtime.context import context_of
-from ..runtime.settings import settings
+from ..context.agreement import gather_objects
+from ..context.context import context_of
+from ..requests.settings import settings
 from ..transfer.hosts import connect
 
 _MOST_HOSTS_NAMED = 8

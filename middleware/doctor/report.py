@@ -56,9 +56,9 @@ def main() -> int:
 def _report(library: str, launchers: dict[str, Origin | None]) -> int:
     from mpi4py import MPI
 
-    from ..runtime.agreement import gather_objects
-    from ..runtime.diagnosis import name_ranks
-    from ..runtime.lifetime import require_mpi
+    from ..context.agreement import gather_objects
+    from ..requests.diagnosis import name_ranks
+    from ..requests.lifetime import require_mpi
     from . import facts
     from .self_test import CHECKS
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ..binding import _core
 from ..compat.bsend_room import NativeRoom
-from ..kernels import _core
-from ..runtime.diagnosis import describe
-from ..runtime.errors import Error
-from ..runtime.lifetime import Stage, at_shutdown, on_drop, require_mpi
-from ..runtime.request import Request
-from ..runtime.waiting import NativeOperation
+from ..requests.diagnosis import describe
+from ..requests.errors import Error
+from ..requests.lifetime import Stage, at_shutdown, on_drop, require_mpi
+from ..requests.native import NativeOperation
+from ..requests.request import Request
 from .buffers import Buffer, parse_buffer
 from .envelope import describe_message, require_comm
 from .native_buffer import HOW_TO_ATTACH, native_bsend, on_private_self

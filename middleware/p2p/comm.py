@@ -8,20 +8,20 @@ from typing import Any, Self
 from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
+from ..context.context import Context, context_of, ready_duplicates
+from ..context.journal import Journal, once
+from ..context.reclaiming import LimitError, naming_the_limit
 from ..geometry.arguments import flag
-from ..runtime.context import Context, context_of, ready_duplicates
-from ..runtime.errors import Error
-from ..runtime.journal import Journal, once
-from ..runtime.lifetime import in_forked_child, require_mpi
-from ..runtime.parent import Parent
-from ..runtime.reclaiming import LimitError, naming_the_limit
-from ..runtime.request import Request
+from ..requests.errors import Error
+from ..requests.lifetime import in_forked_child, require_mpi
+from ..requests.request import Request
+from ..requests.when_all import Parent
 from .buffered import deliver_copies_at_exit
 from .envelope import describe_place
 from .messaging import Messaging, unless_plain
 from .neighbours import make_tori, make_tori_together, mend_all_to_alls
 from .nonblocking import track_neighbourhoods
-from .partitioned.calls import precv_init, psend_init
+from .partitioned.init import precv_init, psend_init
 from .partitioned.office import Office
 from .partitioned.receive import Receive
 from .partitioned.send import Send

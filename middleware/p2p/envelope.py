@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 from mpi4py import MPI
 
 from ..geometry.arguments import integer
-from ..runtime.errors import ArgumentError, Error
-from ..runtime.lifetime import require_mpi
+from ..requests.errors import ArgumentError, Error
+from ..requests.lifetime import require_mpi
 from .buffers import Buffer, parse_buffer
 
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
-from ..runtime.lifetime import on_drop, require_mpi
-from ..runtime.request import Prequest, Request
+from ..requests.lifetime import on_drop, require_mpi
+from ..requests.request import Prequest, Request
 from .buffered import BufferedSend, Pool, bsend, deliver_copies, pool_of
 from .envelope import checked_message
 from .nonblocking import track_requests

@@ -8,9 +8,9 @@ import numpy as np
 from mpi4py import MPI
 
 from ..compat.vendor import IS_OPEN_MPI
-from ..runtime.errors import Error
-from ..runtime.lifetime import Stage, at_shutdown
-from ..runtime.reclaiming import with_room
+from ..context.reclaiming import with_room
+from ..requests.errors import Error
+from ..requests.lifetime import Stage, at_shutdown
 from .buffers import Buffer
 from .persistent import LARGEST_SILENT_CUT
 

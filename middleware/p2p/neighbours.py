@@ -9,10 +9,10 @@ import numpy as np
 from mpi4py import MPI
 
 from ..compat.neighbours import axes_by_neighbour, block_order, free_tori, torus
-from ..runtime.agreement import agreeing
-from ..runtime.context import Context, ready_duplicates
-from ..runtime.lifetime import Stage, at_shutdown, require_mpi
-from ..runtime.reclaiming import naming_the_limit, with_room
+from ..context.agreement import agreeing
+from ..context.context import Context, ready_duplicates
+from ..context.reclaiming import naming_the_limit, with_room
+from ..requests.lifetime import Stage, at_shutdown, require_mpi
 from .buffers import parse_buffer
 
 

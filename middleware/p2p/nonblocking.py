@@ -6,11 +6,11 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..binding._core import is_running
 from ..compat.handles import holding
-from ..kernels._core import is_running
-from ..runtime.attempts import is_over
-from ..runtime.lifetime import require_mpi
-from ..runtime.tracked import Tracked, TrackedPersistent
+from ..requests.lifetime import require_mpi
+from ..requests.polling import is_over
+from ..requests.tracked import Tracked, TrackedPersistent
 from .envelope import describe_collective, describe_message, refuse_to_cancel_send
 
 Start = Callable[..., Any]

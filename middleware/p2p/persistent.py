@@ -8,15 +8,15 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..binding import _core
 from ..compat.vendor import IS_OPEN_MPI
-from ..kernels import _core
-from ..runtime.attempts import IDLE, Mode, attempt, test_native
-from ..runtime.errors import Error
-from ..runtime.failures import is_pending
-from ..runtime.lifetime import on_drop
-from ..runtime.request import Prequest
-from ..runtime.settings import settings
-from ..runtime.statuses import clear_status, copy_status
+from ..requests.errors import Error
+from ..requests.failures import is_pending
+from ..requests.lifetime import on_drop
+from ..requests.polling import IDLE, Mode, attempt, test_native
+from ..requests.request import Prequest
+from ..requests.settings import settings
+from ..requests.statuses import clear_status, copy_status
 from .buffers import Buffer
 from .envelope import checked_message, describe_message, refuse_to_cancel_send
 

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from ..arrays.array import Array
 from ..arrays.memory import refuse_wrapped_gpu_memory
-from ..kernels.devices import to_host
-from ..runtime.agreement import agree, gather_objects
+from ..context.agreement import agree, gather_objects
+from ..gpu.devices import to_host
 
 
 class Mismatch(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..kernels.programs import Cells
-from ..runtime.broadcast import MOST_PER_CALL
-from ..runtime.strided import Strided
+from ..binding.programs import Cells
+from ..context.broadcast import MOST_PER_CALL
+from ..context.strided import Strided
 
 
 @contextmanager
@@ -36,7 +36,8 @@ def bytes_of(cells: Cells) -> Strided:
 
 def cells_type(pieces: Sequence[Cells], trailer: NDArray[Any]) -> MPI.Datatype:
     """The bytes of `pieces`, then of `trailer`, by their absolute addresses."""
-    addresses, types = [cells.address for cells in pieces], [bytes_of(cells).datatype() for cells in pieces]
+    addresses = [cells.array.ctypes.data + cells.offset for cells in pieces]
+    types = [bytes_of(cells).datatype() for cells in pieces]
     lengths = [1] * len(types) + [trailer.nbytes]
     whole = MPI.Datatype.Create_struct(
         lengths, [*addresses, trailer.ctypes.data], [*types, MPI.BYTE]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..binding.programs import Cells, Program, Step, build_program
 from ..geometry.plan import Loop, Section
-from ..kernels.device_programs import DeviceProgram
-from ..kernels.devices import (
+from ..gpu.devices import (
     address_of,
     allocate,
     device_of,
@@ -19,9 +19,9 @@ from ..kernels.devices import (
     strided_view,
     uploaded,
 )
-from ..kernels.programs import Cells, Program, Step, build_program
-from ..kernels.streams import Queue, copy_now, on_current_stream
-from ..runtime.settings import settings
+from ..gpu.programs import DeviceProgram
+from ..gpu.streams import Queue, copy_now, on_current_stream
+from ..requests.settings import settings
 from .messages import SIGNATURE_BYTES, Message, Messages, buffer_bytes
 
 _BYTE = np.dtype(np.uint8)

@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ..binding.programs import Cells, Program, can_drain, draining_program
 from ..geometry.plan import Drain, Plan, Section
-from ..kernels.programs import Cells, Program, can_drain, draining_program
 
 
 class Drains:

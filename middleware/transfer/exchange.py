@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..binding import _core
+from ..binding.programs import Cells, Program, Step, build_program
+from ..context.agreement import digest
+from ..context.context import Context
+from ..context.signals import Signals
 from ..geometry.plan import Plan, Section
-from ..kernels import _core
-from ..kernels.devices import may_share_memory, on_device
-from ..kernels.programs import Cells, Program, Step, build_program
-from ..runtime.agreement import digest
-from ..runtime.context import Context
-from ..runtime.diagnosis import name_ranks
-from ..runtime.errors import Error
-from ..runtime.failures import revoke
-from ..runtime.lifetime import on_drop, require_mpi
-from ..runtime.request import Prequest
-from ..runtime.signals import Signals
+from ..gpu.devices import may_share_memory, on_device
+from ..requests.diagnosis import name_ranks
+from ..requests.errors import Error
+from ..requests.failures import revoke
+from ..requests.lifetime import on_drop, require_mpi
+from ..requests.request import Prequest
 from .device_staging import DeviceStaging, common_device
 from .drains import Drains
 from .holding import Label as Label

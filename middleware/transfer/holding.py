@@ -1,4 +1,4 @@
-"""Blocking exchanges that a timeout or a signal breaks off; `runtime.interrupts` has the rule.
+"""Blocking exchanges that a timeout or a signal breaks off; `context.interrupts` has the rule.
 
 Such a round is *held*: its messages still travel, but it writes nothing until it is resumed. If another
 exchange of its stream starts first, the program has gone on, and what arrives for the round is thrown away.
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..binding import _core
+from ..context.context import Context
+from ..context.interrupts import say_pending, significant_bytes
 from ..geometry.plan import Plan
-from ..kernels import _core
-from ..kernels.devices import address_of, assign, to_host, view_of
-from ..runtime.context import Context
-from ..runtime.interrupts import say_pending, significant_bytes
-from ..runtime.request import Request
+from ..gpu.devices import address_of, assign, to_host, view_of
+from ..requests.request import Request
 
 
 class Label(NamedTuple):

@@ -6,17 +6,17 @@ from itertools import cycle
 import numpy as np
 from mpi4py import MPI
 
-from ..kernels import _core
-from ..kernels.programs import Program
-from ..runtime.agreement import gathering
-from ..runtime.composite import Steps
-from ..runtime.context import Context
-from ..runtime.failures import revoke
-from ..runtime.interrupts import run_step
-from ..runtime.lifetime import Stage, at_shutdown
-from ..runtime.reclaiming import with_room
-from ..runtime.segments import ADDRESSES, PAGES, Shortage, free_pages, shares_memory, sharing, shortage_of
-from ..runtime.waiting import NativeOperation
+from ..binding import _core
+from ..binding.programs import Program
+from ..context.agreement import gathering
+from ..context.context import Context
+from ..context.interrupts import run_step
+from ..context.reclaiming import with_room
+from ..context.segments import ADDRESSES, PAGES, Shortage, free_pages, shares_memory, sharing, shortage_of
+from ..requests.composite import Steps
+from ..requests.failures import revoke
+from ..requests.lifetime import Stage, at_shutdown
+from ..requests.native import NativeOperation
 from .datatypes import bytes_type
 from .messages import Message
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..binding.programs import Cells, Program, Step, build_program
 from ..geometry.cutting import shift_stages
 from ..geometry.plan import Loop, Move, Section
-from ..kernels.programs import Cells, Program, Step, build_program
 from .device_staging import DeviceStaging
 
 _LONGEST_FILL_ROW = 1 << 14

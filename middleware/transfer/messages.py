@@ -8,9 +8,9 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..binding.programs import Cells
 from ..compat.vendor import IS_OPEN_MPI
-from ..kernels.programs import Cells
-from ..runtime.broadcast import MOST_PER_CALL
+from ..context.broadcast import MOST_PER_CALL
 from .datatypes import bytes_of, bytes_type, cells_type
 
 SIGNATURE_BYTES = 8

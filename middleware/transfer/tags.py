@@ -10,9 +10,9 @@ from math import isqrt
 
 from mpi4py import MPI
 
-from ..runtime.agreement import agree, digest
-from ..runtime.context import Context
-from ..runtime.errors import Error
+from ..context.agreement import agree, digest
+from ..context.context import Context
+from ..requests.errors import Error
 
 
 class Serial(int):

@@ -10,8 +10,8 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.adjoint import maps
-from middleware.runtime.settings import settings
-from middleware.runtime.waiting import NativeOperation
+from middleware.requests.native import NativeOperation
+from middleware.requests.settings import settings
 from support.derivatives import LEFT, RANK, RIGHT, SIZE, WORLD
 from support.interrupts import Alarm, interrupting
 

@@ -5,7 +5,7 @@ import pytest
 
 import middleware as mw
 from middleware.adjoint.private import FIRST_ADJOINT_TAG
-from middleware.runtime.context import context_of
+from middleware.context.context import context_of
 from support.derivatives import LEFT, RANK, RIGHT, WORLD
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 3)

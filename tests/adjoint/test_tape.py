@@ -7,8 +7,8 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.adjoint import votes
-from middleware.runtime import diagnosis
-from middleware.runtime.settings import settings
+from middleware.requests import diagnosis
+from middleware.requests.settings import settings
 from support.derivatives import LEFT, RANK, RIGHT, WORLD
 
 pytestmark = pytest.mark.mpi_ranks(1, 2)

@@ -9,7 +9,7 @@ import pytest
 from numpy._core._multiarray_umath import _get_sfloat_dtype
 
 import middleware as mw
-from middleware.arrays import npy_headers
+from middleware.files import npy_headers
 
 pytestmark = [pytest.mark.mpi_ranks(2), pytest.mark.filterwarnings("error")]
 DATA = Path(__file__).parents[1] / "data"

@@ -11,7 +11,7 @@ from middleware.testing.launcher import find_launcher
 KILLED = """
 import os, signal
 import middleware as mw
-from middleware.arrays import npy
+from middleware.files import npy
 
 u = mw.zeros(1000)
 u.local = 1

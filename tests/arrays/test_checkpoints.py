@@ -8,7 +8,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.arrays import checkpoints
+from middleware.files import checkpoints
 from support.assignments import numbered
 from support.halos import padded_with
 from support.layouts import random_case

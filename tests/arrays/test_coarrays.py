@@ -8,8 +8,9 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.runtime import diagnosis, footprints, segments, subsets, window_pool
-from middleware.runtime.settings import settings
+from middleware.context import footprints, segments, subsets, window_pool
+from middleware.requests import diagnosis
+from middleware.requests.settings import settings
 from support.assignments import numbered, random_keys
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 4)

@@ -7,9 +7,9 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.arrays import collectives
-from middleware.runtime import broadcast
-from middleware.runtime.settings import settings
+from middleware.collectives import calls as collectives
+from middleware.context import broadcast
+from middleware.requests.settings import settings
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 3, 4)
 WORLD = MPI.COMM_WORLD

@@ -10,7 +10,7 @@ from mpi4py import MPI
 import middleware as mw
 from middleware.adjoint.functions import Functions
 from middleware.adjoint.maps import Form
-from middleware.arrays.coarrays import Image
+from middleware.onesided.coarrays import Image
 
 pytestmark = pytest.mark.mpi_ranks(1)
 TRUE = [True, 1, np.True_, np.uint8(1), np.array(True)]

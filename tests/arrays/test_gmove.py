@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.arrays import gathering, gmove
-from middleware.runtime.settings import settings
+from middleware.requests.settings import settings
 from middleware.transfer import local_work
 from support.assignments import numbered, random_keys
 from support.layouts import random_case

@@ -8,7 +8,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.runtime.settings import settings
+from middleware.requests.settings import settings
 
 WORLD = MPI.COMM_WORLD
 ODD = WORLD.rank == 1

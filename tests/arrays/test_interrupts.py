@@ -5,8 +5,8 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.arrays import reductions
-from middleware.runtime.settings import settings
+from middleware.collectives import reductions
+from middleware.requests.settings import settings
 from support.interrupts import Alarm, interrupting
 
 pytestmark = pytest.mark.mpi_ranks(2, 3)

@@ -5,7 +5,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.runtime.settings import settings
+from middleware.requests.settings import settings
 
 pytestmark = pytest.mark.mpi_ranks(2, 3)
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size

@@ -3,7 +3,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.runtime.settings import settings
+from middleware.requests.settings import settings
 from support.assignments import numbered, random_keys
 from support.halos import padded_with
 from support.layouts import random_case

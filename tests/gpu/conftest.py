@@ -34,7 +34,7 @@ def simulated(cupy):
 @pytest.fixture(params=["staged", "direct"])
 def either_route(request, monkeypatch):
     """Directly means by MPI, so the mailbox is left out. The stand-in then lets MPI read its pages."""
-    from middleware.runtime.settings import settings
+    from middleware.requests.settings import settings
     from middleware.transfer import device_staging, hosts
 
     direct = request.param == "direct"

@@ -9,7 +9,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.kernels.devices import to_host
+from middleware.gpu.devices import to_host
 from support.gpu.torch import Tensor, torch_with
 
 WORLD = MPI.COMM_WORLD

@@ -11,9 +11,9 @@ import middleware as mw
 from middleware.arrays import schedules
 from middleware.arrays.assignment import assignment_of, parties
 from middleware.arrays.staging import bind_staged
-from middleware.kernels.device_programs import DeviceProgram
-from middleware.kernels.devices import assign, to_host
-from middleware.runtime.settings import settings
+from middleware.gpu.devices import assign, to_host
+from middleware.gpu.programs import DeviceProgram
+from middleware.requests.settings import settings
 from middleware.testing import assert_array_equal
 from support.assignments import numbered, random_keys
 from support.halos import padded_shape, padded_with, random_options, reduced, reflected

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from middleware.binding.programs import Cells, Step, numpy_program
 from middleware.geometry.plan import Loop, Section
-from middleware.kernels.device_boxes import boxes_of, rivals_of
-from middleware.kernels.device_programs import KERNEL_NAME, OPTIONS, DeviceProgram, kernel_source
-from middleware.kernels.devices import pinned_bytes
-from middleware.kernels.programs import Cells, Step, numpy_program
+from middleware.gpu.boxes import boxes_of, rivals_of
+from middleware.gpu.devices import pinned_bytes
+from middleware.gpu.programs import KERNEL_NAME, OPTIONS, DeviceProgram, kernel_source
 
 EXTENT = 13
 

@@ -5,7 +5,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.kernels.devices import assign
+from middleware.gpu.devices import assign
 from middleware.testing import assert_array_equal
 from support.assignments import numbered
 

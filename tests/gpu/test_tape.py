@@ -5,7 +5,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.kernels.devices import to_host
+from middleware.gpu.devices import to_host
 from support.assignments import numbered
 
 WORLD = MPI.COMM_WORLD

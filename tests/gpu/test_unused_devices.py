@@ -9,7 +9,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.kernels.devices import to_host
+from middleware.gpu.devices import to_host
 from middleware.testing import assert_array_equal
 from support.gpu.torch import Tensor, torch_with
 

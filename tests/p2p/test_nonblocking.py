@@ -5,8 +5,8 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.kernels import _core
-from middleware.runtime.tracked import Orphan
+from middleware.binding import _core
+from middleware.requests.tracked import Orphan
 from support.memory import live_blocks
 from support.requests import HAS_PERSISTENT_COLLECTIVES, SIZES, outcome, payload, raises_mpi, ring
 

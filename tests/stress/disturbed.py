@@ -17,9 +17,9 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.kernels import _core
-from middleware.runtime import diagnosis, early_exit
-from middleware.runtime.settings import settings
+from middleware.binding import _core
+from middleware.requests import diagnosis, early_exit
+from middleware.requests.settings import settings
 
 WORLD = MPI.COMM_WORLD
 RANK, PEER = WORLD.rank, 1 - WORLD.rank

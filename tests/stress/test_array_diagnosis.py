@@ -27,7 +27,7 @@ MPI.COMM_WORLD.Barrier()
 def test_a_timeout_names_the_operation_the_array_and_the_rank(mpiexec, shared, check):
     env = {"MIDDLEWARE_SHARED_MEMORY": shared, "MIDDLEWARE_CHECK": check}
     # Set-up may take longer than the timeout on a busy machine, so it is shortened only afterwards.
-    shorten = 'vars(mw.runtime.settings.settings())["timeout"] /= 200\nif u.nodes'
+    shorten = 'vars(mw.requests.settings.settings())["timeout"] /= 200\nif u.nodes'
     job = mpiexec(2, "-c", PROGRAM.replace("if u.nodes", shorten), env={**env, "MIDDLEWARE_TIMEOUT": "20"})
     assert job.returncode == 0, job.stderr
     lines = [line.split("|") for line in job.stdout.splitlines()]

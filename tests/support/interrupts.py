@@ -3,7 +3,7 @@
 import signal
 from contextlib import contextmanager
 
-from middleware.kernels import _core
+from middleware.binding import _core
 
 
 class Alarm(Exception):

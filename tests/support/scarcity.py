@@ -14,7 +14,7 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.compat.vendor import IS_OPEN_MPI
-from middleware.runtime import window_pool
+from middleware.context import window_pool
 
 from .memory import live_blocks
 

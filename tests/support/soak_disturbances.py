@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.runtime import diagnosis
+from middleware.requests import diagnosis
 from support.interrupts import Alarm
 
 _WAITS = re.compile(r"\.(Wait|wait|reflect)\(")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
+from middleware.binding import _core
+from middleware.context.context import context_of
 from middleware.geometry.plan import Loop, Move, Plan, Section
-from middleware.kernels import _core
-from middleware.runtime.context import context_of
 from middleware.transfer import hosts, messages
 from middleware.transfer.exchange import Exchange, Label, bind
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ...context.agreement import digest
 from ...geometry.arguments import integer
-from ...runtime.agreement import digest
-from ...runtime.request import Prequest
-from ...runtime.settings import settings
+from ...requests.request import Prequest
+from ...requests.settings import settings
 from ..buffers import Buffer
 from ..envelope import checked_message, describe_message
 from .office import Office

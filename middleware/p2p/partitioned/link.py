@@ -9,7 +9,7 @@ from itertools import count
 
 from mpi4py import MPI
 
-from ...runtime.errors import Error
+from ...requests.errors import Error
 from .pairing import Pairing, Terms
 from .tags import Tags
 from .wire import Wire

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from mpi4py import MPI
 
-from ...kernels import _core
-from ...runtime.errors import Error
-from ...runtime.lifetime import require_mpi
+from ...binding import _core
+from ...requests.errors import Error
+from ...requests.lifetime import require_mpi
 from .base import Partitioned
 
 

@@ -5,12 +5,12 @@ from functools import cache, partial
 
 from mpi4py import MPI
 
-from ...runtime.context import Context, duplicate
-from ...runtime.failures import revoke
-from ...runtime.lifetime import Stage, at_shutdown, on_drop, stay_until
-from ...runtime.reclaiming import retirements
+from ...context.context import Context, duplicate
+from ...context.reclaiming import retirements
+from ...requests.failures import revoke
+from ...requests.lifetime import Stage, at_shutdown, on_drop, stay_until
 from ..envelope import describe_place
-from . import sweeper
+from . import background
 from .link import Link
 from .wire import NOTE_TAG
 
@@ -95,7 +95,7 @@ def _farewell() -> None:
 
     Pieces, buffered sends and freed sends may all be waiting for a receiver that is still at work.
     """
-    sweeper.stop()
+    background.stop()
     staying = set(_live)
 
     def may_leave() -> bool:

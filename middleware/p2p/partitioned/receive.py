@@ -6,9 +6,9 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ...kernels import _core
-from ...runtime.errors import Error
-from ...runtime.lifetime import require_mpi
+from ...binding import _core
+from ...requests.errors import Error
+from ...requests.lifetime import require_mpi
 from .base import Buffered, Connected
 from .pairing import Terms
 from .wire import NOTE_TAG

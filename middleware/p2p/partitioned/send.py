@@ -14,8 +14,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ...kernels import _core
-from . import sweeper
+from ...binding import _core
+from . import background
 from .base import Buffered, Connected
 from .link import LARGEST_PIECE, Kind
 from .marking import Marking
@@ -77,7 +77,7 @@ class ConnectedSend(Send, Connected):
         )
 
     def _watch(self) -> None:
-        sweeper.watch(self._sweep)
+        background.watch(self._sweep)
 
     def _sweep(self) -> bool:
         """Send what has been held since the last tick, and say whether to come again."""

@@ -2,7 +2,7 @@
 
 from mpi4py import MPI
 
-from ...runtime.errors import Error
+from ...requests.errors import Error
 from .wire import NOTE_TAG
 
 

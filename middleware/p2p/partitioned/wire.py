@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from mpi4py import MPI
 
-from . import sweeper
+from . import background
 
 NOTE_TAG = 0
 
@@ -34,7 +34,7 @@ class Wire:
         except MPI.Exception as error:
             self.error = error
         if self.reap():
-            sweeper.watch(self.reap)
+            background.watch(self.reap)
 
     def reap(self) -> bool:
         """Advance the notes on their way out, and say whether any are left. Safe from any thread."""

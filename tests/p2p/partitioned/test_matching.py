@@ -7,8 +7,8 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.context.context import context_of
 from middleware.p2p.partitioned import office
-from middleware.runtime.context import context_of
 from support.memory import live_blocks
 from support.partitioned import ROUNDS, Transfer, poll_until, values
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from middleware.p2p.partitioned import sweeper
+from middleware.p2p.partitioned import background
 from support.partitioned import ROUNDS, UNSET, Transfer, poll_until
 
 pytestmark = pytest.mark.mpi_ranks(2)
@@ -69,7 +69,7 @@ def test_pready_needs_no_start_from_the_receiver_whose_buffer_stays_untouched(si
 
 
 def test_held_partitions_leave_at_any_test_even_without_the_thread(monkeypatch):
-    monkeypatch.setattr(sweeper, "watch", lambda task: None)
+    monkeypatch.setattr(background, "watch", lambda task: None)
     with Transfer(64, 8) as t, Transfer(4, 1) as other:
         for _ in ROUNDS:
             t.start()

@@ -7,8 +7,9 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.p2p.partitioned import base, sweeper
-from middleware.runtime.settings import settings
+from middleware.p2p.partitioned import background
+from middleware.p2p.partitioned import base
+from middleware.requests.settings import settings
 from support.partitioned import ROUNDS, UNSET, Transfer, poll_until, values
 
 pytestmark = pytest.mark.mpi_ranks(1, 2)
@@ -207,7 +208,7 @@ def test_65536_partitions_in_any_order():
 
 
 def test_a_burst_is_aggregated_unless_the_setting_says_otherwise(monkeypatch):
-    monkeypatch.setattr(sweeper, "watch", lambda task: None)  # a busy machine can stall any burst
+    monkeypatch.setattr(background, "watch", lambda task: None)  # a busy machine can stall any burst
     monkeypatch.setattr(base, "LARGEST_LANE", 0)
     for aggregate, messages in [(None, 1), (2048, 4), (0, 64)]:
         with Transfer(1024, 64, aggregate=aggregate) as t:

@@ -1,0 +1,140 @@
+"""The partitioned reflect: a reflect's plan, cut into slabs that leave when they are marked ready."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from ..context.agreement import agree
+from ..geometry.arguments import integer
+from ..geometry.cutting import slab_edges, slab_plans
+from ..geometry.halo_options import HaloOptions
+from ..geometry.plan import Plan
+from ..p2p.partitioned.marking import Marking
+from ..requests.lifetime import on_drop
+from ..requests.request import Prequest, Request
+from ..transfer.exchange import bind
+from ..transfer.holding import Label
+from ..transfer.tags import Reservations
+from .array import Array
+from .halo import REFLECT, Halo, halo_label
+from .schedules import checked_options
+
+MOST_SLABS = 1024
+OPERATION = "partitioned reflect"
+
+
+def partitioned_reflect_init(
+    array: Array,
+    partitions: int,
+    axis: int = 0,
+    *,
+    width: Any = None,
+    periodic: Any = False,
+    orthogonal: bool = False,
+    wall: Any = None,
+) -> "PartitionedReflect":
+    """A persistent reflect in which each of `partitions` slabs along `axis` leaves at its `Pready`.
+
+    The options are those of `Array.reflect`. Collective over the array's nodes, as is each `Start`.
+    """
+    if not isinstance(array, Array):
+        raise TypeError(f"array is a {type(array).__name__}: pass an mw.Array")
+    axis, ndim = integer("axis", axis), array.padded.ndim
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis={axis}: the array has {ndim} axes, so pass 0 to {ndim - 1}")
+    (options,) = checked_options(REFLECT, [array._halo], (width, periodic, orthogonal, wall))
+    return PartitionedReflect(array, options, partitions, axis % ndim)
+
+
+class PartitionedReflect(Marking):
+    """Its round ends when all of this rank's slabs are ready and all of its shadows are filled."""
+
+    def __init__(self, array: Array, options: HaloOptions, partitions: int, axis: int) -> None:
+        halo, partitions = array._halo, self._take_partitions(partitions, MOST_SLABS)
+        arguments = {"partitions": partitions, "axis": axis, **options._asdict()}
+        if halo.nodes.is_member:  # ranks that cut differently would wait for slabs that never come
+            agree(halo.nodes._private_comm(), OPERATION, {"array": halo.subject, **arguments})
+        edges = pairwise(slab_edges(array.indices()[axis].size, partitions))
+        self._slabs = tuple((*[slice(None)] * axis, slice(*edge)) for edge in edges)
+        self._subject = halo.subject
+        self._exchanges = exchanges = Exchanges(halo, options, partitions, axis)
+        self._open_with(memoryview(b""), per_group=1, aggregates=False)
+        # Through `exchanges`, not `self`: the compiled part hides them from the garbage collector.
+        self._use_groups(tuple(partial(exchanges.release, k) for k in range(partitions)), exchanges.are_over)
+
+    @property
+    def slabs(self) -> Sequence[tuple[slice, ...]]:
+        """`array.local[slabs[k]]` is partition k. Local."""
+        return self._slabs
+
+    def _begin(self) -> None:
+        self._exchanges.expect()
+
+    def _release(self) -> None:
+        super()._release()
+        self._exchanges.free()
+
+    def _parts(self) -> list[Request]:
+        return [self, *self._exchanges.running]
+
+    def _describe(self) -> str:
+        if self._unready:
+            return f"{OPERATION} of {self._subject} waiting for Pready of {self._unready} of its own slabs"
+        return self._exchanges.describe() or f"{OPERATION} of {self._subject}"
+
+
+class Exchanges:
+    """Each slab is a stream of its own, as ranks mark their slabs in any order."""
+
+    def __init__(self, halo: Halo, options: HaloOptions, slabs: int, axis: int) -> None:
+        context, plan, cells = halo.nodes._context, halo.plan(REFLECT, options), [halo.padded]
+        label = halo_label(OPERATION, [halo], [options])._replace(arguments=(slabs, axis, options))
+
+        def bound(part: Plan, label: Label) -> list[Prequest]:
+            return [] if part == Plan() else [bind(part, context, cells, cells, label, disjoint=True)]
+
+        reservations, tags = context.service(Reservations), range(slabs)
+        if halo.nodes.is_member:
+            tags = reservations.reserve(halo.nodes._private_comm(), slabs, OPERATION)
+        self._give_back = on_drop(self, partial(reservations.give_back, tags))
+        self._incoming = bound(Plan(fills=plan.fills), label)
+        self._outgoing: list[list[Prequest]] = []
+        for part, tag in zip(slab_plans(plan, halo.layout, context.rank, axis, slabs), tags, strict=True):
+            own = label._replace(stream=(label.stream, "slab", tag), tag=tag)
+            self._incoming += bound(Plan(receives=part.receives), own)
+            self._outgoing.append(bound(Plan(sends=part.sends, copies=part.copies), own))
+        self.running: list[Prequest] = []
+        self._errors: list[Exception] = []
+
+    def expect(self) -> None:
+        self._start(self._incoming)
+
+    def release(self, slab: int) -> None:
+        self._start(self._outgoing[slab])
+
+    def _start(self, requests: list[Prequest]) -> None:
+        for request in requests:
+            request.Start()
+            self.running.append(request)
+
+    def are_over(self) -> bool:
+        """For when all slabs are released. After an error the rest still end, to keep streams in step."""
+        while self.running and self.running[-1]._settle():
+            try:
+                self.running.pop()._consume(None)
+            except Exception as error:
+                self._errors.append(error)
+        if self._errors and not self.running:
+            errors, self._errors = self._errors, []
+            raise errors[0]
+        return not self.running
+
+    def describe(self) -> str:
+        return "".join(map(str, self.running[-1:]))
+
+    def free(self) -> None:
+        for requests in self._incoming, *self._outgoing:
+            while requests:
+                requests.pop().Free()
+        self._give_back()

@@ -1,0 +1,1 @@
+"""The Python types over the C core, and the one wait loop. No MPI."""

@@ -1,0 +1,242 @@
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
+
+class Request:
+    """The state machine. A new one is null; `requests.request.Request` has the hooks that it calls."""
+
+    @property
+    def _is_null(self) -> bool: ...
+    @property
+    def _is_active(self) -> bool:
+        """Started, and not yet ended by a wait, a test or `Free`."""
+    @property
+    def _error(self) -> Exception | None:
+        """What `_consume` will raise."""
+    @property
+    def _start_serial(self) -> int:
+        """Differs from round to round, and grows with the time of the start."""
+    def __bool__(self) -> bool: ...
+    def Wait(self, status: Any = None) -> Literal[True]:
+        """Wait until the operation is complete. Local."""
+    def Test(self, status: Any = None) -> bool:
+        """If the operation is over, act as `Wait` and return True. Local."""
+    def Free(self) -> None:
+        """Make the request null; an active operation still finishes. Local."""
+    def _open(self, persistent: bool, driven: bool) -> None:
+        """Make a new request inactive. Every test and wait polls the active requests that are `driven`."""
+    def _start(self) -> None: ...
+    def _drive(self) -> None:
+        """Have every test and wait poll this round, though the request is not `driven`."""
+    def _settle(self) -> bool:
+        """Poll this request alone, and say whether a wait would return now. Ends nothing."""
+    def _advance(self) -> bool:
+        """Like `_settle`, but leaves `_finish` for later."""
+    def _consume(self, status: Any, /) -> None:
+        """End the round of a settled request, fill `status` unless it is None, and raise its error."""
+    def _listen(self, listener: Callable[[Self], object], /) -> None:
+        """Call `listener` once, when the current round (or else the next) is complete."""
+
+class Native(Request):
+    def _attach(
+        self,
+        start: Callable[[], object] | None,
+        test: Callable[[Any], bool],
+        status: Any,
+        addresses: tuple[int, int] = ...,
+        /,
+    ) -> None:
+        """Use `start()` and `test(status)` in place of the `_begin` and `_poll` hooks.
+
+        With the `addresses` of their request and status (or 0), MPI is called directly.
+        """
+    def _lend(self) -> None:
+        """From now on, every look at the request while it is inactive calls its `_join_round` hook."""
+
+class Lane:
+    """Shared memory for the rounds of one partitioned transfer."""
+
+    @property
+    def segment(self) -> int: ...
+
+def open_lane(nbytes: int, partitions: int, secret: int, segment: int = ..., /) -> Lane | None:
+    """Make a lane, or attach to the sender's `segment`. None if that is not possible."""
+
+class Psend(Request):
+    """Its hooks are `_begin`, `_poll`, `_check_peer`, `_refuse_ready`, `_flush` and `_watch`."""
+
+    _round: int
+    _unready: int
+    _held: int
+    _starting: int  # threads that are starting a group
+    _in_lane: bool
+    _holds: int  # how often it has begun to hold partitions back
+    def Pready(self, partition: int) -> None:
+        """Mark a partition ready to be sent. Local; it never blocks."""
+    def _ready_all(self, partitions: tuple[int, ...], /) -> None: ...
+    def _take_held(self) -> tuple[list[int], list[int]]:
+        """The partitions held back, whose groups are split from now on, and the groups that they end."""
+    def _use_groups(
+        self, starts: tuple[Callable[[], object], ...] = ..., all_sent: Callable[[], bool] = ..., /
+    ) -> None:
+        """Send whole groups with these, or with no arguments, split every group."""
+    def _divide(
+        self, data: memoryview, partitions: int, per_group: int, aggregates: bool, only_thread: int, /
+    ) -> None: ...
+    def _offer_lane(self, lane: Lane, /) -> None:
+        """Use `lane` from the first `Start` after the receiver has joined it."""
+    def _unwatch(self) -> bool:
+        """If nothing is held, return True, and call `_watch` again when something is."""
+    def _forget(self) -> None: ...
+
+class Precv(Request):
+    """Its hooks are `_begin`, `_poll`, `_check_peer`, `_unpack` and `_leave_messages`."""
+
+    _round: int
+    _arrived: int
+    def _arrive(self, begin: int, end: int, /) -> None:
+        """Those bytes are present; an empty partition counts as one."""
+    def _has_arrived(self, partition: int, /) -> bool: ...
+    def _arrival(self, place: int, /) -> int: ...
+    def _use_groups(self, count: int = ..., nbytes: int = ..., tools: tuple[Any, ...] = ..., /) -> None:
+        """Receive that many groups with `tools` (see precv.c), or with no arguments, stop doing so."""
+    def _divide(self, data: memoryview, partitions: int, unpacks: bool, /) -> None: ...
+    def _join_lane(self, lane: Lane, /) -> None: ...
+    def _forget(self) -> None: ...
+
+def wait_until(condition: Callable[[], object], subject: object, /) -> None:
+    """The one wait loop. It advances every driven request; `subject` is what a timeout names."""
+
+def progress() -> None:
+    """Poll every driven request once."""
+
+def give_way() -> None:
+    """After a test that found nothing: advance MPI, yield the core and the GIL, and handle signals."""
+
+def in_flight() -> list[Any]: ...
+def every_request(get_objects: Callable[[], list[Any]], /) -> list[Any]:
+    """The requests, ours and mpi4py's, among `gc.get_objects()`."""
+
+def long_waits() -> list[Any]:
+    """The subjects of the waits under way, in all threads."""
+
+def checked_requests(requests: Iterable[Any], /) -> list[Any]: ...
+def rounds_of(requests: Iterable[Any], /) -> list[tuple[Any, int]]:
+    """Each request with its `_start_serial`, which is 0 for a native one."""
+
+def still_current(rounds: list[tuple[Any, int]], /) -> list[Any]:
+    """The requests that have not been started again since `rounds_of`."""
+
+def start_all(requests: Iterable[Any], /) -> None: ...
+def wait_all(
+    name: object, requests: Iterable[Any], statuses: list[Any] | None, peek: bool, /
+) -> list[Any] | None:
+    """Wait until all are over or one has failed. Ours are finished in order.
+
+    None if all were consumed without error, which `peek` prevents. Otherwise, for each request:
+    None if it was consumed, the error that consuming it raised, or the request itself.
+    """
+
+def take_any(
+    name: str, requests: Iterable[Any], status: Any, mode: int, block: bool, /
+) -> tuple[int | None, bool, Any]:
+    """The index or None, whether a wait would have returned, and the object."""
+
+def prepare_any(attempt: object, pending: object, idle: object, sleepers: set[Any], nudge: object, /) -> None:
+    """Hand `take_any` these names of the runtime's."""
+
+def catch_signal(number: int, /) -> None:
+    """Count the signal for `await_signal`, and pass it on to the handler that it had."""
+
+def await_signal() -> bool:
+    """Block until the signal comes. False if it never can."""
+
+def print_later(seconds: int, text: str, /) -> None:
+    """Write to stderr if the process lives that long, even if Python has ended."""
+
+def keep_forever(value: object, /) -> None: ...
+def configure(
+    poke: Callable[[], object],
+    stalled: Callable[[Any, float], object],
+    is_interrupt: Callable[[Exception], bool],
+    /,
+) -> None: ...
+def introduce(status_type: type, request_type: type, test: object, get_status: object, /) -> None:
+    """Name mpi4py's classes and methods."""
+
+def close() -> None:
+    """Refuse every later use of a request: MPI is about to end."""
+
+def is_closed() -> bool: ...
+def is_running() -> bool:
+    """Configured, and not yet closed."""
+
+class Program:
+    """Moves of `(target, section, source, section, kind)`. An array of None is the buffer of the call."""
+
+    def __new__(cls, moves: tuple[tuple[Any, ...], ...], /) -> Self: ...
+    def __call__(self, buffer: Any, /) -> None: ...
+
+class Segment:
+    """The first `nbytes` of a file, mapped as a writable buffer. A forked child has a private copy."""
+
+    def __new__(cls, file: int, nbytes: int, /) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+def addresses_left() -> int:
+    """The bytes that this process may still map as segments."""
+
+def reserved_bytes() -> int:
+    """What all mailboxes of this process take of /dev/shm."""
+
+def limit_reserved_bytes(most: int, /) -> None: ...
+
+class Mailbox:
+    """This rank's view of a segment of `size` regions, of which it may fill `room` bytes."""
+
+    def __new__(cls, segment: Segment, rank: int, size: int, room: int, /) -> Self: ...
+    @property
+    def room(self) -> int: ...
+    def revoke(self) -> None:
+        """Fail every leg that would have to wait for another rank, now or later."""
+
+def announce_starts(wanted: bool, /) -> None:
+    """Whether each start of an exchange first calls its `_announce_start`."""
+
+class Exchange(Request):
+    _is_held: bool  # it unpacks nothing until its wait
+    _is_discarded: bool  # it writes nothing more in this round
+    @property
+    def _fault(self) -> BaseException | None: ...
+    def _bind(
+        self,
+        legs: tuple[tuple[Any, ...], ...],
+        sends: int,
+        mailbox: Mailbox | None,
+        stream: int,
+        signature: int,
+        in_order: bool,
+        before: Callable[[Any], None] | None,
+        at_start: Callable[[Any], None] | None,
+        before_unpacking: Callable[[Any], None] | None,
+        at_end: tuple[Callable[[Any], None], ...],
+        staging: Any,
+    ) -> None: ...
+    def _unbind(self) -> None: ...
+    def _awaited(self) -> list[int]: ...
+
+def use_mpi(start: int, test: int, exception: type, /) -> None:
+    """The addresses of `MPI_Start` and `MPI_Test`, and what to raise for their error codes."""
+
+def block_operator(get_name: int, reduce_local: int, /) -> int:
+    """The address of an MPI user function, given those of `MPI_Type_get_name` and `MPI_Reduce_local`."""
+
+class Replayer: ...
+
+def replayed(body: Callable[..., object], name: str, doc: str, /) -> Any: ...
+def set_replay_scope(token: int, /) -> None:
+    """An action is repeated only under the token that it was remembered under."""
+
+def fetch_and_apply(cell: Any, operation: str, value: int, /) -> int:
+    """Atomically replace ("r"), add to ("+") or leave ("=") an unsigned integer, and return what it was."""
+
+def memory_fence() -> None: ...

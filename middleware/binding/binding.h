@@ -1,0 +1,139 @@
+/* What the parts of the compiled core share. The core knows no MPI: it calls mpi4py's bound methods.
+ * All of its state is guarded by the GIL. */
+#pragma once
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../core/clock.h"
+
+/* Newer headers get these wrong for a binary that must also run on 3.11: since 3.12 they take the
+ * singletons to be immortal, and since 3.13 they call functions that 3.11 lacks. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#undef PyObject_DelAttr
+#undef PyObject_DelAttrString
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+#define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
+#define PyObject_DelAttr(object, name) PyObject_SetAttr(object, name, NULL)
+#define PyObject_DelAttrString(object, name) PyObject_SetAttrString(object, name, NULL)
+
+typedef struct Request Request;
+
+/* Each returns -1 with an exception set on failure. */
+typedef struct {
+    int (*begin)(Request *);
+    int (*poll)(Request *);   /* 1 once the operation is over; any test or wait may call it */
+    int (*finish)(Request *); /* once per round, when the request itself is tested or waited for */
+} RequestOps;
+
+typedef enum { NULL_REQUEST, INACTIVE, ACTIVE, ARRIVED, COMPLETE } RequestState;
+
+typedef struct {
+    Request *head, *tail;
+    Py_ssize_t length;
+} RequestList;
+
+struct Request {
+    PyObject_HEAD
+    const RequestOps *ops;
+    RequestState state;
+    bool persistent;
+    bool driven; /* moves only when we poll it, unlike a request that MPI advances */
+    bool freed;  /* by the user; an active round still runs to its end */
+    bool busy;   /* a call into its ops is under way, perhaps without the GIL */
+    bool observed; /* its class has a `_consumed` hook */
+    bool lent;     /* others have its MPI handle, and may start a round with it */
+    uint64_t start_serial; /* tells its rounds apart */
+    uint64_t passed_over;  /* the round in which an "any" call took another request instead */
+    PyObject *error, *listeners;
+    RequestList *list;
+    Request *previous, *next;
+};
+
+typedef struct {
+    PyObject *poke;    /* advances MPI */
+    PyObject *stalled; /* (subject, seconds): may end a long wait by raising */
+    PyObject *is_interrupt; /* (error): whether a signal handler raised it */
+    PyObject *status_type;
+    PyObject *native_type, *native_test, *native_peek; /* MPI.Request, and its Test and Get_status */
+    bool closed;
+    bool announces_starts; /* of exchanges, while some round is held */
+    bool called_mpi; /* since the last idle step, which then need not poke */
+} Engine;
+
+extern Engine engine;
+extern PyTypeObject *RequestType;
+
+/* request.c */
+PyObject *request_new(PyTypeObject *type, const RequestOps *ops);
+int request_traverse(Request *, visitproc, void *);
+int request_clear(Request *);
+void collectable_dealloc(PyObject *);
+int request_start(Request *);
+int request_advance(Request *);
+int request_settle(Request *);
+int request_consume(Request *, PyObject *status);
+int request_wait(Request *, PyObject *status);
+PyObject *take_error(void);
+void raise_error(PyObject *taken);
+int keep_first_error(PyObject **kept);
+int call_hook(Request *, const char *name, PyObject *argument);
+int truth_of(PyObject *result);
+void report_unawaited_error(Request *);
+int call_for_truth(PyObject *callable, PyObject *argument);
+
+/* native.c */
+void prefetch_native(const Request *, int depth);
+
+/* by_address.c: `request` and `status` point to MPI's own types. A test gives 1 if the request is over. */
+int start_by_address(void *request);
+int test_by_address(void *request, void *status_or_null);
+
+/* progress.c */
+void enlist(Request *, bool driven);
+void delist(Request *);
+int reap_dropped(void);
+int progress(void);
+int give_way(void);
+int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject);
+
+/* lists.c */
+PyObject *list_of_requests(PyObject *requests);
+
+/* Each adds its part to the module. */
+PyTypeObject *add_type(PyObject *module, PyType_Spec *, PyTypeObject *base);
+int init_request(PyObject *module), init_progress(PyObject *module), init_native(PyObject *module);
+int init_lists(PyObject *module), init_any(PyObject *module), init_signal(PyObject *module);
+
+#define METHOD(function) (PyCFunction)(void (*)(void))(function)
+#define COLLECTABLE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC)
+
+static inline bool is_ours(PyObject *entry) { return PyObject_TypeCheck(entry, RequestType); }
+static inline bool request_is_active(const Request *request) { return !request->freed && request->state >= ACTIVE; }
+
+static inline PyObject *none_or_error(int result) { return result < 0 ? NULL : Py_NewRef(Py_None); }
+static inline PyObject *bool_or_error(int result) { return result < 0 ? NULL : PyBool_FromLong(result); }
+
+static inline int discard(PyObject *result) {
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static inline void free_object(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static inline void replace(PyObject **field, PyObject *value) {
+    PyObject *old = *field;
+    *field = Py_XNewRef(value);
+    Py_XDECREF(old);
+}

@@ -1,0 +1,34 @@
+#include "binding.h"
+
+int init_program(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObject *), init_by_address(PyObject *), init_replay(PyObject *);
+int init_psend(PyObject *), init_precv(PyObject *), init_block_operator(PyObject *);
+
+PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "middleware.binding._core", .m_size = -1};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    int (*const parts[])(PyObject *) = {
+        init_request,
+        init_progress,
+        init_native,
+        init_lists,
+        init_any,
+        init_signal,
+        init_program,
+        init_shared_memory,
+        init_exchange,
+        init_by_address,
+        init_replay,
+        init_psend,
+        init_precv,
+        init_block_operator,
+    };
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)
+        if (parts[k](module) < 0) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,1 @@
+"""Barriers, broadcasts and reductions over some nodes."""

@@ -1,0 +1,1 @@
+"""What we keep for a communicator: private channels, agreement among its ranks, and windows."""

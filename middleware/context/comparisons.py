@@ -1,0 +1,163 @@
+"""MIDDLEWARE_CHECK=1: the ranks of a collective call tell each other what they called, and with what.
+
+An MPI collective will not do, since ranks may start calls on different arrays in different orders. Calls are
+matched by stream, as exchanges are. Two ranks that each wait for a call that the other has not made are
+deadlocked; they tell each other so, and then those two calls are matched.
+"""
+
+import pickle
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from mpi4py import MPI
+
+from ..binding import _core
+from ..requests.diagnosis import indispensable, name_ranks
+from ..requests.native import NativeOperation
+from ..requests.request import Request
+from .agreement import blame, difference, digest, portable, precede_agreements, show
+
+TAG = 1
+# Another thread may yet make the missing call, so it is given time.
+SECONDS_UNTIL_STUCK, SECONDS_UNTIL_STUCK_WITH_THREADS = 0.2, 10.0
+
+
+class Note(NamedTuple):
+    serial: int
+    stream: int
+    world_rank: int
+    shown: dict[str, str]
+    error: Exception | None
+
+
+class Peer:
+    """Calls that only one of two ranks has made so far, oldest first."""
+
+    def __init__(self) -> None:
+        self.ours: list[Comparison] = []
+        self.theirs: list[Note] = []
+        self.our_stuck: Comparison | None = None
+        self.their_stuck: int | None = None
+
+
+class Comparer:
+    """The notes of one context, which travel on `comm`. Local."""
+
+    def __init__(self, comm: MPI.Intracomm, require_present: Callable[[Iterable[int], object], None]) -> None:
+        self.require_present = require_present
+        self.comm, self.rank, self.world_rank = comm, comm.rank, MPI.COMM_WORLD.rank
+        self.serials = count()
+        self._peers: dict[int, Peer] = {}
+        self._lock = threading.RLock()
+
+    def enrol(self, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
+        """Have `agree` on `comm`, a communicator of `ranks`, notice ranks that are in an exchange instead."""
+
+        precede_agreements(comm, lambda name: Comparison(self, Call(ranks, None, name, name, {})))
+
+    def announce(self, comparison: "Comparison") -> None:
+        with self._lock:
+            for rank in list(comparison.missing):
+                peer = self._peers.setdefault(rank, Peer())
+                peer.ours.append(comparison)
+                self._send(rank, comparison.note)
+                if early := next((n for n in peer.theirs if n.stream == comparison.note.stream), None):
+                    _match(rank, peer, comparison, early)
+
+    def announce_stuck(self, comparison: "Comparison") -> None:
+        with self._lock:
+            for rank in list(comparison.missing):
+                if (peer := self._peers[rank]).our_stuck is None:
+                    peer.our_stuck = comparison
+                    self._send(rank, comparison.note.serial)
+                    _match_stuck(rank, peer)
+
+    def read(self) -> None:
+        status = MPI.Status()
+        with self._lock:
+            while self.comm and (message := self.comm.Improbe(MPI.ANY_SOURCE, TAG, status)) is not None:
+                message.Recv(pickled := bytearray(status.count))
+                self._file(status.source, pickle.loads(pickled))
+
+    def _file(self, rank: int, note: Note | int) -> None:
+        peer = self._peers.setdefault(rank, Peer())
+        if isinstance(note, int):
+            peer.their_stuck = note
+            return _match_stuck(rank, peer)
+        peer.theirs.append(note)
+        if waiting := next((each for each in peer.ours if each.note.stream == note.stream), None):
+            _match(rank, peer, waiting, note)
+
+    def _send(self, rank: int, note: Note | int) -> None:
+        native = self.comm.Isend(pickle.dumps(note), rank, TAG)
+        NativeOperation(native, f"a check of arguments waiting for rank {rank}").Free()
+
+
+def _match(rank: int, peer: Peer, comparison: "Comparison", note: Note) -> None:
+    peer.ours.remove(comparison)
+    peer.theirs.remove(note)
+    if peer.our_stuck is comparison:
+        peer.our_stuck = None
+    comparison.notes[rank] = note
+    comparison.missing.remove(rank)
+
+
+def _match_stuck(rank: int, peer: Peer) -> None:
+    note = next((note for note in peer.theirs if note.serial == peer.their_stuck), None)
+    if note and peer.our_stuck is not None:
+        _match(rank, peer, peer.our_stuck, note)
+
+
+class Call(NamedTuple):
+    ranks: Sequence[int]
+    stream: Hashable
+    operation: str
+    name: str
+    """The operation with its arrays, for messages."""
+    arguments: Mapping[str, object]
+    error: Exception | None = None
+
+
+class Comparison(Request):
+    """Its wait raises on every rank if one had an error, or if the calls differ. Its start never waits."""
+
+    def __init__(self, comparer: Comparer, call: Call) -> None:
+        self._comparer, self._call = comparer, call
+        stream, shown = digest((call.stream, list(call.ranks))), show(call.operation, call.arguments)
+        self.note = Note(next(comparer.serials), stream, comparer.world_rank, shown, portable(call.error))
+        self.notes, self.missing = {comparer.rank: self.note}, set(call.ranks) - {comparer.rank}
+        self._open(persistent=False, driven=True)
+        self._start()
+
+    def _begin(self) -> None:
+        self._comparer.announce(self)
+
+    def _poll(self) -> bool:
+        self._comparer.read()
+        return not self.missing
+
+    def _finish(self) -> None:
+        if self._call.error is not None:
+            return  # the caller raises it
+        operation, notes = self._call.operation, [self.notes[rank] for rank in sorted(self.notes)]
+        for note in notes:
+            if note.error is not None:
+                raise blame(note.error, note.shown["operation"], note.world_rank)
+        if any(note.shown != self.note.shown for note in notes):
+            raise difference(operation, [(note.world_rank, note.shown) for note in notes])
+
+    def _check_stall(self, seconds: float) -> None:
+        me = threading.current_thread()
+        alone = all(thread.daemon or thread is me for thread in threading.enumerate())
+        patience = SECONDS_UNTIL_STUCK if alone else SECONDS_UNTIL_STUCK_WITH_THREADS
+        if seconds > patience and any(self in indispensable(wait) for wait in _core.long_waits()):
+            self._comparer.announce_stuck(self)
+
+    def _check_peers(self) -> None:
+        self._comparer.require_present(list(self.missing), self)
+
+    def _describe(self) -> str:
+        missing = list(self.missing)
+        return self._call.name + (f" waiting for {name_ranks(missing)} to call it" if missing else "")

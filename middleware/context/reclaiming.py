@@ -1,0 +1,78 @@
+"""MPI has only so many communicators and windows: takes back our unused ones, and names the limit."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from mpi4py import MPI
+
+from ..compat.vendor import means_no_communicator_left
+from ..requests.errors import Error
+from .window_pool import free_dropped_windows
+
+T = TypeVar("T")
+
+# A communicator with partitioned traffic needs a step each to say goodbye, to meet and to be freed.
+_RETRIES = 4
+
+unused_comms: list[MPI.Comm] = []
+"""Freeing a communicator is collective, so a finalizer only queues it."""
+
+retirements: list[Callable[[], object]] = []
+"""Local steps, taken when a communicator is made or freed, towards freeing those that need draining."""
+_retiring = threading.RLock()
+
+
+class LimitError(Error):
+    """MPI has no communicator left. All ranks of the call learn that together."""
+
+
+def free_unused_comms() -> None:
+    with suppress(IndexError):  # another thread may take the last
+        while True:
+            unused_comms.pop().free()
+
+
+@contextmanager
+def naming_the_limit() -> Iterator[None]:
+    try:
+        yield
+    except MPI.Exception as error:
+        if not means_no_communicator_left(error):
+            raise
+        raise LimitError(
+            MPI.ERR_OTHER,
+            "a rank has reached MPI's limit on communicators and windows, which is 2048 in MPICH. "
+            "Each of your communicators takes several private ones, and each coarray or exposed array a "
+            "window; Free the communicators that you no longer need, and drop their arrays and requests",
+        ) from error
+
+
+def with_room(make: Callable[[], T], comm: MPI.Intracomm | None) -> T:
+    """The communicator or window that `make` gives, if need be once all that is unused has been freed.
+
+    Collective over the ranks of `make`. If they have a `comm`, their dropped windows count as unused.
+    """
+    for _ in range(_RETRIES):
+        with suppress(LimitError):
+            return _attempt(make)
+        gc.collect()
+        if comm is not None:
+            free_dropped_windows(comm, "freeing unused windows")
+    return _attempt(make)
+
+
+def reclaim() -> None:
+    """Free what no rank uses any more, and take a step towards freeing the rest. Local."""
+    with _retiring:
+        for retire in retirements:
+            retire()
+    free_unused_comms()
+
+
+def _attempt(make: Callable[[], T]) -> T:
+    reclaim()
+    with naming_the_limit():
+        return make()

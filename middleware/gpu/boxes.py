@@ -1,0 +1,142 @@
+"""Turns moves between sections into boxes of addresses, in the form that the GPU kernel walks."""
+
+from collections.abc import Iterator, Sequence
+from math import gcd, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from ..binding.programs import Cells, Step, compiled_program
+from .devices import address_of, may_share_memory
+
+COPY, ADD_INTEGERS, ADD_FLOATS = range(3)
+WIDEST_COPY = 16
+
+
+class Stride(NamedTuple):
+    length: int
+    to: int
+    source: int
+
+
+class Box(NamedTuple):
+    to: int
+    source: int
+    operation: int
+    cell_bytes: int
+    spread: list[Stride]
+    """Each target stride exceeds the reach of those after it, so an address tells the counters."""
+    repeat: list[Stride]
+    """Loops that stay on one target cell."""
+    target: Cells
+
+    @property
+    def cells(self) -> int:
+        return prod(loop.length for loop in self.spread)
+
+
+def boxes_of(target: Cells, source: Cells, add: bool) -> Iterator[Box]:
+    """Boxes that together make the move. None has a target cell twice, but for its `repeat`."""
+    _check(target, source)
+    dtype = target.array.dtype
+    operation, part = _addition(target) if add else (COPY, WIDEST_COPY)
+    to, start = (address_of(end.array) + end.offset for end in (target, source))
+    spread: list[Stride] = []
+    repeat: list[Stride] = []
+    for loop in map(Stride, target.section.shape, target.strides, source.strides):
+        if loop.length == 1:
+            continue
+        if loop.to < 0:
+            to, start = to + loop.to * (loop.length - 1), start + loop.source * (loop.length - 1)
+            loop = Stride(loop.length, -loop.to, -loop.source)
+        (spread if loop.to else repeat).append(loop)
+    spread.sort(key=lambda loop: -loop.to)
+    for first, origin, loops in _nested(to, start, spread, dtype.itemsize):
+        *outer, run = _merged([*loops, Stride(dtype.itemsize, 1, 1)])
+        strides = [stride for loop in outer for stride in loop[1:]]
+        unit = part if add else gcd(part, run.length, first, origin, *strides)
+        inner = [Stride(run.length // unit, unit, unit)] * (run.length > unit)
+        yield Box(first, origin, operation, unit, outer + inner, repeat, target)
+
+
+def _check(target: Cells, source: Cells) -> None:
+    """The core checks the bounds, on host arrays that have the same shapes and only one cell of memory."""
+    ends = [
+        Cells(
+            np.ndarray(array.shape, f"V{array.itemsize}", bytearray(array.itemsize), 0, (0,) * array.ndim), at
+        )
+        for array, at in (target, source)
+    ]
+    compiled_program([Step(*ends)], add=False)
+
+
+def _addition(target: Cells) -> tuple[int, int]:
+    """The operation, and the bytes that it takes at a time."""
+    dtype = target.array.dtype
+    part = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+    if dtype.kind not in "iufc" or not dtype.isnative or part > 8:
+        raise TypeError(f"a GPU cannot add cells of dtype={dtype}; use an integer, float or complex type")
+    if gcd(part, address_of(target.array) + target.offset, *target.strides) != part:
+        raise ValueError(f"a GPU cannot add to misaligned cells of dtype={dtype}; pass a copy of the array")
+    return ADD_INTEGERS if dtype.kind in "iu" else ADD_FLOATS, part
+
+
+def _nested(
+    to: int, source: int, loops: list[Stride], itemsize: int
+) -> Iterator[tuple[int, int, list[Stride]]]:
+    """Unrolls short loops until each that is left steps over all of those inside it."""
+    reach = itemsize
+    for k in reversed(range(len(loops))):
+        if loops[k].to < reach:
+            place = min(range(k, len(loops)), key=lambda inner: loops[inner].length)
+            short, rest = loops[place], loops[:place] + loops[place + 1 :]
+            for turn in range(short.length):
+                yield from _nested(to + turn * short.to, source + turn * short.source, rest, itemsize)
+            return
+        reach += loops[k].to * (loops[k].length - 1)
+    yield to, source, loops
+
+
+def _merged(loops: list[Stride]) -> list[Stride]:
+    merged: list[Stride] = []
+    for loop in reversed(loops):
+        if merged and loop[1:] == (merged[0].to * merged[0].length, merged[0].source * merged[0].length):
+            merged[0] = merged[0]._replace(length=merged[0].length * loop.length)
+        else:
+            merged.insert(0, loop)
+    return merged
+
+
+def rivals_of(boxes: Sequence[Box]) -> list[list[int]]:
+    """For each box, the others that may have one of its target cells. Each costs its threads a test."""
+    by_array: dict[int, list[int]] = {}
+    for number, box in enumerate(boxes):
+        by_array.setdefault(id(box.target.array), []).append(number)
+    rivals: list[list[int]] = [[] for _ in boxes]
+    for numbers in by_array.values():
+        array = boxes[numbers[0]].target.array
+        aliases = [
+            number
+            for others in by_array.values()
+            if others is not numbers and may_share_memory(array, boxes[others[0]].target.array)
+            for number in others
+        ]
+        low, high, step = np.array([_lattice(boxes[number].target) for number in numbers]).swapaxes(0, 1)
+        for k, number in enumerate(numbers):
+            in_step = (low - low[k]) % np.gcd(step, step[k]).clip(1) == 0
+            meets = ((low <= high[k]) & (high >= low[k]) & in_step).all(axis=1)
+            rivals[number] = sorted(
+                {*(numbers[other] for other in np.flatnonzero(meets)), *aliases} - {number}
+            )
+    return rivals
+
+
+def _lattice(cells: Cells) -> list[list[int]]:
+    """Along each axis: the lowest index, the highest, and a step that divides all distances."""
+    origin = cells.section.origin
+    low, high, steps = list(origin), list(origin), [0] * len(origin)
+    for axis, step, length in cells.section.loops:
+        if reach := step * (length - 1):
+            (low if reach < 0 else high)[axis] += reach
+            steps[axis] = gcd(steps[axis], step)
+    return [low, high, steps]

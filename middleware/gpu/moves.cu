@@ -1,0 +1,152 @@
+// One launch runs a table of boxes, each a nest of loops over a target and a source. A thread has one
+// target cell. programs.py writes the table. No header is included, so NVRTC needs no toolkit.
+// Loops are short, and unrolling their divisions would only multiply the time to compile.
+
+typedef long long Int;
+
+enum Operation { COPY, ADD_INTEGERS, ADD_FLOATS };
+
+struct Loop {
+    Int length, to, from;  // strides in bytes
+};
+
+struct Box {
+    Int first_block, to, from, operation, cell_bytes;
+    Int loops;         // where the loops are in the table: the spreading ones, then the repeating ones
+    Int spread, cells; // loops that reach each target cell once, by falling stride, and their product
+    Int repeat, terms; // loops that stay on a target cell, and their product
+    Int rivals, rival_count;  // where the rising numbers are of the boxes that may share target cells
+};
+
+struct alignas(16) Wide {
+    Int low, high;
+};
+
+struct Half {
+    unsigned short bits;
+};
+
+template <class T> __device__ T plus(T a, T b) { return a + b; }
+
+// CuPy compiles with -ftz=true, under which a plain sum would lose the subnormal numbers that a CPU keeps.
+__device__ float plus(float a, float b) {
+#ifdef __CUDA_ARCH__
+    asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+#else
+    a += b;
+#endif
+    return a;
+}
+
+__device__ Half plus(Half a, Half b) {
+#ifdef __CUDA_ARCH__
+    asm("add.f16 %0, %0, %1;" : "+h"(a.bits) : "h"(b.bits));
+#else
+    a.bits = add_halves(a.bits, b.bits);
+#endif
+    return a;
+}
+
+// Leaves the quotient in `value` and returns the remainder. A GPU divides 32 bits far faster than 64.
+__device__ Int divide(Int &value, Int divisor) {
+    const Int whole = value;
+    value = (whole | divisor) >> 32 ? whole / divisor : (Int)((unsigned)whole / (unsigned)divisor);
+    return whole - value * divisor;
+}
+
+// Moves both addresses to the `index`-th turn of the loops.
+__device__ void walk(const Loop *loops, Int depth, Int index, Int &to, Int &from) {
+#pragma unroll 1
+    for (Int k = depth - 1; k >= 0; k--) {
+        const Int counter = k ? divide(index, loops[k].length) : index;
+        to += counter * loops[k].to;
+        from += counter * loops[k].from;
+    }
+}
+
+// Whether the box has the target cell at `to`; if so, `from` is the cell's first term.
+__device__ bool reaches(const Int *table, const Box &box, Int to, Int &from) {
+    const Loop *loops = (const Loop *)(table + box.loops);
+    Int rest = to - box.to;
+    if (rest < 0) return false;
+    from = box.from;
+#pragma unroll 1
+    for (Int k = 0; k < box.spread; k++) {
+        Int counter = rest;
+        rest = divide(counter, loops[k].to);
+        if (counter >= loops[k].length) return false;
+        from += counter * loops[k].from;
+    }
+    return rest == 0;
+}
+
+// A message with several dtypes has cells at any address, and a misaligned access would end the process.
+template <class T> __device__ T load(Int address) {
+    if (address % sizeof(T) == 0) return *(const T *)address;
+    T value;
+    for (unsigned k = 0; k < sizeof(T); k++) ((char *)&value)[k] = ((const char *)address)[k];
+    return value;
+}
+
+template <class T> __device__ T add_terms(const Int *table, const Box &box, T sum, Int first) {
+    const Loop *loops = (const Loop *)(table + box.loops) + box.spread;
+#pragma unroll 1
+    for (Int k = 0; k < box.terms; k++) {
+        Int unused = 0, from = first;
+        walk(loops, box.repeat, k, unused, from);
+        sum = plus(sum, load<T>(from));
+    }
+    return sum;
+}
+
+// Of the boxes that share a cell, the first makes the whole sum, in their order: no race and no atomics.
+template <class T> __device__ void add(const Int *table, Int number, Int to, Int from) {
+    const Box *boxes = (const Box *)table;
+    const Int *rival = table + boxes[number].rivals, *end = rival + boxes[number].rival_count;
+    Int other;
+#pragma unroll 1
+    for (; rival < end && *rival < number; rival++)
+        if (reaches(table, boxes[*rival], to, other)) return;
+    T sum = add_terms(table, boxes[number], *(const T *)to, from);
+#pragma unroll 1
+    for (; rival < end; rival++)
+        if (reaches(table, boxes[*rival], to, other)) sum = add_terms(table, boxes[*rival], sum, other);
+    *(T *)to = sum;
+}
+
+template <class T> __device__ void copy(Int to, Int from) { *(T *)to = *(const T *)from; }
+
+__device__ Int box_of_block(const Box *boxes, Int count, Int block) {
+    Int low = 0, high = count;
+    while (high - low > 1) {
+        const Int middle = (low + high) / 2;
+        if (boxes[middle].first_block <= block)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+extern "C" __global__ void run_boxes(const Int *table, Int count) {
+    const Int number = box_of_block((const Box *)table, count, blockIdx.x);
+    const Box &box = ((const Box *)table)[number];
+    const Int cell = ((Int)blockIdx.x - box.first_block) * blockDim.x + threadIdx.x;
+    if (cell >= box.cells) return;
+    Int to = box.to, from = box.from;
+    walk((const Loop *)(table + box.loops), box.spread, cell, to, from);
+    switch (box.operation * 32 + box.cell_bytes) {
+    case COPY * 32 + 1: return copy<unsigned char>(to, from);
+    case COPY * 32 + 2: return copy<unsigned short>(to, from);
+    case COPY * 32 + 4: return copy<unsigned>(to, from);
+    case COPY * 32 + 8: return copy<Int>(to, from);
+    case COPY * 32 + 16: return copy<Wide>(to, from);
+    case ADD_INTEGERS * 32 + 1: return add<unsigned char>(table, number, to, from);
+    case ADD_INTEGERS * 32 + 2: return add<unsigned short>(table, number, to, from);
+    case ADD_INTEGERS * 32 + 4: return add<unsigned>(table, number, to, from);
+    case ADD_INTEGERS * 32 + 8: return add<unsigned long long>(table, number, to, from);
+    case ADD_FLOATS * 32 + 2: return add<Half>(table, number, to, from);
+    case ADD_FLOATS * 32 + 4: return add<float>(table, number, to, from);
+    case ADD_FLOATS * 32 + 8: return add<double>(table, number, to, from);
+    }
+}

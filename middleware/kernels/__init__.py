@@ -1,1 +1,0 @@
-"""The compiled core and the kernels that copy and add sections. No MPI."""

@@ -1,0 +1,1 @@
+"""Coarrays, and the calls that order accesses to them."""

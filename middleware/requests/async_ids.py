@@ -1,0 +1,96 @@
+"""XcalableMP's async ids: each names a pool of requests."""
+
+from operator import index
+from typing import Any
+
+from mpi4py import MPI
+
+from ..binding import _core
+from .completion import take_what_is_over
+from .errors import Error
+from .lifetime import require_mpi
+from .polling import Mode, all_over_or_one_failed
+from .wait_functions import sleep_through, sleepers
+
+Rounds = list[tuple[Any, int]]
+
+_pools: dict[int, Rounds] = {}
+
+
+def checked_async_id(async_id: int) -> int:
+    """Call this before starting the operation, so that a bad id leaves nothing in flight."""
+    try:
+        return index(async_id)
+    except TypeError:
+        raise TypeError(f"async_id={async_id!r}: pass an integer") from None
+
+
+def join_async(async_id: int, *requests: _core.Request | MPI.Request) -> None:
+    """Make started requests, ours or native ones, part of `async_id`. Local.
+
+    The id stands for the round that a persistent request of ours is in now, and not for later ones.
+    """
+    if type(async_id) is not int:
+        async_id = checked_async_id(async_id)
+    rounds = _core.rounds_of(requests)
+    for request, _ in rounds:
+        if request and not _is_unfinished(request):
+            raise Error(MPI.ERR_REQUEST, f"join_async with an inactive request ({request}): Start it first")
+    if (pool := _pools.setdefault(async_id, rounds)) is not rounds:
+        pool += rounds
+
+
+def wait_async(*ids: int) -> None:
+    """Complete every operation under each id, in the order they joined, and release the ids. Local.
+
+    After an error or a timeout, the operations that are still pending stay under their ids.
+    """
+    if _core.is_closed():
+        require_mpi("wait_async")
+    for async_id in ids:
+        if type(async_id) is not int:
+            return wait_async(*map(checked_async_id, ids))
+    pools, requests = {}, []
+    for async_id in ids:
+        if pool := _pools.pop(async_id, None):
+            pools[async_id] = pool
+            requests += _core.still_current(pool)
+    try:
+        if sleepers:
+            sleep_through(("wait_async", ids), requests)
+        if left := _core.wait_all(("wait_async", ids), requests, None, False):
+            _raise_first_failure(left)
+    except BaseException:
+        _put_back(pools)
+        raise
+
+
+def test_async(async_id: int) -> bool:
+    """If every operation under the id is over, act as `wait_async` and return True. Local."""
+    require_mpi("test_async")
+    requests = _core.still_current(_pools.get(checked_async_id(async_id), []))
+    if not all_over_or_one_failed(requests):
+        return False
+    wait_async(async_id)
+    return True
+
+
+test_async.__test__ = False  # type: ignore[attr-defined]  # pytest would collect it where it is imported
+
+
+def _put_back(pools: dict[int, Rounds]) -> None:
+    for async_id, pool in pools.items():
+        if left := [request for request in _core.still_current(pool) if _is_unfinished(request)]:
+            _pools[async_id] = _core.rounds_of(left) + _pools.get(async_id, [])
+
+
+def _is_unfinished(request: Any) -> bool:
+    return request._is_active if isinstance(request, _core.Request) else bool(request)
+
+
+def _raise_first_failure(entries: list[Any]) -> None:
+    errors = [error for _, error in take_what_is_over(entries, None, Mode.BUFFERS)[1]]
+    for other in errors[1:4]:
+        errors[0].add_note(f"Another operation failed too: {other}")
+    if errors:
+        raise errors[0]

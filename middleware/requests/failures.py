@@ -1,0 +1,103 @@
+"""Failed ranks, on an MPI that survives them (ULFM). Only a wait that stands still comes here."""
+
+import ctypes
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from itertools import count
+
+from mpi4py import MPI
+
+from ..binding import _core
+from .errors import Error
+
+# Where the MPI lacks these error classes, mpi4py makes them all one.
+SURVIVABLE = MPI.ERR_PROC_FAILED != MPI.ERR_REVOKED
+
+_watched: dict[int, "Lifeline"] = {}
+_numbers = count()
+
+
+class Lifeline:
+    """Ties our private channels to a communicator of the user's, so that its `Revoke` reaches them."""
+
+    def __init__(self, user_comm: MPI.Intracomm) -> None:
+        self._user_comm: MPI.Intracomm | None = MPI.Intracomm(user_comm)
+        self._revokers: list[Callable[[], object]] = []
+        self._was_revoked = False
+        if SURVIVABLE:
+            _watched[number := next(_numbers)] = self
+            user_comm.Set_attr(_keyval(), number)
+
+    def tie(self, revoke: Callable[[], object]) -> None:
+        """Call `revoke` once the user's communicator is seen to be revoked."""
+        self._revokers.append(revoke)
+
+    def is_revoked(self) -> bool:
+        if not self._was_revoked and self._user_comm and self._user_comm.Is_revoked():
+            self._was_revoked = True
+            for revoke in self._revokers:
+                revoke()
+        return self._was_revoked
+
+
+@cache
+def _keyval() -> int:
+    return MPI.Comm.Create_keyval(delete_fn=lambda _, __, number: _unwatch(number))
+
+
+def _unwatch(number: int) -> None:
+    lifeline = _watched.pop(number)
+    if not _core.is_closed():
+        lifeline.is_revoked()
+    lifeline._user_comm = None
+
+
+def pass_on_revocations() -> None:
+    for lifeline in list(_watched.values()):
+        lifeline.is_revoked()
+
+
+def revoke(comms: Iterable[MPI.Comm]) -> None:
+    for comm in comms:
+        with suppress(MPI.Exception):
+            if comm and not comm.Is_revoked():
+                comm.Revoke()
+
+
+def failed_ranks(comm: MPI.Intracomm) -> list[int]:
+    failed, everyone = comm.Get_failed(), comm.Get_group()
+    try:
+        return failed.Translate_ranks(None, everyone) if failed.size else []
+    finally:
+        failed.free()
+        everyone.free()
+
+
+def clarified(error: MPI.Exception, subject: object) -> MPI.Exception:
+    """Open MPI's nonblocking collectives may report a failure or a revocation as `ERR_OTHER`."""
+    if SURVIVABLE and error.Get_error_class() == MPI.ERR_OTHER:
+        if failed_ranks(MPI.COMM_WORLD):
+            return Error(MPI.ERR_PROC_FAILED, f"{subject}: a rank failed")
+        if any(lifeline.is_revoked() for lifeline in list(_watched.values())):
+            return Error(MPI.ERR_REVOKED, f"{subject}: the communicator was revoked")
+    return error
+
+
+def leave_without_the_failed() -> None:
+    """Open MPI's Finalize meets all ranks at its launcher, and may wait there for ever for failed ones.
+
+    Its setting `async_mpi_finalize` skips that meeting.
+    """
+    if SURVIVABLE and failed_ranks(MPI.COMM_WORLD):
+        with suppress(ValueError):  # another MPI
+            ctypes.c_bool.in_dll(ctypes.CDLL(MPI.__file__), "ompi_async_mpi_finalize").value = True
+
+
+def is_pending(error: BaseException | None) -> bool:
+    """Whether `error` leaves its request active: a wildcard receive may yet hear from a live rank."""
+    return (
+        SURVIVABLE
+        and isinstance(error, MPI.Exception)
+        and error.Get_error_class() == MPI.ERR_PROC_FAILED_PENDING
+    )

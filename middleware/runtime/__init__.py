@@ -1,1 +1,0 @@
-"""Contexts, requests and their completion."""
