@@ -73,6 +73,6 @@ def test_macros_expand_to_code_that_is_right_on_3_11(version, tmp_path):
 
 @pytest.mark.skipif(not HEADERS, reason="found no headers of Python 3.12 or later")
 def test_a_build_with_the_newest_headers_finds_all_its_symbols(tmp_path):
-    sources, library = SOURCES.parents[1].glob("**/*.c"), tmp_path / "core.so"
+    sources, library = SOURCES.parent.glob("**/*.c"), tmp_path / "core.so"
     compiler([HEADERS[max(HEADERS)]], "-shared", "-fPIC", "-fvisibility=hidden", *sources, "-o", library)
     ctypes.CDLL(str(library), os.RTLD_NOW)
