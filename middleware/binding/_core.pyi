@@ -1,9 +1,52 @@
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self
+from typing import Any, Final, Literal, NoReturn, Self
+
+class Engine:
+    """What C needs of Python, apart from the hooks of requests. There is one, `engine`."""
+
+    poke: Callable[[], object]  # advances MPI; the engine runs once this is set
+    stalled: Callable[[Any, float], object]  # (subject, seconds) may end a long wait by raising
+    is_interrupt: Callable[[Exception], bool]  # whether a signal handler raised it
+    closed: bool  # MPI is about to end, so every later use of a request is refused
+    announces_starts: bool  # each start of an exchange first calls its `_announce_start`
+    replay_scope: int  # an action is repeated only in the scope that it was remembered in
+
+    status_type: type  # MPI.Status
+    native_type: type  # MPI.Request
+    native_test: Callable[[Any, Any], bool]  # its Test, with (request, status)
+    native_peek: Callable[[Any, Any], bool]  # its Get_status
+
+    attempt: Callable[[Any, Any, Any], Any]  # (request, status, mode) gives `pending`, `idle` or its object
+    pending: object
+    idle: object
+    sleepers: Final[set[Any]]  # the generalized requests with a `wait_fn` that are not complete yet
+    nudge: Callable[[list[Any]], object]  # called by a wait for any of a list, while there are sleepers
+
+    mpi_exception: type[Exception]  # raised for the error codes of the functions at these addresses:
+    mpi_start: int
+    mpi_test: int
+    mpi_type_get_name: int
+    mpi_reduce_local: int
+    block_operator: Final[int]  # the address of an MPI user function, which calls the last two
+
+engine: Final[Engine]
 
 class Request:
-    """The state machine. A new one is null; `requests.request.Request` has the hooks that it calls."""
+    """The state machine. A new one is null.
 
+    In each class, the first methods are the hooks of hooks.h, which C calls and a subclass defines.
+    """
+
+    _original: Any
+    _consumed: Any  # None, or a method that takes the status
+    def _begin(self) -> None: ...
+    def _poll(self) -> bool: ...
+    def _finish(self) -> None: ...
+    def _report(self, status: Any, /) -> None: ...
+    def _report_nothing(self, status: Any, /) -> None: ...
+    def _release(self) -> None: ...
+    def _outlasts_error(self) -> bool: ...
+    def _refuse(self, action: str, /) -> NoReturn: ...
     @property
     def _is_null(self) -> bool: ...
     @property
@@ -37,6 +80,7 @@ class Request:
         """Call `listener` once, when the current round (or else the next) is complete."""
 
 class Native(Request):
+    def _join_round(self) -> None: ...
     def _attach(
         self,
         start: Callable[[], object] | None,
@@ -62,8 +106,10 @@ def open_lane(nbytes: int, partitions: int, secret: int, segment: int = ..., /) 
     """Make a lane, or attach to the sender's `segment`. None if that is not possible."""
 
 class Psend(Request):
-    """Its hooks are `_begin`, `_poll`, `_check_peer`, `_refuse_ready`, `_flush` and `_watch`."""
-
+    def _check_peer(self) -> None: ...
+    def _flush(self) -> None: ...
+    def _watch(self) -> None: ...
+    def _refuse_ready(self, partition: int, /) -> None: ...
     _round: int
     _unready: int
     _held: int
@@ -89,8 +135,9 @@ class Psend(Request):
     def _forget(self) -> None: ...
 
 class Precv(Request):
-    """Its hooks are `_begin`, `_poll`, `_check_peer`, `_unpack` and `_leave_messages`."""
-
+    def _check_peer(self) -> None: ...
+    def _unpack(self, first: int, stop: int, /) -> None: ...
+    def _leave_messages(self) -> None: ...
     _round: int
     _arrived: int
     def _arrive(self, begin: int, end: int, /) -> None:
@@ -141,9 +188,6 @@ def take_any(
 ) -> tuple[int | None, bool, Any]:
     """The index or None, whether a wait would have returned, and the object."""
 
-def prepare_any(attempt: object, pending: object, idle: object, sleepers: set[Any], nudge: object, /) -> None:
-    """Hand `take_any` these names of the runtime's."""
-
 def catch_signal(number: int, /) -> None:
     """Count the signal for `await_signal`, and pass it on to the handler that it had."""
 
@@ -154,21 +198,9 @@ def print_later(seconds: int, text: str, /) -> None:
     """Write to stderr if the process lives that long, even if Python has ended."""
 
 def keep_forever(value: object, /) -> None: ...
-def configure(
-    poke: Callable[[], object],
-    stalled: Callable[[Any, float], object],
-    is_interrupt: Callable[[Exception], bool],
-    /,
-) -> None: ...
-def introduce(status_type: type, request_type: type, test: object, get_status: object, /) -> None:
-    """Name mpi4py's classes and methods."""
-
-def close() -> None:
-    """Refuse every later use of a request: MPI is about to end."""
-
 def is_closed() -> bool: ...
 def is_running() -> bool:
-    """Configured, and not yet closed."""
+    """Started, and not yet closed."""
 
 class Program:
     """Moves of `(target, section, source, section, kind)`. An array of None is the buffer of the call."""
@@ -200,9 +232,14 @@ class Mailbox:
         """Fail every leg that would have to wait for another rank, now or later."""
 
 def announce_starts(wanted: bool, /) -> None:
-    """Whether each start of an exchange first calls its `_announce_start`."""
+    """Set `engine.announces_starts`."""
 
 class Exchange(Request):
+    def _announce_start(self) -> None: ...
+    def _interrupted(self, error: BaseException, /) -> None: ...
+    def _explain(self, peer: int, cause: BaseException | None, /) -> BaseException: ...
+    def _spill(self, neighbour: int, nbytes: int, pack: Program, /) -> int: ...
+    def _fetch(self, neighbour: int, nbytes: int, tag: int, /) -> Any: ...
     _is_held: bool  # it unpacks nothing until its wait
     _is_discarded: bool  # it writes nothing more in this round
     @property
@@ -224,18 +261,9 @@ class Exchange(Request):
     def _unbind(self) -> None: ...
     def _awaited(self) -> list[int]: ...
 
-def use_mpi(start: int, test: int, exception: type, /) -> None:
-    """The addresses of `MPI_Start` and `MPI_Test`, and what to raise for their error codes."""
-
-def block_operator(get_name: int, reduce_local: int, /) -> int:
-    """The address of an MPI user function, given those of `MPI_Type_get_name` and `MPI_Reduce_local`."""
-
 class Replayer: ...
 
 def replayed(body: Callable[..., object], name: str, doc: str, /) -> Any: ...
-def set_replay_scope(token: int, /) -> None:
-    """An action is repeated only under the token that it was remembered under."""
-
 def fetch_and_apply(cell: Any, operation: str, value: int, /) -> int:
     """Atomically replace ("r"), add to ("+") or leave ("=") an unsigned integer, and return what it was."""
 

@@ -17,13 +17,9 @@ typedef struct {
     bool block;
 } Choice;
 
-static PyObject *attempt, *pending, *idle, *sleepers, *nudge; /* from requests/completion.py */
-
 /* mpi4py's requests have no room for a mark and no hash. Theirs are kept by address, and go when they do. */
-static PyObject *native_marks;
-
 static PyObject *forget(PyObject *address, PyObject *unused) {
-    return none_or_error(PyDict_GetItem(native_marks, address) ? PyDict_DelItem(native_marks, address) : 0);
+    return none_or_error(PyDict_GetItem(engine.native_marks, address) ? PyDict_DelItem(engine.native_marks, address) : 0);
 }
 
 static int set_mark(PyObject *entry, bool marked) {
@@ -35,10 +31,10 @@ static int set_mark(PyObject *entry, bool marked) {
     PyObject *address = PyLong_FromVoidPtr(entry);
     if (!address) return -1;
     int result = marked ? 0 : discard(forget(address, NULL));
-    if (marked && !PyDict_GetItem(native_marks, address)) {
+    if (marked && !PyDict_GetItem(engine.native_marks, address)) {
         PyObject *callback = PyCFunction_NewEx(&on_drop, address, NULL);
         PyObject *reference = callback ? PyWeakref_NewRef(entry, callback) : NULL;
-        result = reference ? PyDict_SetItem(native_marks, address, reference) : -1;
+        result = reference ? PyDict_SetItem(engine.native_marks, address, reference) : -1;
         Py_XDECREF(reference);
         Py_XDECREF(callback);
     }
@@ -57,7 +53,7 @@ static int standing_of(PyObject *entry) {
     const int live = PyObject_IsTrue(entry);
     if (live <= 0) return live < 0 ? -1 : IS_NULL;
     PyObject *address = PyLong_FromVoidPtr(entry);
-    const int standing = !address ? -1 : PyDict_GetItem(native_marks, address) ? MARKED : UNMARKED;
+    const int standing = !address ? -1 : PyDict_GetItem(engine.native_marks, address) ? MARKED : UNMARKED;
     Py_XDECREF(address);
     return standing;
 }
@@ -89,9 +85,9 @@ static int look_at(Choice *choice, PyObject *entry, long mode) {
         if (over <= 0) return over < 0 ? -1 : PENDING;
         return !request_is_active(request) ? IDLE : request_consume(request, choice->status) < 0 ? -1 : SERVED;
     }
-    PyObject *value = PyObject_CallFunctionObjArgs(attempt, entry, choice->status, choice->mode, NULL);
+    PyObject *value = PyObject_CallFunctionObjArgs(engine.attempt, entry, choice->status, choice->mode, NULL);
     if (!value) return -1;
-    const int outcome = value == pending ? PENDING : value == idle ? IDLE : SERVED;
+    const int outcome = value == engine.pending ? PENDING : value == engine.idle ? IDLE : SERVED;
     if (outcome == SERVED) replace(&choice->value, value);
     Py_DECREF(value);
     return outcome;
@@ -127,8 +123,8 @@ static int is_decided(PyObject *argument) {
         waiting |= outcome == PENDING;
     }
     if (!waiting) return 1;
-    if (!choice->block || !PySet_Size(sleepers)) return 0;
-    return discard(PyObject_CallFunctionObjArgs(nudge, choice->entries, NULL));
+    if (!choice->block || !PySet_Size(engine.sleepers)) return 0;
+    return discard(PyObject_CallFunctionObjArgs(engine.nudge, choice->entries, NULL));
 }
 
 static int decide(Choice *choice, PyObject *name) {
@@ -143,8 +139,8 @@ static int decide(Choice *choice, PyObject *name) {
 }
 
 static PyObject *take_any(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 5 || !attempt || !PyLong_Check(args[3]))
-        return PyErr_Format(PyExc_TypeError, "take_any takes five arguments, after prepare_any");
+    if (count != 5 || !engine.attempt || !PyLong_Check(args[3]))
+        return PyErr_Format(PyExc_TypeError, "take_any takes five arguments, once the engine has its `attempt`");
     Choice choice = {list_of_requests(args[1]), args[2], args[3], .served = -1, .block = args[4] == Py_True};
     const int over = !choice.entries || line_up(&choice) < 0 ? -1 : decide(&choice, args[0]);
     PyObject *index = over < 0 ? NULL : choice.served < 0 ? Py_NewRef(Py_None) : PyLong_FromSsize_t(choice.served);
@@ -157,16 +153,7 @@ static PyObject *take_any(PyObject *module, PyObject *const *args, Py_ssize_t co
     return result;
 }
 
-static PyObject *prepare_any(PyObject *module, PyObject *args) {
-    PyObject **fields[] = {&attempt, &pending, &idle, &sleepers, &nudge}, *given[5];
-    if (!PyArg_ParseTuple(args, "OOOO!O", given, given + 1, given + 2, &PySet_Type, given + 3, given + 4)) return NULL;
-    for (int k = 0; k < 5; k++) replace(fields[k], given[k]);
-    Py_RETURN_NONE;
-}
-
 int init_any(PyObject *module) {
-    static PyMethodDef functions[] = {{"take_any", METHOD(take_any), METH_FASTCALL, NULL},
-                                      {"prepare_any", prepare_any, METH_VARARGS, NULL},
-                                      {NULL}};
-    return (native_marks = PyDict_New()) ? PyModule_AddFunctions(module, functions) : -1;
+    static PyMethodDef functions[] = {{"take_any", METHOD(take_any), METH_FASTCALL, NULL}, {NULL}};
+    return PyModule_AddFunctions(module, functions);
 }

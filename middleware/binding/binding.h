@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "../core/clock.h"
+#include "hooks.h"
 
 /* Newer headers get these wrong for a binary that must also run on 3.11: since 3.12 they take the
  * singletons to be immortal, and since 3.13 they call functions that 3.11 lacks. */
@@ -57,19 +58,38 @@ struct Request {
     Request *previous, *next;
 };
 
+/* The one object with the state that all requests share. Python sees it as `_core.engine`. */
 typedef struct {
-    PyObject *poke;    /* advances MPI */
-    PyObject *stalled; /* (subject, seconds): may end a long wait by raising */
-    PyObject *is_interrupt; /* (error): whether a signal handler raised it */
-    PyObject *status_type;
-    PyObject *native_type, *native_test, *native_peek; /* MPI.Request, and its Test and Get_status */
-    bool closed;
-    bool announces_starts; /* of exchanges, while some round is held */
-    bool called_mpi; /* since the last idle step, which then need not poke */
+    PyObject_HEAD
+    /* Set by Python. _core.pyi says what each is. */
+    PyObject *poke, *stalled, *is_interrupt;
+    PyObject *status_type, *native_type, *native_test, *native_peek;
+    PyObject *attempt, *pending, *idle, *sleepers, *nudge;
+    PyObject *mpi_exception;
+    int (*mpi_start)(void *request), (*mpi_test)(void *request, int *flag, void *status);
+    int (*mpi_type_get_name)(void *datatype, char *name, int *length);
+    int (*mpi_reduce_local)(const void *from, void *into, int count, void *datatype, void *op);
+    void (*block_operator)(void *from, void *into, int *blocks, void **datatype);
+    bool closed, announces_starts;
+    long replay_scope;
+
+    bool called_mpi;          /* since the last idle step, which then need not poke */
+    RequestList driven, held; /* they own their requests, so one that is dropped in flight keeps its buffers */
+    uint64_t starts;
+    unsigned ways_given;
+    double next_check;                /* by a loop of tests, for a failed rank */
+    Py_ssize_t reap_calls, survivors; /* since, and of, the last look for dropped requests */
+    PyObject *long_waits;             /* the subjects of the waits that have stopped spinning, in all threads */
+    PyObject *native_marks;           /* by address, mpi4py's requests that an "any" call has passed over */
+    PyObject *hook_names[HOOK_COUNT];
 } Engine;
 
 extern Engine engine;
 extern PyTypeObject *RequestType;
+
+/* engine.c: both take the arguments that the hook's row in hooks.h names. `call_hook` gives the result's truth. */
+PyObject *hook_result(void *request, Hook, ...);
+#define call_hook(...) truth_of(hook_result(__VA_ARGS__))
 
 /* request.c */
 PyObject *request_new(PyTypeObject *type, const RequestOps *ops);
@@ -84,7 +104,6 @@ int request_wait(Request *, PyObject *status);
 PyObject *take_error(void);
 void raise_error(PyObject *taken);
 int keep_first_error(PyObject **kept);
-int call_hook(Request *, const char *name, PyObject *argument);
 int truth_of(PyObject *result);
 void report_unawaited_error(Request *);
 int call_for_truth(PyObject *callable, PyObject *argument);
@@ -95,6 +114,7 @@ void prefetch_native(const Request *, int depth);
 /* by_address.c: `request` and `status` point to MPI's own types. A test gives 1 if the request is over. */
 int start_by_address(void *request);
 int test_by_address(void *request, void *status_or_null);
+void reduce_blocks(void *from, void *into, int *blocks, void **datatype);
 
 /* progress.c */
 void enlist(Request *, bool driven);
@@ -109,7 +129,7 @@ PyObject *list_of_requests(PyObject *requests);
 
 /* Each adds its part to the module. */
 PyTypeObject *add_type(PyObject *module, PyType_Spec *, PyTypeObject *base);
-int init_request(PyObject *module), init_progress(PyObject *module), init_native(PyObject *module);
+int init_request(PyObject *module), init_engine(PyObject *module), init_progress(PyObject *module), init_native(PyObject *module);
 int init_lists(PyObject *module), init_any(PyObject *module), init_signal(PyObject *module);
 
 #define METHOD(function) (PyCFunction)(void (*)(void))(function)

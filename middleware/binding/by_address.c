@@ -1,30 +1,26 @@
-/* MPI_Start and MPI_Test take only pointers, so they look the same in every MPI and can be called by address.
+/* Calls to MPI by the addresses in the engine. They take only pointers, so they look the same in every MPI.
  * Through mpi4py's methods, a small message takes a quarter longer. */
 #include "binding.h"
 
-enum { LARGEST_STATUS = 128 };
+#include <stdio.h>
 
-static struct {
-    int (*start)(void *request);
-    int (*test)(void *request, int *flag, void *status);
-    PyObject *exception;
-} mpi;
+enum { LARGEST_STATUS = 128, LONGEST_NAME = 256 };
 
 /* Tests if there is a `status`, and else starts. */
 static int call_mpi(void *request, void *status) {
     int over = 0;
-    if (!mpi.exception) {
-        PyErr_SetString(PyExc_RuntimeError, "use_mpi has not been called");
+    if (!engine.mpi_exception) {
+        PyErr_SetString(PyExc_RuntimeError, "the engine has no addresses of MPI's functions yet");
         return -1;
     }
     /* Another thread may hold MPI's lock and need the GIL, as for an MPI.Op written in Python. */
     PyThreadState *thread = PyEval_SaveThread();
-    const int code = status ? mpi.test(request, &over, status) : mpi.start(request);
+    const int code = status ? engine.mpi_test(request, &over, status) : engine.mpi_start(request);
     PyEval_RestoreThread(thread);
     engine.called_mpi = true;
     if (!code) return over != 0;
-    PyObject *error = PyObject_CallFunction(mpi.exception, "i", code);
-    if (error) PyErr_SetObject(mpi.exception, error);
+    PyObject *error = PyObject_CallFunction(engine.mpi_exception, "i", code);
+    if (error) PyErr_SetObject(engine.mpi_exception, error);
     Py_XDECREF(error);
     return -1;
 }
@@ -36,17 +32,13 @@ int test_by_address(void *request, void *status) {
     return call_mpi(request, status ? status : ignored);
 }
 
-static PyObject *use_mpi(PyObject *module, PyObject *args) {
-    unsigned long long start, test;
-    PyObject *exception;
-    if (!PyArg_ParseTuple(args, "KKO", &start, &test, &exception)) return NULL;
-    mpi.start = (int (*)(void *))(uintptr_t)start;
-    mpi.test = (int (*)(void *, int *, void *))(uintptr_t)test;
-    replace(&mpi.exception, exception);
-    Py_RETURN_NONE;
-}
-
-int init_by_address(PyObject *module) {
-    static PyMethodDef functions[] = {{"use_mpi", use_mpi, METH_VARARGS, NULL}, {NULL}};
-    return PyModule_AddFunctions(module, functions);
+/* The MPI operator of compat/collective_buffers.py. It is for Open MPI, whose handles are pointers.
+ * A block's name is the number of its cells, their datatype and the operator for them. */
+void reduce_blocks(void *from, void *into, int *blocks, void **datatype) {
+    char name[LONGEST_NAME];
+    int length, cells;
+    void *cell_type, *op;
+    if (engine.mpi_type_get_name(*datatype, name, &length) || sscanf(name, "%d %p %p", &cells, &cell_type, &op) != 3 ||
+        engine.mpi_reduce_local(from, into, *blocks * cells, cell_type, op))
+        abort(); /* an operator has no way to fail, and the result would be wrong */
 }

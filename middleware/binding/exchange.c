@@ -62,7 +62,7 @@ static char *trailer_of(const Leg *leg) { return (char *)leg->buffer.buf + leg->
 static void fail(Exchange *self, Leg *leg) {
     PyObject *cause = take_error();
     if (!self->fault)
-        self->fault = PyObject_CallMethod((PyObject *)self, "_explain", "iO", leg ? leg->peer : -1, cause ? cause : Py_None);
+        self->fault = hook_result(self, HOOK_EXPLAIN, leg ? leg->peer : -1, cause ? cause : Py_None);
     if (!self->fault) {
         PyErr_Clear();
         self->fault = Py_NewRef(cause ? cause : PyExc_RuntimeError);
@@ -109,7 +109,7 @@ static void post_to_mailbox(Exchange *self, Leg *leg) {
     if (note.slot >= 0)
         pack_into_slot(&leg->trials, still_to_pack(leg), mailbox_address(MAILBOX(self), note.slot), leg->bytes);
     else {
-        PyObject *tag = PyObject_CallMethod((PyObject *)self, "_spill", "inO", leg->neighbour, leg->bytes, leg->program);
+        PyObject *tag = hook_result(self, HOOK_SPILL, leg->neighbour, leg->bytes, leg->program);
         if (tag) note.slot = -1 - PyLong_AsLongLong(tag);
         Py_XDECREF(tag);
     }
@@ -170,7 +170,7 @@ static bool pack_interleaved(Exchange *self) {
 
 static int exchange_begin(Request *request) {
     Exchange *self = (Exchange *)request;
-    if (engine.announces_starts && call_hook(request, "_announce_start", NULL) < 0) return -1;
+    if (engine.announces_starts && call_hook(request, HOOK_ANNOUNCE_START) < 0) return -1;
     self->held = self->discarded = false;
     self->spoiled = self->before && run_program(self->before, NULL, 0) < 0;
     if (self->spoiled) fail(self, NULL);
@@ -186,8 +186,8 @@ static int exchange_begin(Request *request) {
 
 /* The sender had no room in shared memory: receive its MPI message instead. */
 static int fetch_spilled(Exchange *self, Leg *leg, const Note *note) {
-    PyObject *message = PyObject_CallMethod((PyObject *)self, "_fetch", "iKL", leg->neighbour,
-                                          (unsigned long long)note->bytes, (long long)(-1 - note->slot));
+    PyObject *message = hook_result(self, HOOK_FETCH, leg->neighbour, (unsigned long long)note->bytes,
+                                    (long long)(-1 - note->slot));
     const int result = message ? attach_message(leg, message) : -1;
     Py_XDECREF(message);
     return result;

@@ -14,9 +14,7 @@ static bool is_native(PyObject *entry) { return PyObject_TypeCheck(entry, (PyTyp
 
 /* `Request(other)` is null to the engine, and only names `other`. */
 static int replace_with_original(PyObject *entries, Py_ssize_t k) {
-    static PyObject *name;
-    if (!name && !(name = PyUnicode_InternFromString("_original"))) return -1;
-    PyObject *original = PyObject_GetAttr(PyList_GetItem(entries, k), name);
+    PyObject *original = PyObject_GetAttr(PyList_GetItem(entries, k), engine.hook_names[HOOK_ORIGINAL]);
     return original && original != Py_None ? PyList_SetItem(entries, k, original) : discard(original);
 }
 
@@ -133,23 +131,20 @@ static bool can_start(PyObject *entry) {
 
 static int refuse_start(PyObject *entry, Py_ssize_t k) {
     if (is_ours(entry) && (((Request *)entry)->persistent || ((Request *)entry)->state == NULL_REQUEST))
-        return discard(PyObject_CallMethod(entry, "_refuse", "s", "Startall"));
+        return call_hook(entry, HOOK_REFUSE, "Startall");
     PyErr_Format(PyExc_TypeError, "requests[%zd]=%R: Startall takes only persistent requests", k, entry);
     return -1;
 }
 
 /* A subclass may have a Start of its own, so it is called by name. */
 static PyObject *start_all(PyObject *module, PyObject *requests) {
-    static PyObject *start;
-    if (!start && !(start = PyUnicode_InternFromString("Start"))) return NULL;
     PyObject *entries = list_of_requests(requests);
     if (!entries) return NULL;
     const Py_ssize_t count = PyList_Size(entries);
     int result = 0;
     for (Py_ssize_t k = 0; result == 0 && k < count; k++)
         if (!can_start(PyList_GetItem(entries, k))) result = refuse_start(PyList_GetItem(entries, k), k);
-    for (Py_ssize_t k = 0; result == 0 && k < count; k++)
-        result = discard(PyObject_CallMethodObjArgs(PyList_GetItem(entries, k), start, NULL));
+    for (Py_ssize_t k = 0; result == 0 && k < count; k++) result = discard(hook_result(PyList_GetItem(entries, k), HOOK_START));
     Py_DECREF(entries);
     return none_or_error(result);
 }
@@ -180,17 +175,12 @@ static PyObject *still_current(PyObject *module, PyObject *rounds) {
 
 static PyObject *checked_requests(PyObject *module, PyObject *requests) { return list_of_requests(requests); }
 
-static PyObject *is_running(PyObject *module, PyObject *unused) {
-    return PyBool_FromLong(engine.poke && !engine.closed);
-}
-
 int init_lists(PyObject *module) {
     static PyMethodDef functions[] = {{"wait_all", METHOD(wait_all), METH_FASTCALL, NULL},
                                       {"start_all", start_all, METH_O, NULL},
                                       {"checked_requests", checked_requests, METH_O, NULL},
                                       {"rounds_of", rounds_of, METH_O, NULL},
                                       {"still_current", still_current, METH_O, NULL},
-                                      {"is_running", is_running, METH_NOARGS, NULL},
                                       {NULL}};
     return PyModule_AddFunctions(module, functions);
 }

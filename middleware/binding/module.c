@@ -1,7 +1,7 @@
 #include "binding.h"
 
-int init_program(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObject *), init_by_address(PyObject *), init_replay(PyObject *);
-int init_psend(PyObject *), init_precv(PyObject *), init_block_operator(PyObject *);
+int init_program(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObject *), init_replay(PyObject *);
+int init_psend(PyObject *), init_precv(PyObject *);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
@@ -13,6 +13,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "middleware.bi
 PyMODINIT_FUNC PyInit__core(void) {
     int (*const parts[])(PyObject *) = {
         init_request,
+        init_engine,
         init_progress,
         init_native,
         init_lists,
@@ -21,11 +22,9 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_program,
         init_shared_memory,
         init_exchange,
-        init_by_address,
         init_replay,
         init_psend,
         init_precv,
-        init_block_operator,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)

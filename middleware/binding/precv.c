@@ -37,7 +37,7 @@ static int precv_begin(Request *request) {
     if (self->in_lane) {
         lane_begin_reading(&self->shared->lane);
     } else {
-        if (!self->tools && call_hook(request, "_begin", NULL) < 0) return -1;
+        if (!self->tools && call_hook(request, HOOK_BEGIN) < 0) return -1;
         if (self->tools && discard(PyObject_CallNoArgs(tool(self, START_ALL))) < 0) return -1;
         if (self->tools) self->posted = self->group_count;
     }
@@ -55,8 +55,7 @@ static int arrive(Precv *self, Py_ssize_t begin, Py_ssize_t end) {
     if ((part = overlap(self, first, begin, end)) < self->missing[first]) self->missing[first++] -= part;
     if (first < stop && (part = overlap(self, stop - 1, begin, end)) < self->missing[stop - 1])
         self->missing[--stop] -= part;
-    if (first < stop && self->unpacks && discard(PyObject_CallMethod((PyObject *)self, "_unpack", "nn", first, stop)) < 0)
-        return -1;
+    if (first < stop && self->unpacks && call_hook(self, HOOK_UNPACK, first, stop) < 0) return -1;
     for (Py_ssize_t k = first; k < stop; k++) {
         if (self->missing[k]) self->order[self->arrived++] = k;
         self->missing[k] = 0;
@@ -107,19 +106,19 @@ static int poll_messages(Precv *self) {
     if (result < 0) return -1;
     /* The offer of a lane comes just before the data of the second round. */
     result = self->round == 2 ? 1 : self->arrived < self->partitions ? has_notes(self) : 0;
-    if (result < 0 || (result && call_hook(&self->base, "_poll", NULL) < 0)) return -1;
+    if (result < 0 || (result && call_hook(&self->base, HOOK_POLL) < 0)) return -1;
     return self->arrived == self->partitions && !self->posted;
 }
 
 static int precv_poll(Request *request) {
     Precv *self = (Precv *)request;
     if (!self->in_lane && sender_uses_lane(self)) {
-        if (call_hook(request, "_leave_messages", NULL) < 0) return -1;
+        if (call_hook(request, HOOK_LEAVE_MESSAGES) < 0) return -1;
         self->in_lane = true;
     }
     const int over = self->in_lane ? poll_lane(self) : poll_messages(self);
     if (over || ++self->idle_polls % IDLE_POLLS_PER_PEER_CHECK) return over;
-    return call_hook(request, "_check_peer", NULL);
+    return call_hook(request, HOOK_CHECK_PEER);
 }
 
 static PyObject *arrive_method(Precv *self, PyObject *args) {

@@ -8,14 +8,6 @@ enum { SPINS_BEFORE_YIELD = 128, QUICK_PASSES_PER_NAP = 12, CALLS_PER_REAPED_ENT
 static const double SECONDS_BEFORE_NAPS = 0.01, SECONDS_BETWEEN_CHECKS = 0.05, LONGEST_IDLE_POLL = 3e-6;
 static const struct timespec NAP = {.tv_nsec = 50000};
 
-Engine engine;
-
-/* Both lists own their requests, so a request dropped in flight keeps its buffers. */
-static RequestList driven, held;
-
-static PyObject *long_waits; /* the subjects of the waits that have stopped spinning, in all threads */
-static unsigned ways_given;
-
 static void detach(Request *request) {
     RequestList *list = request->list;
     *(request->previous ? &request->previous->next : &list->head) = request->next;
@@ -25,7 +17,7 @@ static void detach(Request *request) {
 }
 
 void enlist(Request *request, bool is_driven) {
-    RequestList *list = is_driven ? &driven : &held;
+    RequestList *list = is_driven ? &engine.driven : &engine.held;
     if (request->list)
         detach(request);
     else
@@ -48,7 +40,7 @@ void delist(Request *request) {
 static int advance_each(RequestList *list, bool only_dropped, PyObject *except) {
     for (Py_ssize_t left = list->length; left > 0 && list->head; left--) {
         Request *request = list->head;
-        if (list->length > 1) enlist(request, list == &driven);
+        if (list->length > 1) enlist(request, list == &engine.driven);
         const bool dropped = Py_REFCNT((PyObject *)request) == 1;
         if ((PyObject *)request == except || (only_dropped && !dropped && !request->freed)) continue;
         Py_INCREF((PyObject *)request);
@@ -63,17 +55,17 @@ static int advance_each(RequestList *list, bool only_dropped, PyObject *except) 
 /* MPI advances held requests by itself. We let go of those nobody can wait for now and then, and whenever
  * the list has doubled: a program may do nothing but start and drop. */
 int reap_dropped(void) {
-    static Py_ssize_t calls, survivors;
-    if (!held.length) return 0;
-    if (++calls < CALLS_PER_REAPED_ENTRY * (held.length - 1) && held.length <= 2 * survivors) return 0;
-    calls = 0;
-    survivors = held.length; /* for the calls that the polls make */
-    const int result = advance_each(&held, true, NULL);
-    survivors = held.length;
+    if (!engine.held.length) return 0;
+    if (++engine.reap_calls < CALLS_PER_REAPED_ENTRY * (engine.held.length - 1) && engine.held.length <= 2 * engine.survivors)
+        return 0;
+    engine.reap_calls = 0;
+    engine.survivors = engine.held.length; /* for the calls that the polls make */
+    const int result = advance_each(&engine.held, true, NULL);
+    engine.survivors = engine.held.length;
     return result;
 }
 
-int progress(void) { return reap_dropped() < 0 ? -1 : advance_each(&driven, false, NULL); }
+int progress(void) { return reap_dropped() < 0 ? -1 : advance_each(&engine.driven, false, NULL); }
 
 static int poke_mpi(void) {
     const bool needless = engine.called_mpi || !engine.poke || engine.closed;
@@ -93,10 +85,9 @@ static int rest(bool nap) {
 
 /* After a test that found nothing: the caller is probably polling. */
 int give_way(void) {
-    static double next_check;
-    ways_given++;
-    if (engine.stalled && !engine.closed && now() > next_check) {
-        next_check = now() + SECONDS_BETWEEN_CHECKS; /* so that a loop of tests, too, learns of a failed rank */
+    engine.ways_given++;
+    if (engine.stalled && !engine.closed && now() > engine.next_check) {
+        engine.next_check = now() + SECONDS_BETWEEN_CHECKS; /* so that a loop of tests, too, learns of a failed rank */
         if (discard(PyObject_CallFunction(engine.stalled, "Od", Py_None, 0.0)) < 0) return -1;
     }
     return poke_mpi() < 0 ? -1 : rest(false);
@@ -122,8 +113,8 @@ static bool may_nap(Patience *patience, double time) {
 }
 
 static int idle(Patience *patience, PyObject *subject) {
-    if (patience->spins < SPINS_BEFORE_YIELD && patience->ways_given == ways_given) {
-        patience->spins += 1 + (int)(driven.length / 2);
+    if (patience->spins < SPINS_BEFORE_YIELD && patience->ways_given == engine.ways_given) {
+        patience->spins += 1 + (int)(engine.driven.length / 2);
 #if defined(__x86_64__)
         if (!engine.called_mpi) __builtin_ia32_pause();
 #endif
@@ -132,7 +123,7 @@ static int idle(Patience *patience, PyObject *subject) {
     if (poke_mpi() < 0) return -1;
     const double time = now();
     if (!patience->began) {
-        if (PyList_Append(long_waits, subject) < 0) return -1;
+        if (PyList_Append(engine.long_waits, subject) < 0) return -1;
         patience->began = patience->next_check = time;
     }
     if (time > patience->next_check + SECONDS_BETWEEN_CHECKS && engine.stalled) {
@@ -145,17 +136,17 @@ static int idle(Patience *patience, PyObject *subject) {
 }
 
 static void forget_long_wait(PyObject *subject) {
-    Py_ssize_t k = PyList_Size(long_waits) - 1;
-    while (PyList_GetItem(long_waits, k) != subject) k--;
-    PyList_SetSlice(long_waits, k, k + 1, NULL);
+    Py_ssize_t k = PyList_Size(engine.long_waits) - 1;
+    while (PyList_GetItem(engine.long_waits, k) != subject) k--;
+    PyList_SetSlice(engine.long_waits, k, k + 1, NULL);
 }
 
 /* `is_over` polls its `argument` itself. `subject` is what a timeout names. */
 int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject) {
-    Patience patience = {.ways_given = ways_given};
+    Patience patience = {.ways_given = engine.ways_given};
     int over = reap_dropped();
     while (!over) {
-        over = advance_each(&driven, false, argument) < 0 ? -1 : is_over(argument);
+        over = advance_each(&engine.driven, false, argument) < 0 ? -1 : is_over(argument);
         if (!over) over = idle(&patience, subject);
     }
     if (patience.began) forget_long_wait(subject);
@@ -176,7 +167,7 @@ static PyObject *give_way_function(PyObject *module, PyObject *unused) { return 
 static PyObject *in_flight(PyObject *module, PyObject *unused) {
     PyObject *requests = PyList_New(0);
     for (int k = 0; k < 2; k++)
-        for (Request *request = (k ? held : driven).head; requests && request; request = request->next)
+        for (Request *request = (k ? engine.held : engine.driven).head; requests && request; request = request->next)
             if (PyList_Append(requests, (PyObject *)request) < 0) Py_CLEAR(requests);
     return requests;
 }
@@ -195,35 +186,10 @@ static PyObject *every_request(PyObject *module, PyObject *get_objects) {
     return requests;
 }
 
-static PyObject *configure(PyObject *module, PyObject *args) {
-    PyObject *poke, *stalled, *is_interrupt;
-    if (!PyArg_UnpackTuple(args, "configure", 3, 3, &poke, &stalled, &is_interrupt)) return NULL;
-    replace(&engine.poke, poke);
-    replace(&engine.stalled, stalled);
-    replace(&engine.is_interrupt, is_interrupt);
-    Py_RETURN_NONE;
-}
-
-static PyObject *introduce(PyObject *module, PyObject *args) {
-    PyObject *status_type, *native_type, *test, *peek;
-    if (!PyArg_ParseTuple(args, "O!O!OO", &PyType_Type, &status_type, &PyType_Type, &native_type, &test, &peek))
-        return NULL;
-    replace(&engine.status_type, status_type);
-    replace(&engine.native_type, native_type);
-    replace(&engine.native_test, test);
-    replace(&engine.native_peek, peek);
-    Py_RETURN_NONE;
-}
-
-static PyObject *list_long_waits(PyObject *module, PyObject *unused) { return PySequence_List(long_waits); }
+static PyObject *list_long_waits(PyObject *module, PyObject *unused) { return PySequence_List(engine.long_waits); }
 
 static PyObject *keep_forever(PyObject *module, PyObject *object) {
     Py_INCREF(object);
-    Py_RETURN_NONE;
-}
-
-static PyObject *close_function(PyObject *module, PyObject *unused) {
-    engine.closed = true;
     Py_RETURN_NONE;
 }
 
@@ -233,6 +199,7 @@ static PyObject *announce_starts(PyObject *module, PyObject *wanted) {
 }
 
 static PyObject *is_closed(PyObject *module, PyObject *unused) { return PyBool_FromLong(engine.closed); }
+static PyObject *is_running(PyObject *module, PyObject *unused) { return PyBool_FromLong(engine.poke && !engine.closed); }
 
 static PyMethodDef functions[] = {
     {"wait_until", wait_until_function, METH_VARARGS, NULL},
@@ -240,19 +207,12 @@ static PyMethodDef functions[] = {
     {"give_way", give_way_function, METH_NOARGS, NULL},
     {"in_flight", in_flight, METH_NOARGS, NULL},
     {"every_request", every_request, METH_O, NULL},
-    {"configure", configure, METH_VARARGS, NULL},
-    {"introduce", introduce, METH_VARARGS, NULL},
     {"long_waits", list_long_waits, METH_NOARGS, NULL},
     {"keep_forever", keep_forever, METH_O, NULL},
-    {"close", close_function, METH_NOARGS, NULL},
     {"announce_starts", announce_starts, METH_O, NULL},
     {"is_closed", is_closed, METH_NOARGS, NULL},
+    {"is_running", is_running, METH_NOARGS, NULL},
     {NULL},
 };
 
-int init_progress(PyObject *module) {
-    engine.status_type = Py_NewRef((PyObject *)Py_TYPE(Py_None));
-    engine.native_type = Py_NewRef((PyObject *)RequestType);
-    if (!(long_waits = PyList_New(0))) return -1;
-    return PyModule_AddFunctions(module, functions);
-}
+int init_progress(PyObject *module) { return PyModule_AddFunctions(module, functions); }

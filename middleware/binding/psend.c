@@ -46,7 +46,7 @@ static int psend_begin(Request *request) {
     Psend *self = (Psend *)request;
     const uint64_t round = self->round + 1;
     if (!self->in_lane && self->shared) self->in_lane = lane_enter(&self->shared->lane, round);
-    if (!self->in_lane && call_hook(request, "_begin", NULL) < 0) return -1;
+    if (!self->in_lane && call_hook(request, HOOK_BEGIN) < 0) return -1;
     memset(self->is_ready, 0, (size_t)self->partitions);
     self->round = round;
     self->held = 0;
@@ -75,7 +75,7 @@ static int poll_messages(Psend *self) {
     if (start_whole_groups(self) < 0) return -1;
     if (self->base.error) return 1;
     if (self->has_pieces || self->held) {
-        const int over = call_hook(&self->base, "_poll", NULL);
+        const int over = call_hook(&self->base, HOOK_POLL);
         if (over <= 0 || !self->starts) return over;
     }
     if (self->ready.length < self->partitions || self->starting || waiting(&self->whole)) return 0;
@@ -91,7 +91,7 @@ static int psend_poll(Request *request) {
     Psend *self = (Psend *)request;
     const int over = self->in_lane ? poll_lane(self) : poll_messages(self);
     if (over || ++self->idle_polls % IDLE_POLLS_PER_PEER_CHECK) return over;
-    return call_hook(request, "_check_peer", NULL);
+    return call_hook(request, HOOK_CHECK_PEER);
 }
 
 static Py_ssize_t group_of(Psend *self, Py_ssize_t partition) { return (uint32_t)partition / (uint32_t)self->per_group; }
@@ -121,11 +121,11 @@ static void mark(Psend *self, Py_ssize_t first, Py_ssize_t stop) {
 static PyObject *dispatch(Psend *self) {
     if (self->in_lane || (self->only_thread && self->only_thread != PyThread_get_thread_ident())) Py_RETURN_NONE;
     if (start_whole_groups(self) < 0) return NULL;
-    if (self->held && (waiting(&self->closed) || !self->aggregates) && call_hook(&self->base, "_flush", NULL) < 0)
+    if (self->held && (waiting(&self->closed) || !self->aggregates) && call_hook(&self->base, HOOK_FLUSH) < 0)
         return NULL;
     if (!self->held || self->watched) Py_RETURN_NONE;
     self->watched = true;
-    return none_or_error(call_hook(&self->base, "_watch", NULL));
+    return none_or_error(call_hook(&self->base, HOOK_WATCH));
 }
 
 /* The index of a partition that is now claimed, or -1 if it may not be marked. */
@@ -138,7 +138,7 @@ static Py_ssize_t claim(Psend *self, PyObject *partition) {
 }
 
 static PyObject *refuse_ready(Psend *self, PyObject *partition) {
-    return none_or_error(call_hook(&self->base, "_refuse_ready", partition));
+    return none_or_error(call_hook(&self->base, HOOK_REFUSE_READY, partition));
 }
 
 static PyObject *pready(Psend *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {

@@ -15,7 +15,6 @@ typedef struct {
 } Replayer;
 
 static PyTypeObject *ReplayerType;
-static long scope; /* an action is repeated only in the scope that it was validated in */
 
 static bool is_sequence(PyObject *value) { return PyTuple_CheckExact(value) || PyList_CheckExact(value); }
 
@@ -66,7 +65,7 @@ static void forget(Memory *memory) {
 
 static Memory *recall(Replayer *self, PyObject *method, PyObject *const *args, Py_ssize_t total, PyObject *keywords) {
     for (Memory *memory = self->memories; memory < self->memories + REMEMBERED; memory++) {
-        bool equal = memory->method == method && memory->scope == scope && Py_SIZE(memory->arguments) == total &&
+        bool equal = memory->method == method && memory->scope == engine.replay_scope && Py_SIZE(memory->arguments) == total &&
                      same(memory->keywords, keywords);
         for (Py_ssize_t k = 0; equal && k < total; k++) equal = same(PyTuple_GetItem(memory->arguments, k), args[k]);
         if (equal) return memory;
@@ -99,7 +98,7 @@ static void remember(Replayer *self, PyObject *method, PyObject *const *args, Py
     Memory *memory = recall(self, method, args, total, keywords);
     if (!memory) memory = &self->memories[self->oldest++ % REMEMBERED];
     Memory old = *memory;
-    *memory = (Memory){method, arguments, Py_XNewRef(keywords), Py_NewRef(action), scope};
+    *memory = (Memory){method, arguments, Py_XNewRef(keywords), Py_NewRef(action), engine.replay_scope};
     forget(&old);
 }
 
@@ -116,7 +115,7 @@ static int run(Replayer *self, Request *request) {
     if (!request_is_active(request)) return -1;
     PyObject *error = take_error();
     replayer_clear(self);
-    if (call_hook(request, "_interrupted", error) < 0)
+    if (call_hook(request, HOOK_INTERRUPTED, error) < 0)
         Py_DECREF(error);
     else
         raise_error(error);
@@ -167,10 +166,6 @@ static PyObject *replayed(PyObject *module, PyObject *args) {
     return PyDescr_NewMethod(ReplayerType, &definitions[used++]);
 }
 
-static PyObject *set_replay_scope(PyObject *module, PyObject *token) {
-    return PyArg_Parse(token, "l", &scope) ? Py_NewRef(Py_None) : NULL;
-}
-
 static int replayer_traverse(Replayer *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     for (int k = 0; k < REMEMBERED; k++) Py_VISIT(self->memories[k].action);
@@ -178,8 +173,7 @@ static int replayer_traverse(Replayer *self, visitproc visit, void *arg) {
 }
 
 int init_replay(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"replayed", replayed, METH_VARARGS, NULL}, {"set_replay_scope", set_replay_scope, METH_O, NULL}, {NULL}};
+    static PyMethodDef functions[] = {{"replayed", replayed, METH_VARARGS, NULL}, {NULL}};
     PyType_Slot slots[] = {{Py_tp_traverse, replayer_traverse}, {Py_tp_clear, replayer_clear},
                            {Py_tp_dealloc, collectable_dealloc}, {0}};
     PyType_Spec spec = {"middleware.binding._core.Replayer", sizeof(Replayer), 0, COLLECTABLE, slots};

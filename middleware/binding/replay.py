@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from . import _core
 from ._core import Replayer as Replayer
-from ._core import set_replay_scope as set_replay_scope
 
 Action = _core.Request | Callable[[], object] | None
+
+set_replay_scope = partial(setattr, _core.engine, "replay_scope")
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Replayer)

@@ -3,23 +3,11 @@
 
 PyTypeObject *RequestType;
 
-static PyObject *call_method(Request *self, const char *name, PyObject *argument) {
-    PyObject *key = PyUnicode_InternFromString(name);
-    if (!key) return NULL;
-    PyObject *result = PyObject_CallMethodObjArgs((PyObject *)self, key, argument, NULL);
-    Py_DECREF(key);
-    return result;
-}
-
 int truth_of(PyObject *result) {
     if (!result) return -1;
     const int truth = PyObject_IsTrue(result);
     Py_DECREF(result);
     return truth;
-}
-
-int call_hook(Request *self, const char *name, PyObject *argument) {
-    return truth_of(call_method(self, name, argument));
 }
 
 int call_for_truth(PyObject *callable, PyObject *argument) {
@@ -56,7 +44,7 @@ int keep_first_error(PyObject **kept) {
 }
 
 static int refuse(Request *self, const char *action) {
-    discard(PyObject_CallMethod((PyObject *)self, "_refuse", "s", action));
+    call_hook(self, HOOK_REFUSE, action);
     return -1;
 }
 
@@ -74,7 +62,6 @@ void report_unawaited_error(Request *self) {
 }
 
 int request_start(Request *self) {
-    static uint64_t starts;
     if (self->state != INACTIVE || engine.closed) return refuse(self, "Start");
     self->state = ACTIVE;
     self->busy = true;
@@ -84,7 +71,7 @@ int request_start(Request *self) {
         self->state = INACTIVE;
         return -1;
     }
-    self->start_serial = ++starts;
+    self->start_serial = ++engine.starts;
     enlist(self, self->driven || self->listeners);
     return reap_dropped();
 }
@@ -103,7 +90,7 @@ static int notify(Request *self) {
 
 static int release(Request *self) {
     self->state = NULL_REQUEST;
-    return call_hook(self, "_release", NULL) < 0 ? keep_first_error(&self->error) : 0;
+    return call_hook(self, HOOK_RELEASE) < 0 ? keep_first_error(&self->error) : 0;
 }
 
 /* A wait that comes back after the interrupt must not take half a result for a whole one. */
@@ -130,7 +117,7 @@ static int finish(Request *self) {
 /* Polls once. The caller holds a reference, since the list's may go. */
 int request_advance(Request *self) {
     if (self->state != ACTIVE || self->busy)
-        return self->lent && self->state == INACTIVE ? call_hook(self, "_join_round", NULL) : 0;
+        return self->lent && self->state == INACTIVE ? call_hook(self, HOOK_JOIN_ROUND) : 0;
     self->busy = true;
     const int over = self->ops->poll(self);
     self->busy = false;
@@ -151,8 +138,8 @@ int request_settle(Request *self) {
 static int consume_observed(Request *self, PyObject *status) {
     PyObject *own = status == Py_None ? PyObject_CallNoArgs(engine.status_type) : Py_NewRef(status);
     if (!own) return -1;
-    int result = call_hook(self, "_report", own) < 0 ? keep_first_error(&self->error) : 0;
-    if (result == 0 && call_hook(self, "_consumed", own) < 0) result = keep_first_error(&self->error);
+    int result = call_hook(self, HOOK_REPORT, own) < 0 ? keep_first_error(&self->error) : 0;
+    if (result == 0 && call_hook(self, HOOK_CONSUMED, own) < 0) result = keep_first_error(&self->error);
     Py_DECREF(own);
     return result;
 }
@@ -160,12 +147,12 @@ static int consume_observed(Request *self, PyObject *status) {
 static int report(Request *self, PyObject *status) {
     if (self->observed) return consume_observed(self, status);
     if (status == Py_None && self->persistent) return 0;
-    return call_hook(self, "_report", status) < 0 ? keep_first_error(&self->error) : 0;
+    return call_hook(self, HOOK_REPORT, status) < 0 ? keep_first_error(&self->error) : 0;
 }
 
 /* Raises the error of a request that stays active. 0 if it is not such a one. */
 static int raise_and_resume(Request *self) {
-    const int resumes = call_hook(self, "_outlasts_error", NULL);
+    const int resumes = call_hook(self, HOOK_OUTLASTS_ERROR);
     if (resumes < 0) return -1;
     if (!resumes || self->state != COMPLETE) return 0;
     self->state = ACTIVE;
@@ -177,7 +164,7 @@ static int raise_and_resume(Request *self) {
 int request_consume(Request *self, PyObject *status) {
     if (self->error && raise_and_resume(self) < 0) return -1;
     if (self->state != COMPLETE || self->freed)
-        return status == Py_None ? 0 : call_hook(self, "_report_nothing", status);
+        return status == Py_None ? 0 : call_hook(self, HOOK_REPORT_NOTHING, status);
     self->state = self->persistent ? INACTIVE : NULL_REQUEST;
     if (report(self, status) < 0 || (!self->persistent && release(self) < 0)) return -1;
     return raise_kept(self);
@@ -228,7 +215,7 @@ static PyObject *open_method(Request *self, PyObject *args, PyObject *keywords) 
     int persistent, driven;
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "pp", names, &persistent, &driven)) return NULL;
     if (self->state != NULL_REQUEST || self->freed || engine.closed) return none_or_error(refuse(self, "init"));
-    PyObject *hook = PyObject_GetAttrString((PyObject *)self, "_consumed");
+    PyObject *hook = PyObject_GetAttr((PyObject *)self, engine.hook_names[HOOK_CONSUMED]);
     if (!hook) return NULL;
     self->observed = hook != Py_None;
     Py_DECREF(hook);
@@ -269,9 +256,9 @@ static PyObject *get_serial(Request *self, void *unused) { return PyLong_FromUns
 static PyObject *is_active(Request *self, void *unused) { return PyBool_FromLong(request_is_active(self)); }
 static PyObject *get_error(Request *self, void *unused) { return Py_NewRef(self->error ? self->error : Py_None); }
 
-static int begin_in_python(Request *self) { return call_hook(self, "_begin", NULL); }
-static int poll_in_python(Request *self) { return call_hook(self, "_poll", NULL); }
-static int finish_in_python(Request *self) { return call_hook(self, "_finish", NULL); }
+static int begin_in_python(Request *self) { return call_hook(self, HOOK_BEGIN); }
+static int poll_in_python(Request *self) { return call_hook(self, HOOK_POLL); }
+static int finish_in_python(Request *self) { return call_hook(self, HOOK_FINISH); }
 
 PyObject *request_new(PyTypeObject *type, const RequestOps *ops) {
     Request *self = (Request *)PyType_GenericAlloc(type, 0);

@@ -71,11 +71,10 @@ def _block(nbytes: int, cell: np.dtype[Any], op: MPI.Op) -> MPI.Datatype:
 @cache
 def _operator() -> MPI.Op:
     """Compiled, since a Python one would need the GIL inside MPI's locks."""
-    function = _core.block_operator(*map(address_of_function, ("MPI_Type_get_name", "MPI_Reduce_local")))
     pointer, handle = ctypes.c_void_p, ctypes.c_void_p()
     create = ctypes.CFUNCTYPE(ctypes.c_int, pointer, ctypes.c_int, pointer)(
         address_of_function("MPI_Op_create")
     )
-    if code := create(function, True, ctypes.addressof(handle)):
+    if code := create(_core.engine.block_operator, True, ctypes.addressof(handle)):
         raise MPI.Exception(code)
     return MPI.Op.fromhandle(handle.value or 0)

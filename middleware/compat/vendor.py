@@ -4,7 +4,7 @@ import ctypes
 
 from mpi4py import MPI
 
-from ..binding import _core
+from ..binding._core import engine
 
 IS_OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"
 IS_INTEL_MPI = MPI.get_vendor()[0] == "Intel MPI"
@@ -33,4 +33,8 @@ def address_of_function(function: str) -> int:
     return ctypes.cast(found, ctypes.c_void_p).value or 0
 
 
-_core.use_mpi(address_of_function("MPI_Start"), address_of_function("MPI_Test"), MPI.Exception)
+engine.mpi_start = address_of_function("MPI_Start")
+engine.mpi_test = address_of_function("MPI_Test")
+engine.mpi_type_get_name = address_of_function("MPI_Type_get_name")
+engine.mpi_reduce_local = address_of_function("MPI_Reduce_local")
+engine.mpi_exception = MPI.Exception

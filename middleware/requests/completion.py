@@ -15,8 +15,6 @@ from .wait_functions import nudge, sleep_through, sleepers
 
 Failures = list[tuple[int, Exception]]
 
-_core.prepare_any(attempt, PENDING, IDLE, sleepers, nudge)
-
 
 def _begin(name: str, requests: Iterable[Any], statuses: Any = None) -> list[Any]:
     require_mpi(name)

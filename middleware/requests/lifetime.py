@@ -97,7 +97,7 @@ def _disown_in_child() -> None:
     global _is_forked
     if MPI.Is_initialized():
         _is_forked = True
-        _core.close()
+        _core.engine.closed = True
         _skip_shutdown()
         for step in in_forked_child:
             step()
@@ -114,7 +114,8 @@ def _start() -> None:
     silent = MPI.COMM_SELF.Dup()
     _started = True
     _cleanups[next(_cleanup_numbers)] = silent.Free
-    _core.configure(silent.Iprobe, diagnosis.check_stalled_wait, diagnosis.is_interrupt)
+    _core.engine.stalled, _core.engine.is_interrupt = diagnosis.check_stalled_wait, diagnosis.is_interrupt
+    _core.engine.poke = silent.Iprobe
     # MPI deletes this attribute first thing in an explicit Finalize; mpi4py's own comes too late for Python.
     _keyvals.append(MPI.Comm.Create_keyval(delete_fn=lambda *_: _shut_down(abort_now)))
     MPI.COMM_SELF.Set_attr(_keyvals[0], True)
@@ -146,7 +147,7 @@ def _shut_down(abort: Callable[[], object]) -> None:
         traceback.print_exc()
         _skip_shutdown()
         abort()
-    _core.close()
+    _core.engine.closed = True
     leave_without_the_failed()
     while _cleanups:
         _cleanups.popitem()[1]()

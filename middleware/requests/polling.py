@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 
 from ..binding import _core
+from ..binding._core import engine
 from .statuses import clear_status, copy_status
 
 
@@ -166,4 +167,6 @@ def _recall(outcome: _Outcome | None, status: MPI.Status | None) -> Any:
     return None
 
 
-_core.introduce(MPI.Status, MPI.Request, test_native, peek_native)
+engine.status_type, engine.native_type = MPI.Status, MPI.Request
+engine.native_test, engine.native_peek = test_native, peek_native
+engine.attempt, engine.pending, engine.idle = attempt, PENDING, IDLE

@@ -8,7 +8,7 @@ from ..binding import _core
 # How long a wait_fn may block. Nothing else advances meanwhile, so it is brief if anything else is in flight.
 SECONDS_ALONE, SECONDS_IN_COMPANY = 0.1, 0.001
 
-sleepers: set[Any] = set()
+sleepers = _core.engine.sleepers
 """Those that are not complete yet. While there are none, waits skip this module."""
 
 
@@ -43,3 +43,6 @@ def nudge(requests: Iterable[Any]) -> None:
     for batch in _batches(requests).values():
         if unpolled := [request for request in batch if request._poll_fn is None]:
             unpolled[0]._sleep(unpolled, 0.0)
+
+
+_core.engine.nudge = nudge

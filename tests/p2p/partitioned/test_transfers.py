@@ -7,8 +7,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.p2p.partitioned import background
-from middleware.p2p.partitioned import base
+from middleware.p2p.partitioned import background, base
 from middleware.requests.settings import settings
 from support.partitioned import ROUNDS, UNSET, Transfer, poll_until, values
 

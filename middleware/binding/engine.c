@@ -1,0 +1,59 @@
+/* All that C knows of Python: the engine object, whose attributes Python sets, and the hooks of requests. */
+#include "binding.h"
+
+#include <structmember.h>
+
+Engine engine;
+
+#define HOOK_ROW(hook, method, arguments) {method, arguments},
+static const struct {
+    const char *method, *arguments;
+} hooks[] = {HOOKS(HOOK_ROW)};
+
+PyObject *hook_result(void *request, Hook hook, ...) {
+    const char *format = hooks[hook].arguments;
+    PyObject *name = engine.hook_names[hook], *result;
+    va_list given;
+    va_start(given, hook);
+    if (format[0] != '(') { /* the frequent ones need neither a tuple nor a bound method */
+        result = PyObject_CallMethodObjArgs(request, name, format[0] ? va_arg(given, PyObject *) : NULL, NULL);
+    } else {
+        PyObject *arguments = Py_VaBuildValue(format, given);
+        PyObject *method = arguments ? PyObject_GetAttr(request, name) : NULL;
+        result = method ? PyObject_CallObject(method, arguments) : NULL;
+        Py_XDECREF(method);
+        Py_XDECREF(arguments);
+    }
+    va_end(given);
+    return result;
+}
+
+#define OBJECT(name) {#name, T_OBJECT_EX, offsetof(Engine, name)}
+#define ADDRESS(name) {#name, T_ULONG, offsetof(Engine, name)}
+static PyMemberDef attributes[] = {
+    OBJECT(poke), OBJECT(stalled), OBJECT(is_interrupt),
+    OBJECT(status_type), OBJECT(native_type), OBJECT(native_test), OBJECT(native_peek),
+    OBJECT(attempt), OBJECT(pending), OBJECT(idle), OBJECT(nudge),
+    OBJECT(mpi_exception), ADDRESS(mpi_start), ADDRESS(mpi_test), ADDRESS(mpi_type_get_name), ADDRESS(mpi_reduce_local),
+    {"closed", T_BOOL, offsetof(Engine, closed)},
+    {"announces_starts", T_BOOL, offsetof(Engine, announces_starts)},
+    {"replay_scope", T_LONG, offsetof(Engine, replay_scope)},
+    {"sleepers", T_OBJECT_EX, offsetof(Engine, sleepers), READONLY},
+    {"block_operator", T_ULONG, offsetof(Engine, block_operator), READONLY},
+    {NULL},
+};
+
+int init_engine(PyObject *module) {
+    for (int k = 0; k < HOOK_COUNT; k++)
+        if (!(engine.hook_names[k] = PyUnicode_InternFromString(hooks[k].method))) return -1;
+    if (!(engine.long_waits = PyList_New(0)) || !(engine.native_marks = PyDict_New()) || !(engine.sleepers = PySet_New(NULL)))
+        return -1;
+    engine.status_type = Py_NewRef((PyObject *)Py_TYPE(Py_None));
+    engine.native_type = Py_NewRef((PyObject *)RequestType);
+    engine.block_operator = reduce_blocks;
+    PyType_Slot slots[] = {{Py_tp_members, attributes}, {0}};
+    PyType_Spec spec = {"middleware.binding._core.Engine", sizeof(Engine), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    PyTypeObject *type = add_type(module, &spec, NULL);
+    /* The reference that PyObject_Init makes is never given up, since the object is static. */
+    return type ? PyModule_AddObjectRef(module, "engine", PyObject_Init((PyObject *)&engine, type)) : -1;
+}
