@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
-from ..binding import _core
 from ..requests.composite import Steps
 from ..requests.diagnosis import name_ranks
 from ..requests.errors import Error
 from ..requests.failures import SURVIVABLE, Lifeline, failed_ranks, revoke
 from ..requests.lifetime import on_drop, require_mpi
 from .interrupts import run_step
-from .reclaiming import free_unused_comms, reclaim, unused_comms, with_room
+from .reclaiming import free_unused_comms, released, unused_comms, with_room
 
 T = TypeVar("T")
 
@@ -102,10 +101,8 @@ def _keyval() -> int:
 
 
 def _let_go(holder: list[Context]) -> None:
-    """The user frees the communicator. Ours go with it, unless an array or a request still needs them."""
-    holder.clear()
-    if not _core.is_closed():
-        reclaim()
+    """MPICH may call this from a request's `Free`, inside its lock, so nothing here may lead to an MPI call."""
+    released.append(holder.pop())
 
 
 def context_of(comm: MPI.Comm) -> Context:

@@ -17,6 +17,9 @@ T = TypeVar("T")
 # A communicator with partitioned traffic needs a step each to say goodbye, to meet and to be freed.
 _RETRIES = 4
 
+released: list[object] = []
+"""Contexts whose communicator the user has freed, until it is safe to let them go."""
+
 unused_comms: list[MPI.Comm] = []
 """Freeing a communicator is collective, so a finalizer only queues it."""
 
@@ -67,6 +70,7 @@ def with_room(make: Callable[[], T], comm: MPI.Intracomm | None) -> T:
 def reclaim() -> None:
     """Free what no rank uses any more, and take a step towards freeing the rest. Local."""
     with _retiring:
+        released.clear()
         for retire in retirements:
             retire()
     free_unused_comms()

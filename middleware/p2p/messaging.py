@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
+from ..context.reclaiming import reclaim
 from ..requests.lifetime import on_drop, require_mpi
 from ..requests.request import Prequest, Request
 from .buffered import BufferedSend, Pool, bsend, deliver_copies, pool_of
@@ -65,6 +66,7 @@ class Messaging(MPI.Intracomm):
             self._lease = None
             overwrite_handle(self, MPI.COMM_NULL)
         self._nullify_copies()
+        reclaim()
 
     @unless_plain
     def Disconnect(self) -> None:
