@@ -101,7 +101,7 @@ def _keyval() -> int:
 
 
 def _let_go(holder: list[Context]) -> None:
-    """MPICH may call this from a request's `Free`, inside its lock, so nothing here may lead to an MPI call."""
+    """MPICH may call this from a request's `Free`, inside its lock, so it must lead to no MPI call."""
     released.append(holder.pop())
 
 
