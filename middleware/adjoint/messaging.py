@@ -12,12 +12,13 @@ from ..geometry.arguments import integer
 from ..p2p.buffered import packed
 from ..p2p.comm import Comm
 from ..p2p.envelope import checked_message, describe_message
+from ..requests.composite import Composite, PersistentComposite
 from ..requests.request import Prequest, Request
 from ..requests.statuses import check_status, copy_status
 from .buffers import Cells, active_in, parse, without_derivative
 from .envelopes import BOTH, PARTITIONED, Envelope, checked_pairing
 from .likeness import contents, place
-from .operations import Operation, Repeatable, Steps
+from .operations import Steps
 
 ANY_SOURCE, ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 
@@ -33,6 +34,10 @@ def _sender(call: str) -> Callable[..., Any]:
     send.__name__ = call
     send.__doc__ = f"As mpi4py's `{call}`, for active or passive data. Local."
     return send
+
+
+def _started(steps: Callable[[], Steps], description: str, **options: Any) -> Request:
+    return Composite(steps(), description, **options).begin()
 
 
 def _receiving(start: Callable[[], Any], status: MPI.Status | None) -> None:
@@ -187,20 +192,15 @@ class Messaging:
         cells = parse(self, "buf", buf, writable=receive)
         steps = partial(self._receive if receive else self._send, cells, envelope)
         description = describe_message(call, peer, tag, self._comm._place)
-        make = self._repeatable if persistent else self._started
-        return partial(make, steps, description, receive and self._driven_receives)
+        make: Any = PersistentComposite if persistent else _started
+        driven, unfinished = receive and self._driven_receives, self._unfinished
+        return partial(
+            make, steps, description, driven=driven, unfinished=unfinished, statuses=True, cancels=True
+        )
 
     def _handles(self, buf: Any, receive: bool) -> bool:
         """Otherwise the message passes through."""
         return active_in(buf) is not None
-
-    def _started(self, steps: Callable[[], Steps], description: str, driven: bool = False) -> Request:
-        operation = Operation(steps, description, self._unfinished, driven)
-        operation._start()
-        return operation
-
-    def _repeatable(self, steps: Callable[[], Steps], description: str, driven: bool = False) -> Prequest:
-        return Repeatable(steps, description, self._unfinished, driven)
 
     def _partitioned_init(self, envelope: Envelope, buf: Any, partitions: int, info: MPI.Info) -> Prequest:
         call, peer, tag, paired_with = envelope

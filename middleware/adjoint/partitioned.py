@@ -8,9 +8,10 @@ from mpi4py import MPI
 
 from ..binding import _core
 from ..p2p.partitioned import base
+from ..requests.composite import PersistentComposite
 from ..requests.errors import Error
 from ..requests.request import Request
-from .operations import Repeatable, Steps
+from .operations import Steps
 
 Notice = Callable[[Sequence[int]], None]
 """Is told of partitions when the user hands them over, or first learns that they have arrived."""
@@ -23,13 +24,14 @@ def unobserved() -> tuple[Notice, Callable[[], None]]:
     return lambda _: None, lambda: None
 
 
-class Partitioned(Repeatable, base.Partitioned):
+class Partitioned(PersistentComposite, base.Partitioned):
     """Passes each call on to all its `parts`. It has their methods, which are all local."""
 
     def __init__(self, parts: Sequence[Any], partitions: int, round: Round, unfinished: MutableSet[Request]):
         self._inner, self._partitions = parts, partitions
         self._state = state = _State()
-        super().__init__(partial(_run, parts, round, state), str(parts[0]), unfinished, driven=False)
+        steps = partial(_run, parts, round, state)
+        super().__init__(steps, str(parts[0]), partial(_free, parts), statuses=True, unfinished=unfinished)
 
     def Pready(self, partition: int) -> None:
         for part in self._inner:
@@ -72,12 +74,8 @@ class Partitioned(Repeatable, base.Partitioned):
     def _cancel(self) -> None:
         raise Error(MPI.ERR_REQUEST, "Cancel on a partitioned request: complete its round, then Free it")
 
-    def _release(self) -> None:
-        for part in self._inner:
-            part.Free()
-
     def _describe(self) -> str:
-        return str(self._inner[0]) if self else self._description
+        return str(self._inner[0]) if self else super()._describe()
 
 
 class _State:
@@ -85,6 +83,11 @@ class _State:
 
     def __init__(self) -> None:
         self.notice: Notice = unobserved()[0]
+
+
+def _free(parts: Sequence[Any]) -> None:
+    for part in parts:
+        part.Free()
 
 
 def _run(parts: Sequence[Any], round: Round, state: _State) -> Steps:

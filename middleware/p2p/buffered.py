@@ -12,6 +12,7 @@ from mpi4py import MPI
 
 from ..binding import _core
 from ..compat.bsend_room import NativeRoom
+from ..requests.composite import Composite, each_of
 from ..requests.diagnosis import describe
 from ..requests.errors import Error
 from ..requests.lifetime import Stage, at_shutdown, on_drop, require_mpi
@@ -53,13 +54,15 @@ class Pool:
         self.drain("Flush_buffer")
         self.native.flush()
 
-    def drain(self, operation: str) -> None:
+    def drain(self, operation: str, only: MPI.Comm | None = None) -> None:
         require_mpi(operation)
-        Flush(self, operation, MPI.Request()).Wait()
+        departure = Departure(self, operation, only)
+        _core.wait_until(departure, departure)
 
     def iflush(self) -> Request:
         require_mpi("Iflush_buffer")
-        return Flush(self, "Iflush_buffer", self.native.iflush())
+        departure = Departure(self, "Iflush_buffer")
+        return Composite(each_of([departure, self.native.iflush()]), departure).begin()
 
     def send(self, lease: Any, buffer: Buffer, dest: int, tag: int, place: str) -> None:
         size = buffer.nbytes + MPI.BSEND_OVERHEAD
@@ -94,24 +97,22 @@ class Copy(NativeOperation):
         del self._pool.copies[self], self._lease
 
 
-class Flush(Request):
-    """Complete when the messages that are in a pool now have left it."""
+class Departure:
+    """The condition that the messages which are in a pool now have left it."""
 
-    def __init__(self, pool: Pool, operation: str, native: MPI.Request, only: MPI.Comm | None = None) -> None:
-        self._pool, self._operation, self._native = pool, operation, native
+    def __init__(self, pool: Pool, operation: str, only: MPI.Comm | None = None) -> None:
+        self._pool, self._operation = pool, operation
         self._awaited = [copy for copy, comm in pool.copies.copy().items() if only is None or comm == only]
-        self._open(persistent=False, driven=False)
-        self._start()
 
-    def _poll(self) -> bool:
+    def __call__(self) -> bool:
         while self._awaited:
             self._awaited[-1]._advance()
             if self._awaited[-1] in self._pool.copies:
                 return False
             self._awaited.pop()
-        return self._native.Test()
+        return True
 
-    def _describe(self) -> str:
+    def __str__(self) -> str:
         return describe((self._operation, self._awaited))
 
 
@@ -155,7 +156,7 @@ def bsend(lease: Any, pool: Pool, buffer: Buffer, dest: int, tag: int, place: st
 def deliver_copies(comm: MPI.Comm, operation: str) -> None:
     """Wait for the buffered messages of `comm` alone."""
     for pool in pool_of(comm), _process_pool:
-        Flush(pool, operation, MPI.Request(), only=comm).Wait()
+        pool.drain(operation, only=comm)
 
 
 @cache

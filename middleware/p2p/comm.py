@@ -12,10 +12,11 @@ from ..context.context import Context, context_of, ready_duplicates
 from ..context.journal import Journal, once
 from ..context.reclaiming import LimitError, naming_the_limit
 from ..geometry.arguments import flag
+from ..requests.composite import Composite, OwnWait, Steps
 from ..requests.errors import Error
 from ..requests.lifetime import in_forked_child, require_mpi
 from ..requests.request import Request
-from ..requests.when_all import Parent
+from ..requests.when_all import ending
 from .buffered import deliver_copies_at_exit
 from .envelope import describe_place
 from .messaging import Messaging, unless_plain
@@ -118,7 +119,8 @@ class Comm(Messaging):
         """As mpi4py's; the duplicate is wrapped once the request is complete. Collective over the members."""
         made, request = super().Idup(info)
         made._local = self._local
-        return made, Duplication(MPI.Intracomm(self), made, request)
+        steps = _duplication(MPI.Intracomm(self), made, request)
+        return made, Composite(steps, f"Idup waiting for all of its {self.size} ranks").begin()
 
     @unless_plain
     def Idup_with_info(self, info: MPI.Info) -> tuple[Self, Request]:  # type: ignore[override]
@@ -165,37 +167,23 @@ class Comm(Messaging):
     Shrink = _wrapping_result(MPI.Intracomm.Shrink)
 
 
-class Duplication(Parent):
+def _duplication(original: MPI.Intracomm, made: Comm, request: MPI.Request) -> Steps[None]:
     """An `Idup`, with those that let the new communicator be connected without waiting for any rank."""
-
-    def __init__(self, original: MPI.Intracomm, made: Comm, request: MPI.Request) -> None:
-        self._made, self._size = made, original.size
-        ahead = [original.Idup() for _ in range(0 if made._local else DUPLICATES_PER_CONNECT)]
-        self._ready = [copy for copy, _ in ahead]
-        self._outcomes = [MPI.Status() for _ in range(1 + len(ahead))]
-        super().__init__([request, *(each for _, each in ahead)], self._outcomes)
-
-    def _finish(self) -> None:
-        copies = [self._made, *self._ready]
-        with _freed_at_the_limit(*copies), naming_the_limit():
-            try:
-                super()._finish()
-            finally:
-                for copy, outcome in zip(copies, self._outcomes, strict=True):
-                    if outcome.error:  # MPI has taken it back
-                        overwrite_handle(copy, MPI.COMM_NULL)
-        self._value = None
-        token = ready_duplicates.set(self._ready)
+    ahead = [original.Idup() for _ in range(0 if made._local else DUPLICATES_PER_CONNECT)]
+    ready = [copy for copy, _ in ahead]
+    outcomes = [MPI.Status() for _ in range(1 + len(ahead))]
+    with _freed_at_the_limit(made, *ready), naming_the_limit():
         try:
-            self._made._connect()
+            yield from ending(OwnWait([request, *(each for _, each in ahead)]), outcomes)
         finally:
-            ready_duplicates.reset(token)
-
-    def _cancel(self) -> None:
-        Request._cancel(self)
-
-    def _describe(self) -> str:
-        return f"Idup waiting for all of its {self._size} ranks"
+            for copy, outcome in zip([made, *ready], outcomes, strict=True):
+                if outcome.error:  # MPI has taken it back
+                    overwrite_handle(copy, MPI.COMM_NULL)
+    token = ready_duplicates.set(ready)
+    try:
+        made._connect()
+    finally:
+        ready_duplicates.reset(token)
 
 
 # mpi4py's class comes first, as it decides the memory layout. `Comm` still precedes `MPI.Intracomm`.
