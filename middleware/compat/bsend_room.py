@@ -1,4 +1,4 @@
-"""Room in MPI itself for the buffered sends that bypass us: those of `pkl5`, or on a plain communicator."""
+"""MPI's own room for buffered sends. We fill it for those that bypass us, as on a plain communicator."""
 
 import resource
 import sys
@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+
+from .overlong_messages import LARGEST_SILENT_CUT
 
 SMALLEST_ROOM = 8 * MPI.BSEND_OVERHEAD  # once MPICH has refused a tiny buffer, it refuses all
 LARGEST_ROOM = 2**31 - 1  # of an MPI without the large-count calls
@@ -87,3 +89,22 @@ class NativeRoom:
 def _program_holds_attach() -> bool:
     """As after `from mpi4py.MPI import Attach_buffer`. We could not make way for a call by that name."""
     return sys.getrefcount(_attach_to_process) > sys.getrefcount(_yardstick)
+
+
+def rehearse_bsend(alone: MPI.Intracomm, spec: Any, nbytes: int, scratch: Any) -> None:
+    """Fail where it does no harm: Open MPI delivers nothing more to the peer of a `Bsend` that failed.
+
+    `alone` has only this rank, and `scratch` can receive `spec`, which is `nbytes` long.
+    """
+    if nbytes > LARGEST_SILENT_CUT:
+        alone.Bsend(spec, 0)
+        alone.Recv(scratch, 0)
+        return
+    # A small message bypasses the buffer, even if there is none. MPI can only be asked by attaching another,
+    # since detaching would wait for the receivers.
+    try:
+        MPI.Attach_buffer(bytearray(SMALLEST_ROOM))
+    except MPI.Exception:
+        return
+    MPI.Detach_buffer()
+    raise MPI.Exception(MPI.ERR_BUFFER)

@@ -4,11 +4,14 @@ import gc
 
 from mpi4py import MPI
 
+address_of = MPI._addressof
+"""Where the C handle, or the C status, lies inside one of mpi4py's objects."""
+
 
 def overwrite_handle(target: MPI.Request | MPI.Comm, source: MPI.Request | MPI.Comm) -> None:
     """Make `target` stand for the same MPI object as `source`. What it stood for is not freed."""
     target_memory, source_memory = (
-        MPI.buffer.fromaddress(MPI._addressof(each), MPI._sizeof(each)) for each in (target, source)
+        MPI.buffer.fromaddress(address_of(each), MPI._sizeof(each)) for each in (target, source)
     )
     target_memory[:] = source_memory
 

@@ -1,6 +1,7 @@
 """What one rank does to a `.npy` file: stretches of data, and replacing it at one stroke."""
 
 import errno
+import fcntl
 import os
 import secrets
 import stat
@@ -9,10 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..context.reclaiming import with_room
 from .npy_headers import Header, read_header
 
 _ACL = "system.posix_acl_access"
@@ -38,46 +37,32 @@ def naming(path: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
-    except MPI.Exception as error:
-        raise OSError(errno.EIO, str(error), path) from None
 
 
 class DataFile:
-    """This rank's own MPI-IO handle. Collective I/O can hang, or lose the error, when one rank fails."""
+    """This rank's own handle. MPI's collective I/O can hang, or lose the error, when one rank fails."""
 
     def __init__(self, path: str, writing: bool) -> None:
-        with_room(MPI.COMM_SELF.Dup, None).Free()  # MPI-IO takes a communicator, and garbles the lack of one
-        self._descriptor = os.open(path, os.O_RDWR if writing else os.O_RDONLY)
-        try:
-            # By descriptor, since MPI takes what comes before a ":" in a name for a kind of file system.
-            mode = MPI.MODE_RDWR if writing else MPI.MODE_RDONLY
-            self._file = MPI.File.Open(MPI.COMM_SELF, f"/dev/fd/{self._descriptor}", mode)
-        except BaseException:
-            os.close(self._descriptor)
-            raise
+        self._descriptor = os.open(path, os.O_WRONLY if writing else os.O_RDONLY)
 
     def write(self, offset: int, data: NDArray[np.uint8]) -> None:
-        status, done = MPI.Status(), 0
-        with suppress(MPI.Exception):
-            self._file.Write_at(offset, data, status)
-            done = data.size if status.Get_count() == data.size else 0
-        # MPI reports a failed write without its errno, or only by the count. The system names the cause.
-        while done < data.size:
-            done += os.pwrite(self._descriptor, data[done:].data, offset + done)
+        while data.size:
+            # Without a lock, an NFS client writes back whole pages, over the bytes of other hosts.
+            with suppress(OSError):  # not every file system has locks
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, data.size, offset)
+            done = os.pwrite(self._descriptor, data.data, offset)
+            offset, data = offset + done, data[done:]
 
     def read(self, offset: int, data: NDArray[np.uint8]) -> None:
-        status = MPI.Status()
-        self._file.Read_at(offset, data, status)
-        if status.Get_count() != data.size:
-            raise OSError(errno.EIO, f"File is truncated or unreadable before byte {offset + data.size}")
+        while data.size:
+            if not (done := os.preadv(self._descriptor, [data.data], offset)):
+                raise OSError(errno.EIO, f"File is truncated or unreadable before byte {offset + data.size}")
+            offset, data = offset + done, data[done:]
 
     def flush(self) -> None:
-        self._file.Sync()
-        os.fsync(self._descriptor)  # some file systems report a full disk only now, and not every MPI asks
+        os.fsync(self._descriptor)  # some file systems report a full disk only now
 
     def close(self) -> None:
-        with suppress(MPI.Exception):
-            self._file.Close()
         with suppress(OSError):
             os.close(self._descriptor)
 

@@ -15,9 +15,10 @@ from ..compat.bsend_room import NativeRoom
 from ..requests.composite import Composite, each_of
 from ..requests.diagnosis import describe
 from ..requests.errors import Error
-from ..requests.lifetime import Stage, at_shutdown, on_drop, require_mpi
+from ..requests.lifetime import require_mpi
 from ..requests.native import NativeOperation
 from ..requests.request import Request
+from ..requests.shutdown import Stage, at_shutdown, on_drop
 from .buffers import Buffer, parse_buffer
 from .envelope import describe_message, require_comm
 from .native_buffer import HOW_TO_ATTACH, native_bsend, on_private_self

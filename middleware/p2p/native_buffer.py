@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import numpy as np
 from mpi4py import MPI
 
+from ..compat.bsend_room import rehearse_bsend
 from ..compat.vendor import IS_OPEN_MPI
 from ..context.reclaiming import with_room
 from ..requests.errors import Error
-from ..requests.lifetime import Stage, at_shutdown
+from ..requests.shutdown import Stage, at_shutdown
 from .buffers import Buffer
-from .persistent import LARGEST_SILENT_CUT
 
 HOW_TO_ATTACH = "attach a larger buffer, or call comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)"
 
@@ -41,37 +41,17 @@ def _free_private_self() -> None:
 
 def native_bsend(comm: MPI.Comm, buffer: Buffer, dest: int, tag: int) -> None:
     try:
-        if IS_OPEN_MPI:
-            _rehearse(buffer)
         with buffer.portable() as spec:
+            if IS_OPEN_MPI:
+                scratch = Buffer(np.empty(buffer.nbytes, np.uint8), buffer.nbytes, MPI.PACKED)
+                with on_private_self() as alone, scratch.portable() as target:
+                    rehearse_bsend(alone, spec, buffer.nbytes, target)
             MPI.Comm.Bsend(comm, spec, dest, tag)
     except MPI.Exception as error:
         if error.Get_error_class() != MPI.ERR_BUFFER:
             raise
         needed = f"a buffered send needs {buffer.nbytes + MPI.BSEND_OVERHEAD} bytes, with MPI.BSEND_OVERHEAD"
         raise Error(MPI.ERR_BUFFER, f"{needed}, and no attached buffer has them: {HOW_TO_ATTACH}") from None
-
-
-def _rehearse(buffer: Buffer) -> None:
-    """Fail where it does no harm: Open MPI delivers nothing more to the peer of a Bsend that failed."""
-    with on_private_self() as alone:
-        if buffer.nbytes > LARGEST_SILENT_CUT:
-            scratch = Buffer(np.empty(buffer.nbytes, np.uint8), buffer.nbytes, MPI.PACKED)
-            with buffer.portable() as spec, scratch.portable() as target:
-                alone.Bsend(spec, 0)
-                alone.Recv(target, 0)
-        elif not _is_attached():  # a small message bypasses the buffer, even if there is none
-            raise MPI.Exception(MPI.ERR_BUFFER)
-
-
-def _is_attached() -> bool:
-    """MPI can only be asked by attaching another: detaching would wait for the receivers."""
-    try:
-        MPI.Attach_buffer(bytearray(8 * MPI.BSEND_OVERHEAD))
-    except MPI.Exception:
-        return True
-    MPI.Detach_buffer()
-    return False
 
 
 at_shutdown(Stage.MEET, _free_private_self)

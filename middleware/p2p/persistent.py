@@ -9,20 +9,20 @@ from typing import Any
 from mpi4py import MPI
 
 from ..binding import _core
+from ..compat.handles import address_of
+from ..compat.overlong_messages import LARGEST_SILENT_CUT, guarded_recv_init
 from ..compat.vendor import IS_OPEN_MPI
 from ..requests.errors import Error
 from ..requests.failures import is_pending
-from ..requests.lifetime import on_drop
 from ..requests.polling import IDLE, Mode, attempt, test_native
 from ..requests.request import Prequest
 from ..requests.settings import settings
+from ..requests.shutdown import on_drop
 from ..requests.statuses import clear_status, copy_status
 from .buffers import Buffer
 from .envelope import checked_message, describe_message, refuse_to_cancel_send
 
 Init = Callable[[Any, Any, int, int], Any]
-
-LARGEST_SILENT_CUT = 1024  # Open MPI's eager limit from a rank to itself
 
 
 class PersistentMessage(Prequest):
@@ -52,22 +52,24 @@ class NativeMessage(_core.Native, PersistentMessage):
     _status: MPI.Status | None = None
 
     def __init__(self, init: Init, comm: Any, buffer: Buffer, peer: int, tag: int) -> None:
-        with buffer.portable() as spec:
-            self._native = init(comm, spec, peer, tag)
-        self._free_native = on_drop(self, self._native.free)
-        self._nbytes = buffer.nbytes
-        self._attach_native()
+        self._frees: list[Callable[[], object]] = []
+        self._use(self._make(init, comm, buffer, peer, tag))
         super().__init__(init.__name__, comm, peer, tag)
 
-    def _attach_native(self) -> None:
-        status = 0 if self._status is None else MPI._addressof(self._status)
-        addresses = MPI._addressof(self._native), status
-        self._attach(self._native.Start, self._native.Test, self._status, addresses)
+    def _make(self, init: Init, comm: Any, buffer: Buffer, peer: int, tag: int) -> MPI.Prequest:
+        with buffer.portable() as spec:
+            native: MPI.Prequest = init(comm, spec, peer, tag)
+        self._frees.append(on_drop(self, native.free))
+        return native
+
+    def _use(self, native: MPI.Prequest) -> None:
+        self._native = native
+        addresses = address_of(native), 0 if self._status is None else address_of(self._status)
+        self._attach(native.Start, native.Test, self._status, addresses)
 
     def _lend_native(self) -> MPI.Request:
         self._lend()
-        native: MPI.Request = self._native
-        return native
+        return self._native
 
     def _join_round(self) -> None:
         """Become active if someone has started the request through its handle."""
@@ -86,28 +88,51 @@ class NativeMessage(_core.Native, PersistentMessage):
         return test_native(self._native, status)
 
     def _release(self) -> None:
-        self._free_native()
+        while self._frees:
+            self._frees.pop()()
         self._attach(None, bool, None)
         del self._native
 
 
 class Receive(NativeMessage):
+    """On Open MPI, a slower request guards against overlong messages, but only until a message has fitted:
+    ranks that disagree usually do so at once. Both are made now, as the communicator may be freed by then.
+    """
+
     _status: MPI.Status
 
     def __init__(self, comm: Any, buffer: Buffer, source: int, tag: int) -> None:
-        self._status = MPI.Status()
+        self._status, self._nbytes = MPI.Status(), buffer.nbytes
         self._arguments: tuple[Any, ...] = comm, buffer, source, tag
-        super().__init__(MPI.Comm.Recv_init, comm, buffer, source, tag)
+        may_be_cut = source == comm.rank or (source == MPI.ANY_SOURCE and self._nbytes <= LARGEST_SILENT_CUT)
+        self._keeps_guard = may_be_cut or settings().check
+        super().__init__(MPI.Comm.Recv_init, *self._arguments)
+        self._plain = self._native
+        self._guard()
 
-    def _renew(self, comm: Any, buffer: Buffer, source: int, tag: int) -> None:
-        with buffer.portable() as spec:
-            self._native = MPI.Comm.Recv_init(comm, spec, source, tag)
-        self._free_native = on_drop(self, self._native.free)
-        self._attach_native()
+    def _guard(self) -> None:
+        if IS_OPEN_MPI and self._arguments[1].on_host:
+            self._native = self._make(guarded_recv_init, *self._arguments)
+            self._attach_test(self._native.Start)
+
+    def _test(self, status: MPI.Status) -> bool:
+        over = test_native(self._native, status)
+        if not over or status.Is_cancelled() or self._native is self._plain:
+            return over
+        if status.Get_elements(MPI.BYTE) > self._nbytes:
+            message = f"rank {status.source} sent more than the {self._nbytes} bytes of the buffer"
+            raise Error(MPI.ERR_TRUNCATE, f"message truncated: {message}")
+        if not self._keeps_guard:
+            self._use(self._plain)
+        return True
+
+    def _lend_native(self) -> MPI.Request:
+        self._keeps_guard = True  # or the handle would change
+        return super()._lend_native()
 
     def _release(self) -> None:
-        self._arguments = ()
         super()._release()
+        del self._arguments, self._plain
 
     def _report(self, status: MPI.Status | None) -> None:
         if status is not None:
@@ -123,7 +148,9 @@ class Receive(NativeMessage):
 
     def _outlasts_error(self) -> bool:
         if not self._native:  # Open MPI 4 frees a persistent request that fails
-            self._renew(*self._arguments)
+            self._plain = self._plain or self._make(MPI.Comm.Recv_init, *self._arguments)
+            self._use(self._plain)
+            self._guard()
         return is_pending(self._error)
 
     def _abandon(self) -> None:
@@ -131,56 +158,6 @@ class Receive(NativeMessage):
             with suppress(MPI.Exception):
                 self._cancel()
                 self._advance()
-
-
-class GuardedReceive(Receive):
-    """Open MPI writes an overlong message past a contiguous buffer, or cuts off one to itself in silence.
-
-    Neither happens to a receive with room for two more bytes, elsewhere in memory. That is slower, so
-    unless `always`, it serves only until a message has fitted: ranks that disagree usually do so at once.
-    """
-
-    def __init__(self, comm: Any, buffer: Buffer, source: int, tag: int, always: bool) -> None:
-        super().__init__(comm, buffer, source, tag)
-        self._plain, self._always = self._native, always
-        self._spare = bytearray(4)
-        self._renew(comm, buffer, source, tag)
-
-    def _renew(self, comm: Any, buffer: Buffer, source: int, tag: int) -> None:
-        if not self._plain:
-            super()._renew(comm, buffer, source, tag)
-            self._plain = self._native
-        data, spare = MPI.Get_address(buffer.memory), MPI.Get_address(self._spare)
-        with buffer.portable() as (_, count, datatype):
-            places, types = [data, spare + 1, spare + 3], [datatype, MPI.BYTE, MPI.BYTE]
-            gapped = MPI.Datatype.Create_struct([count, 1, 1], places, types).Commit()
-        try:
-            self._native = MPI.Comm.Recv_init(comm, (MPI.BOTTOM, 1, gapped), source, tag)
-        finally:
-            gapped.Free()
-        self._free_guarded = on_drop(self, self._native.free)
-        self._attach_test(self._native.Start)
-
-    def _test(self, status: MPI.Status) -> bool:
-        over = test_native(self._native, status)
-        if not over or status.Is_cancelled():
-            return over
-        if status.Get_elements(MPI.BYTE) > self._nbytes:
-            message = f"rank {status.source} sent more than the {self._nbytes} bytes of the buffer"
-            raise Error(MPI.ERR_TRUNCATE, f"message truncated: {message}")
-        if not self._always:
-            self._native = self._plain
-            self._attach_native()
-        return True
-
-    def _lend_native(self) -> MPI.Request:
-        self._always = True  # or the handle would change
-        return super()._lend_native()
-
-    def _release(self) -> None:
-        self._free_guarded()
-        super()._release()
-        del self._plain
 
 
 def send_init(init: Init, comm: Any, buf: Any, dest: int, tag: int) -> Prequest:
@@ -194,7 +171,4 @@ def recv_init(comm: Any, buf: Any, source: int, tag: int) -> Prequest:
     buffer, source, tag = checked_message(comm, buf, source, tag, receive=True)
     if source == MPI.PROC_NULL:
         return PersistentMessage("Recv_init", comm, source, tag)
-    if not (IS_OPEN_MPI and buffer.on_host):
-        return Receive(comm, buffer, source, tag)
-    may_be_cut = source == comm.rank or (source == MPI.ANY_SOURCE and buffer.nbytes <= LARGEST_SILENT_CUT)
-    return GuardedReceive(comm, buffer, source, tag, always=may_be_cut or settings().check)
+    return Receive(comm, buffer, source, tag)

@@ -10,24 +10,23 @@ from types import TracebackType
 from typing import Any
 
 from mpi4py import MPI
-from mpi4py.run import set_abort_status as set_abort_status
 
 from ..binding import _core
+from ..compat.finalize import on_abort_request, set_abort_status
+from .engine import engine
 
 SECONDS_BEFORE_ABORT, SECONDS_FOR_OUTPUT = 2.0, 0.5
 
 
-def abort_job_on_failure(skip_shutdown: Callable[[], object]) -> None:
-    """From now on, an uncaught exception aborts the job. `skip_shutdown` runs before any such abort."""
-    sys.excepthook = partial(_abort_job_at_exit, skip_shutdown, sys.excepthook)
-    sys.unraisablehook = partial(_abort_job_after_exit_hook, skip_shutdown, sys.unraisablehook)
-    # `python -m mpi4py` asks for an abort after `sys.exit(1)` too, and offers no way to find that out.
-    if request_abort := getattr(MPI, "_set_abort_status", None):
-        vars(MPI)["_set_abort_status"] = partial(_skip_shutdown_before_abort, skip_shutdown, request_abort)
+def abort_job_on_failure() -> None:
+    """From now on, an uncaught exception aborts the job."""
+    sys.excepthook = partial(_abort_job_at_exit, sys.excepthook)
+    sys.unraisablehook = partial(_abort_job_after_exit_hook, sys.unraisablehook)
+    # An abort at exit comes after our farewells, which would wait for ever for ranks that wait for this one.
+    on_abort_request(engine.skip_shutdown)
 
 
 def _abort_job_at_exit(
-    skip_shutdown: Callable[[], object],
     report: Callable[..., object],
     kind: type[BaseException],
     error: BaseException,
@@ -39,7 +38,7 @@ def _abort_job_at_exit(
     if interactive or not _is_a_live_rank() or MPI.COMM_WORLD.size == 1:
         return
     set_abort_status(error)
-    skip_shutdown()
+    engine.skip_shutdown()
     if any(thread is not threading.main_thread() and not thread.daemon for thread in threading.enumerate()):
         # Python joins these before it exits, and they too may be waiting for other ranks.
         timer = threading.Timer(SECONDS_BEFORE_ABORT, abort_now)
@@ -47,9 +46,7 @@ def _abort_job_at_exit(
         timer.start()
 
 
-def _abort_job_after_exit_hook(
-    skip_shutdown: Callable[[], object], report: Callable[[Any], object], lost: Any
-) -> None:
+def _abort_job_after_exit_hook(report: Callable[[Any], object], lost: Any) -> None:
     """Python only prints what an exit hook raises. If a call of ours did not end, the job has failed."""
     report(lost)
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(lost.exc_traceback)]
@@ -57,11 +54,11 @@ def _abort_job_after_exit_hook(
     unfinished = is_ours and isinstance(lost.exc_value, TimeoutError | MPI.Exception)
     if unfinished and "atexit" in (lost.err_msg or "") and _is_a_live_rank():
         set_abort_status(1)
-        skip_shutdown()
+        engine.skip_shutdown()
 
 
 def _is_a_live_rank() -> bool:
-    return MPI.Is_initialized() and not MPI.Is_finalized() and not _core.is_closed()  # as in a forked child
+    return MPI.Is_initialized() and not MPI.Is_finalized() and not _core.engine.closed  # as in a forked child
 
 
 def abort_now() -> None:
@@ -70,12 +67,3 @@ def abort_now() -> None:
         time.sleep(SECONDS_FOR_OUTPUT)  # a launcher drops what it has not read by the abort
     finally:
         MPI.COMM_WORLD.Abort(1)
-
-
-def _skip_shutdown_before_abort(
-    skip_shutdown: Callable[[], object], request_abort: Callable[[int], object], status: int
-) -> None:
-    """The abort comes after our farewells, which would wait forever for ranks that wait for this one."""
-    request_abort(status)
-    if status:
-        skip_shutdown()

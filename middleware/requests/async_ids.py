@@ -7,14 +7,13 @@ from mpi4py import MPI
 
 from ..binding import _core
 from .completion import take_what_is_over
+from .engine import engine
 from .errors import Error
 from .lifetime import require_mpi
 from .polling import Mode, all_over_or_one_failed
 from .wait_functions import sleep_through, sleepers
 
 Rounds = list[tuple[Any, int]]
-
-_pools: dict[int, Rounds] = {}
 
 
 def checked_async_id(async_id: int) -> int:
@@ -36,7 +35,7 @@ def join_async(async_id: int, *requests: _core.Request | MPI.Request) -> None:
     for request, _ in rounds:
         if request and not _is_unfinished(request):
             raise Error(MPI.ERR_REQUEST, f"join_async with an inactive request ({request}): Start it first")
-    if (pool := _pools.setdefault(async_id, rounds)) is not rounds:
+    if (pool := engine.async_pools.setdefault(async_id, rounds)) is not rounds:
         pool += rounds
 
 
@@ -45,14 +44,14 @@ def wait_async(*ids: int) -> None:
 
     After an error or a timeout, the operations that are still pending stay under their ids.
     """
-    if _core.is_closed():
+    if _core.engine.closed:
         require_mpi("wait_async")
     for async_id in ids:
         if type(async_id) is not int:
             return wait_async(*map(checked_async_id, ids))
     pools, requests = {}, []
     for async_id in ids:
-        if pool := _pools.pop(async_id, None):
+        if pool := engine.async_pools.pop(async_id, None):
             pools[async_id] = pool
             requests += _core.still_current(pool)
     try:
@@ -68,7 +67,7 @@ def wait_async(*ids: int) -> None:
 def test_async(async_id: int) -> bool:
     """If every operation under the id is over, act as `wait_async` and return True. Local."""
     require_mpi("test_async")
-    requests = _core.still_current(_pools.get(checked_async_id(async_id), []))
+    requests = _core.still_current(engine.async_pools.get(checked_async_id(async_id), []))
     if not all_over_or_one_failed(requests):
         return False
     wait_async(async_id)
@@ -81,7 +80,7 @@ test_async.__test__ = False  # type: ignore[attr-defined]  # pytest would collec
 def _put_back(pools: dict[int, Rounds]) -> None:
     for async_id, pool in pools.items():
         if left := [request for request in _core.still_current(pool) if _is_unfinished(request)]:
-            _pools[async_id] = _core.rounds_of(left) + _pools.get(async_id, [])
+            engine.async_pools[async_id] = _core.rounds_of(left) + engine.async_pools.get(async_id, [])
 
 
 def _is_unfinished(request: Any) -> bool:

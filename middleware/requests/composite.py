@@ -9,6 +9,7 @@ from ..binding import _core
 from .diagnosis import describe, is_interrupt
 from .errors import Error
 from .failures import clarified
+from .lifetime import require_mpi
 from .polling import is_over
 from .request import Prequest, Request
 from .statuses import copy_status
@@ -83,12 +84,14 @@ class Composite(Request):
         self._open(self._persistent, driven)
 
     def begin(self) -> Self:
-        self._step()
+        if self._awaited is _at_once:  # else `_start` refuses
+            self._step()
         self._start()
         return self
 
     def is_over(self) -> bool:
         """Whether no step is left. It also answers for a request that was freed."""
+        require_mpi("is_over")
         self._advance()
         return self._awaited is None
 

@@ -15,13 +15,12 @@ from typing import Any
 from mpi4py import MPI
 
 from ..binding import _core
+from .engine import engine
 from .failures import pass_on_revocations
 from .settings import settings
 
 _MOST_LISTED, _MOST_IN_A_LINE, _FRAMES_SHOWN = 20, 4, 6
 _SECONDS_BEFORE_ASKING_PEERS = 0.5
-
-_world_rank = -1
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -91,7 +90,7 @@ def check_stalled_wait(subject: Any, seconds: float) -> None:
         awaited = _awaited(subject[1])[:_MOST_IN_A_LINE]
     named = set(map(id, awaited))
     raise TimeoutError(
-        f"{describe(subject)}: timed out on rank {_world_rank} (MIDDLEWARE_TIMEOUT={timeout:g})\n"
+        f"{describe(subject)}: timed out on rank {engine.world_rank} (MIDDLEWARE_TIMEOUT={timeout:g})\n"
         + _list_requests("also pending", [request for request in _pending() if id(request) not in named])
     )
 
@@ -116,7 +115,7 @@ def _list_requests(heading: str, requests: list[Any]) -> str:
 def _print(text: str) -> None:
     """In one write, so that ranks do not interleave, and past a lock that a stuck thread may hold."""
     with suppress(OSError):
-        os.write(2, f"middleware: rank {_world_rank}: {text}\n".encode(errors="replace"))
+        os.write(2, f"middleware: rank {engine.world_rank}: {text}\n".encode(errors="replace"))
 
 
 def report_left_active() -> None:
@@ -143,7 +142,5 @@ def _answer_signals() -> None:
 
 def install() -> None:
     """Answer SIGUSR1 from a thread of our own. A handler that it has already, as in MPICH, still runs."""
-    global _world_rank
-    _world_rank = MPI.COMM_WORLD.rank
     _core.catch_signal(signal.SIGUSR1)
     _thread.start_new_thread(_answer_signals, ())

@@ -1,21 +1,17 @@
 """Failed ranks, on an MPI that survives them (ULFM). Only a wait that stands still comes here."""
 
-import ctypes
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
-from itertools import count
 
 from mpi4py import MPI
 
 from ..binding import _core
+from .engine import engine
 from .errors import Error
 
 # Where the MPI lacks these error classes, mpi4py makes them all one.
 SURVIVABLE = MPI.ERR_PROC_FAILED != MPI.ERR_REVOKED
-
-_watched: dict[int, "Lifeline"] = {}
-_numbers = count()
 
 
 class Lifeline:
@@ -26,8 +22,8 @@ class Lifeline:
         self._revokers: list[Callable[[], object]] = []
         self._was_revoked = False
         if SURVIVABLE:
-            _watched[number := next(_numbers)] = self
-            user_comm.Set_attr(_keyval(), number)
+            engine.lifelines.append(self)
+            user_comm.Set_attr(_keyval(), self)
 
     def tie(self, revoke: Callable[[], object]) -> None:
         """Call `revoke` once the user's communicator is seen to be revoked."""
@@ -43,18 +39,18 @@ class Lifeline:
 
 @cache
 def _keyval() -> int:
-    return MPI.Comm.Create_keyval(delete_fn=lambda _, __, number: _unwatch(number))
+    return MPI.Comm.Create_keyval(delete_fn=lambda _, __, lifeline: _unwatch(lifeline))
 
 
-def _unwatch(number: int) -> None:
-    lifeline = _watched.pop(number)
-    if not _core.is_closed():
+def _unwatch(lifeline: Lifeline) -> None:
+    engine.lifelines.remove(lifeline)
+    if not _core.engine.closed:
         lifeline.is_revoked()
     lifeline._user_comm = None
 
 
 def pass_on_revocations() -> None:
-    for lifeline in list(_watched.values()):
+    for lifeline in list(engine.lifelines):
         lifeline.is_revoked()
 
 
@@ -79,19 +75,9 @@ def clarified(error: MPI.Exception, subject: object) -> MPI.Exception:
     if SURVIVABLE and error.Get_error_class() == MPI.ERR_OTHER:
         if failed_ranks(MPI.COMM_WORLD):
             return Error(MPI.ERR_PROC_FAILED, f"{subject}: a rank failed")
-        if any(lifeline.is_revoked() for lifeline in list(_watched.values())):
+        if any(lifeline.is_revoked() for lifeline in list(engine.lifelines)):
             return Error(MPI.ERR_REVOKED, f"{subject}: the communicator was revoked")
     return error
-
-
-def leave_without_the_failed() -> None:
-    """Open MPI's Finalize meets all ranks at its launcher, and may wait there for ever for failed ones.
-
-    Its setting `async_mpi_finalize` skips that meeting.
-    """
-    if SURVIVABLE and failed_ranks(MPI.COMM_WORLD):
-        with suppress(ValueError):  # another MPI
-            ctypes.c_bool.in_dll(ctypes.CDLL(MPI.__file__), "ompi_async_mpi_finalize").value = True
 
 
 def is_pending(error: BaseException | None) -> bool:

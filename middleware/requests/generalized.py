@@ -36,6 +36,7 @@ class Grequest(Request):
     _poll_fn: Callback | None = None
     _wait_fn: Callback | None = None
     _batch_key: object = None
+    _awaits: object = "a call of Complete"
 
     @classmethod
     def Start(
@@ -82,7 +83,10 @@ class Grequest(Request):
         """
         if not isinstance(future, Future):
             raise TypeError(f"future={future!r}: pass a concurrent.futures.Future")
-        request = _FutureRequest.Start(future=future)
+        request = Grequest.Start(
+            lambda status: status.Set_cancelled(future.cancelled()), cancel_fn=lambda _: future.cancel()
+        )
+        request._awaits = future
         future.add_done_callback(request._take_result)
         return request
 
@@ -174,20 +178,6 @@ class Grequest(Request):
     def _cancel(self) -> None:
         _call("cancel_fn", self._cancel_fn, self._completed)
 
-    def _describe(self) -> str:
-        return f"{type(self).__name__} waiting for a call of Complete"
-
-
-class _FutureRequest(Grequest):
-    def __init__(self, future: Future[Any]) -> None:
-        self._future = future
-
-    def query_fn(self, status: MPI.Status) -> None:
-        status.Set_cancelled(self._future.cancelled())
-
-    def cancel_fn(self, completed: bool) -> None:
-        self._future.cancel()
-
     def _take_result(self, future: Future[Any]) -> None:
         if not future.cancelled():
             if (error := future.exception()) is not None:
@@ -196,7 +186,7 @@ class _FutureRequest(Grequest):
         self._completed = True
 
     def _describe(self) -> str:
-        return f"Grequest waiting for {self._future!r}"
+        return f"{type(self).__name__} waiting for {self._awaits}"
 
 
 def _call(name: str, callback: Callback | None, *arguments: object) -> None:

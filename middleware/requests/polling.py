@@ -1,16 +1,18 @@
 """One look at one request, ours or mpi4py's: the step that every list call is made of."""
 
-import weakref
 from contextlib import suppress
 from enum import IntEnum
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpi4py import MPI
 
 from ..binding import _core
-from ..binding._core import engine
-from .statuses import clear_status, copy_status
+from ..compat.get_status import COLLECTIVES_STAY_ACTIVE
+from ..compat.get_status import IDLE as IDLE
+from ..compat.get_status import PENDING as PENDING
+from .engine import engine
+from .lifetime import require_mpi
+from .statuses import check_status, clear_status
 
 
 class Mode(IntEnum):
@@ -22,18 +24,7 @@ class Mode(IntEnum):
     """Leave it active, as `Get_status` does."""
 
 
-PENDING, IDLE = object(), object()
-
-
-class _Outcome(NamedTuple):
-    request: weakref.ref[MPI.Request]
-    status: MPI.Status
-    error: MPI.Exception | None
-
-
-# MPICH's Get_status ends the round of a persistent request. Its outcome waits here, by id, for a test.
-_ended_early: dict[int, _Outcome] = {}
-_native_test = MPI.Request.Test
+_ended_rounds, _native_test = engine.ended_rounds, MPI.Request.Test
 
 
 def attempt(request: Any, status: MPI.Status | None, mode: Mode) -> Any:
@@ -42,16 +33,31 @@ def attempt(request: Any, status: MPI.Status | None, mode: Mode) -> Any:
         return _attempt_ours(request, status, mode)
     if mode is Mode.PEEK:
         return _peek_native(request, status)
-    if isinstance(request, MPI.Prequest) and _collectives_stay_active():
+    if isinstance(request, MPI.Prequest) and COLLECTIVES_STAY_ACTIVE:
         with suppress(MPI.Exception):  # the test raises it again
             if _peek_native(request, None) is IDLE:
                 return IDLE
-    earlier = _ended_early.pop(id(request), None)
+    earlier = _ended_rounds.pop(id(request), None)
     if mode is Mode.OBJECTS:
         index, over, value = MPI.Request.testany([request], status)
     else:
         (index, over), value = MPI.Request.Testany([request], status), None
-    return PENDING if not over else _recall(earlier, status) if index == MPI.UNDEFINED else value
+    if over and index == MPI.UNDEFINED:
+        return earlier.tell(status) if earlier else IDLE
+    return value if over else PENDING
+
+
+def test_one(request: Any, action: str, status: MPI.Status | None, mode: Mode) -> tuple[bool, Any]:
+    """A user's test: all requests advance. Whether a wait would have returned, and the object."""
+    require_mpi(action)
+    check_status(status)
+    _core.progress()
+    outcome = attempt(request, status, mode)
+    if outcome is PENDING:
+        _core.give_way()
+    elif outcome is IDLE and status is not None and mode is Mode.PEEK:
+        clear_status(status)
+    return outcome is not PENDING, None if outcome is PENDING or outcome is IDLE else outcome
 
 
 def is_over(request: Any) -> bool:
@@ -74,16 +80,13 @@ def all_over_or_one_failed(requests: list[Any]) -> bool:
 
 
 def test_native(request: MPI.Request, status: MPI.Status | None) -> bool:
-    if _ended_early and id(request) in _ended_early:
+    if _ended_rounds and id(request) in _ended_rounds:
         return attempt(request, status, Mode.BUFFERS) is not PENDING
     return _native_test(request, status)
 
 
-def peek_native(request: MPI.Request, status: MPI.Status | None) -> bool:
-    outcome = _peek_native(request, status)
-    if outcome is IDLE and status is not None:
-        clear_status(status)
-    return outcome is not PENDING
+def _is_native_over(request: MPI.Request, status: MPI.Status | None) -> bool:
+    return _peek_native(request, status) is not PENDING
 
 
 def _attempt_ours(request: Any, status: MPI.Status | None, mode: Mode) -> Any:
@@ -105,68 +108,9 @@ def _peek_native(request: MPI.Request, status: MPI.Status | None) -> Any:
         return IDLE
     if not isinstance(request, MPI.Prequest):
         return None if MPI.Request.Get_status(request, status) else PENDING
-    key = id(request)
-    state, seen, error = _peek_persistent(request)
-    if state is IDLE:
-        return _recall(_ended_early.get(key), status)
-    _ended_early.pop(key, None)
-    if state is PENDING:
-        return PENDING
-    outcome = _Outcome(weakref.ref(request, lambda _: _ended_early.pop(key, None)), seen, error)
-    if _peek_persistent(request)[0] is IDLE:
-        _ended_early[key] = outcome
-    return _recall(outcome, status)
+    return _ended_rounds.peek(request, status)
 
 
-def _peek_persistent(request: MPI.Prequest) -> tuple[object, MPI.Status, MPI.Exception | None]:
-    """An inactive request is told from a finished one by the fields of the status that MPI writes."""
-    seen = _marked_status()
-    try:
-        if not MPI.Request.Get_status(request, seen):
-            return PENDING, seen, None
-    except MPI.Exception as error:
-        return None, seen, error.with_traceback(None)
-    inactive = _fields(seen) == _fields_when_inactive()
-    seen.error = MPI.SUCCESS
-    return IDLE if inactive else None, seen, None
-
-
-def _marked_status() -> MPI.Status:
-    """MPICH writes no tag for a send. For a collective it writes a stale one, but leaves the error."""
-    status = MPI.Status()
-    status.tag, status.error = 0, MPI.ERR_PENDING
-    return status
-
-
-def _fields(status: MPI.Status) -> tuple[int, int, int, bool]:
-    return status.source, status.tag, status.error, status.cancelled
-
-
-@cache
-def _fields_when_inactive() -> tuple[int, int, int, bool]:
-    request, status = MPI.COMM_SELF.Recv_init(bytearray(), 0), _marked_status()
-    request.Get_status(status)
-    request.Free()
-    return _fields(status)
-
-
-@cache
-def _collectives_stay_active() -> bool:
-    """Up to MPICH 4.1, `Testany` reports a persistent one again and again. Only its status differs."""
-    vendor, version = MPI.get_vendor()
-    return vendor == "MPICH" and version < (4, 2)
-
-
-def _recall(outcome: _Outcome | None, status: MPI.Status | None) -> Any:
-    if outcome is None:
-        return IDLE
-    if status is not None:
-        copy_status(outcome.status, status)
-    if outcome.error is not None:
-        raise outcome.error
-    return None
-
-
-engine.status_type, engine.native_type = MPI.Status, MPI.Request
-engine.native_test, engine.native_peek = test_native, peek_native
-engine.attempt, engine.pending, engine.idle = attempt, PENDING, IDLE
+_core.engine.status_type, _core.engine.native_type = MPI.Status, MPI.Request
+_core.engine.native_test, _core.engine.native_peek = test_native, _is_native_over
+_core.engine.attempt, _core.engine.pending, _core.engine.idle = attempt, PENDING, IDLE

@@ -11,8 +11,8 @@ from .errors import Error, callback_error
 from .event_loop import until_complete
 from .lifetime import require_mpi
 from .list_calls import ListCalls
-from .polling import IDLE, PENDING, Mode, attempt
-from .statuses import check_status, clear_status
+from .polling import Mode, test_one
+from .statuses import clear_status
 
 
 class Request(_core.Request, ListCalls):
@@ -27,15 +27,7 @@ class Request(_core.Request, ListCalls):
 
     def Get_status(self, status: MPI.Status | None = None) -> bool:
         """Answer as `Test` does, but leave the request active. Local."""
-        require_mpi("Get_status")
-        check_status(status)
-        _core.progress()
-        outcome = attempt(self, status, Mode.PEEK)
-        if outcome is PENDING:
-            _core.give_way()
-        elif outcome is IDLE and status is not None:
-            clear_status(status)
-        return outcome is not PENDING
+        return test_one(self, "Get_status", status, Mode.PEEK)[0]
 
     def Cancel(self) -> None:
         """Ask to cancel the current round. Still wait for it: its status tells the result. Local."""
@@ -68,7 +60,7 @@ class Request(_core.Request, ListCalls):
 
     def free(self) -> None:
         """Call `Free`, unless the request is null or MPI has ended. Local."""
-        if self and not _core.is_closed():
+        if self and not _core.engine.closed:
             self.Free()
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:

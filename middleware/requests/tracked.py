@@ -4,8 +4,7 @@ Other libraries can complete them. Their own methods wait in our loop, and their
 """
 
 import sys
-import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from functools import partial
 from typing import Any, Literal
 
@@ -13,13 +12,15 @@ from mpi4py import MPI
 
 from ..binding import _core
 from ..compat.handles import held_by, overwrite_handle
+from .engine import engine
 from .errors import Error
 from .event_loop import until_complete
-from .lifetime import Stage, at_shutdown, require_mpi
+from .lifetime import require_mpi
 from .list_calls import ListCalls
 from .native import NativeOperation
-from .polling import IDLE, PENDING, Mode, attempt, is_over, peek_native, test_native
+from .polling import Mode, is_over, test_native, test_one
 from .request import Prequest
+from .shutdown import Stage, at_shutdown
 
 
 class Tracked(ListCalls, MPI.Request):
@@ -49,20 +50,19 @@ class Tracked(ListCalls, MPI.Request):
 
     def Test(self, status: MPI.Status | None = None) -> bool:
         """As mpi4py's, but all our requests advance. Local."""
-        return _look(self, "Test", test_native, status)
+        require_mpi("Test")
+        _core.progress()
+        if not (over := test_native(self, status)):
+            _core.give_way()
+        return over
 
     def test(self, status: MPI.Status | None = None) -> tuple[bool, Any]:
         """As `Test`, and also return the request's object. Local."""
-        require_mpi("test")
-        _core.progress()
-        value = attempt(self, status, Mode.OBJECTS)
-        if value is PENDING:
-            _core.give_way()
-        return value is not PENDING, None if value is PENDING or value is IDLE else value
+        return test_one(self, "test", status, Mode.OBJECTS)
 
     def Get_status(self, status: MPI.Status | None = None) -> bool:
         """As mpi4py's, but all our requests advance. Local."""
-        return _look(self, "Get_status", peek_native, status)
+        return test_one(self, "Get_status", status, Mode.PEEK)[0]
 
     def Cancel(self) -> None:
         """Ask to cancel a receive. A pending send or a collective is refused, and goes on. Local."""
@@ -85,7 +85,7 @@ class Tracked(ListCalls, MPI.Request):
 
     def free(self) -> None:
         """Call `Free`, unless the request is null or MPI has ended. Local."""
-        if self and not _core.is_closed():
+        if self and not _core.engine.closed:
             self.Free()
 
     get_status, cancel = Get_status, Cancel
@@ -106,10 +106,10 @@ class Tracked(ListCalls, MPI.Request):
     def __str__(self) -> str:
         return self._describe()
 
-    def __del__(self, is_closed: Any = _core.is_closed, keep_forever: Any = _core.keep_forever) -> None:
+    def __del__(self, core: Any = _core.engine, keep_forever: Any = _core.keep_forever) -> None:
         if not self:
             return
-        if is_closed():  # MPI's Finalize may yet move the data. Module globals may be gone by now
+        if core.closed:  # MPI's Finalize may yet move the data. Module globals may be gone by now
             keep_forever(self)
         elif self._needs_an_heir():
             Orphan(self, str(self))
@@ -128,22 +128,13 @@ class Tracked(ListCalls, MPI.Request):
         return str(self._call[1](*self._call[2:]))
 
 
-def _look(request: Any, action: str, look: Callable[[Any, Any], bool], status: MPI.Status | None) -> bool:
-    require_mpi(action)
-    _core.progress()
-    over = look(request, status)
-    if not over:
-        _core.give_way()
-    return over
-
-
 class TrackedPersistent(MPI.Prequest, Tracked):
     """A persistent collective. It is freed when it is dropped, or at exit."""
 
     Startall = staticmethod(Prequest.Startall)
 
     def __init__(self, request: MPI.Request | None = None) -> None:
-        _persistent.add(self)
+        engine.persistent_collectives.add(self)
 
     def Start(self) -> None:
         """As mpi4py's. Collective over the request's communicator."""
@@ -179,15 +170,12 @@ class Orphan(NativeOperation):
         super().__init__(native, description)
 
     def __del__(self) -> None:
-        if self._native and not _core.is_closed():  # it is persistent
+        if self._native and not _core.engine.closed:  # it is persistent
             MPI.Request.Free(self._native)
 
 
-_persistent: weakref.WeakSet[TrackedPersistent] = weakref.WeakSet()
-
-
 def _free_persistent() -> None:
-    for request in list(_persistent):
+    for request in list(engine.persistent_collectives):
         request.free()
 
 

@@ -177,7 +177,7 @@ def limit():
     u = array(WORLD)
     with TemporaryDirectory() as folder:
         path = WORLD.bcast(f"{folder}/u.npy")
-        assert until_it_succeeds(u.save, path)[1] and until_it_succeeds(u.load, path)[1]
+        assert until_it_succeeds(u.save, path)[1] == until_it_succeeds(u.load, path)[1] == 0  # they take none
     if WORLD.rank:
         taken = all_that_are_left()
         with pytest.raises(MPI.Exception, match="limit on communicators"):

@@ -1,0 +1,40 @@
+"""All that the requests of a process share and change. `_core.engine` holds the part that C needs."""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+from ..compat.get_status import EndedRounds
+
+Action = Callable[[], object]
+
+
+class Engine:
+    """There is one, `engine`."""
+
+    def __init__(self) -> None:
+        self.starting = threading.RLock()
+        self.started = self.is_forked = False
+        self.world_rank = -1  # for threads that must not call MPI
+        self.finalize_keyval = -1  # of the attribute by which an explicit `Finalize` reaches us
+
+        self.cleanups: dict[int, Action] = {}
+        self.cleanup_numbers = count()
+        self.farewells: defaultdict[object, list[Action]] = defaultdict(list)  # by stage of the shutdown
+        self.in_forked_child: list[Action] = []
+
+        self.async_pools: dict[int, list[tuple[Any, int]]] = {}  # the rounds under each async id
+        self.ended_rounds = EndedRounds()
+        self.lifelines: list[Any] = []
+        self.persistent_collectives: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def skip_shutdown(self) -> None:
+        """From now on, an exit waits for no other rank and frees nothing."""
+        self.farewells.clear()
+        self.cleanups.clear()
+
+
+engine = Engine()
