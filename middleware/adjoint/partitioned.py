@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, MutableSet, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from mpi4py import MPI
@@ -29,7 +30,8 @@ class Partitioned(PersistentComposite, base.Partitioned):
 
     def __init__(self, parts: Sequence[Any], partitions: int, round: Round, unfinished: MutableSet[Request]):
         self._inner, self._partitions = parts, partitions
-        self._state = state = _State()
+        # Kept apart from the request, so that no reference cycle delays its release.
+        self._state = state = SimpleNamespace(notice=unobserved()[0])
         steps = partial(_run, parts, round, state)
         super().__init__(steps, str(parts[0]), partial(_free, parts), statuses=True, unfinished=unfinished)
 
@@ -78,19 +80,12 @@ class Partitioned(PersistentComposite, base.Partitioned):
         return str(self._inner[0]) if self else super()._describe()
 
 
-class _State:
-    """Kept apart from the request, so that no reference cycle delays its release."""
-
-    def __init__(self) -> None:
-        self.notice: Notice = unobserved()[0]
-
-
 def _free(parts: Sequence[Any]) -> None:
     for part in parts:
         part.Free()
 
 
-def _run(parts: Sequence[Any], round: Round, state: _State) -> Steps:
+def _run(parts: Sequence[Any], round: Round, state: SimpleNamespace) -> Steps:
     for part in parts:
         part.Start()
     state.notice, end = round()

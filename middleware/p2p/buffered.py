@@ -4,7 +4,7 @@ Open MPI lacks most of the standard's buffer calls, and after a send that did no
 nothing more to that peer.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ from mpi4py import MPI
 from ..binding import _core
 from ..compat.bsend_room import NativeRoom
 from ..requests.composite import Composite, each_of
-from ..requests.diagnosis import describe
 from ..requests.errors import Error
 from ..requests.lifetime import require_mpi
 from ..requests.native import NativeOperation
@@ -57,13 +56,22 @@ class Pool:
 
     def drain(self, operation: str, only: MPI.Comm | None = None) -> None:
         require_mpi(operation)
-        departure = Departure(self, operation, only)
-        _core.wait_until(departure, departure)
+        copies = [copy for copy, comm in self.copies.copy().items() if only is None or comm == only]
+        _core.wait_until(partial(self._have_left, copies), (operation, copies))
 
     def iflush(self) -> Request:
         require_mpi("Iflush_buffer")
-        departure = Departure(self, "Iflush_buffer")
-        return Composite(each_of([departure, self.native.iflush()]), departure).begin()
+        copies = list(self.copies)
+        steps = each_of([partial(self._have_left, copies), self.native.iflush()])
+        return Composite(steps, ("Iflush_buffer", copies)).begin()
+
+    def _have_left(self, copies: list["Copy"]) -> bool:
+        while copies:
+            copies[-1]._advance()
+            if copies[-1] in self.copies:
+                return False
+            copies.pop()
+        return True
 
     def send(self, lease: Any, buffer: Buffer, dest: int, tag: int, place: str) -> None:
         size = buffer.nbytes + MPI.BSEND_OVERHEAD
@@ -96,25 +104,6 @@ class Copy(NativeOperation):
     def _release(self) -> None:
         self._pool.used -= self._size
         del self._pool.copies[self], self._lease
-
-
-class Departure:
-    """The condition that the messages which are in a pool now have left it."""
-
-    def __init__(self, pool: Pool, operation: str, only: MPI.Comm | None = None) -> None:
-        self._pool, self._operation = pool, operation
-        self._awaited = [copy for copy, comm in pool.copies.copy().items() if only is None or comm == only]
-
-    def __call__(self) -> bool:
-        while self._awaited:
-            self._awaited[-1]._advance()
-            if self._awaited[-1] in self._pool.copies:
-                return False
-            self._awaited.pop()
-        return True
-
-    def __str__(self) -> str:
-        return describe((self._operation, self._awaited))
 
 
 def packed(buffer: Buffer) -> Buffer:

@@ -52,7 +52,7 @@ Steps = Generator[Awaited, Any, T]
 
 
 class Composite(Request):
-    """Runs `steps`. The `str` of `subject` says what they await.
+    """Runs `steps`. `subject` says what they await, as for `describe`.
 
     `deliver` gets their result at the wait, and makes it what `wait` returns. Steps run only when this
     request is polled, which every test and wait does if it is `driven`; but `begin` takes the first at once.
@@ -120,7 +120,7 @@ class Composite(Request):
             self._end()
             self.is_broken_off = False
             if isinstance(error, MPI.Exception):
-                raise clarified(error, self._subject) from error.__cause__
+                raise clarified(error, self) from error.__cause__
             raise
         self.is_broken_off = False
 
@@ -161,7 +161,7 @@ class Composite(Request):
     def _finish(self) -> None:
         while self._awaited is not None:  # it is an `OwnWait`
             self._step()
-            if not self._poll():
+            if self._awaited is not None:
                 _core.wait_until(self._poll, self)
         if self and self.deliver:  # one that was freed writes nothing
             self._value = self.deliver(self._value)
@@ -206,7 +206,7 @@ class Composite(Request):
         return [self, *(part for child in ours for part in child._parts())]
 
     def _describe(self) -> str:
-        return str(self._subject)
+        return describe(self._subject)
 
 
 class PersistentComposite(Composite, Prequest):

@@ -35,7 +35,7 @@ def describe(subject: Any) -> str:
     That is a request, a pair of a call's name and its requests, or any object whose `str` says it.
     The name may itself be a pair of a function's name and its arguments.
     """
-    if isinstance(subject, tuple):
+    if type(subject) is tuple:  # a named one has its own `str`
         name, entries = subject
         if isinstance(name, tuple):
             name = f"{name[0]}({', '.join(map(str, name[1]))})"
