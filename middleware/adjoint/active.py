@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,6 @@ from ..arrays.array import Array
 from ..arrays.memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory, runs_fortran_way
 from ..binding.replay import Action, Replayer, replayed
 from ..gpu.devices import allocate, assign, device_of, may_share_memory, on_device
-
-if TYPE_CHECKING:
-    from .communicator import Calls
 
 
 def is_differentiable(dtype: np.dtype[Any]) -> bool:
@@ -64,7 +61,7 @@ def derivative_for(value: Any, role: str, given: Any = None) -> Any:
 class Active(Replayer):
     """A value and its derivative. Subscripts give active views, or for an `Array`, sides of a gmove."""
 
-    def __init__(self, owner: "Calls", value: Any, derivative: Any, whole: "Active | None" = None) -> None:
+    def __init__(self, owner: Any, value: Any, derivative: Any, whole: "Active | None" = None) -> None:
         self._owner, self._value, self._derivative = owner, value, derivative
         self._whole = whole  # a tape zeroes an adjoint for as long as that lives
 
@@ -105,7 +102,8 @@ class Active(Replayer):
 
     @replayed
     def _exchange(self, operation: str, async_id: int | None, *options: object) -> Action:
-        return self._owner._halo_action(self, operation, async_id, options)
+        action: Action = self._owner._halo_action(self, operation, async_id, options)
+        return action
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(f"{self} would lose its derivative; pass its .value")

@@ -6,8 +6,7 @@ from typing import Any
 from mpi4py import MPI
 
 from ..arrays.array import Array
-from ..arrays.halo import REDUCE_SHADOW, REFLECT
-from ..arrays.schedules import checked_options
+from ..arrays.halo import REDUCE_SHADOW, REFLECT, checked_options
 from ..binding.replay import Action
 from ..context.journal import Journal
 from ..geometry.halo_options import HaloOptions
@@ -85,8 +84,8 @@ class Calls(Messaging, Collectives):
 
     def _halo_action(self, array: Active, operation: str, async_id: Any, given: tuple[Any, ...]) -> Action:
         """What a call comes to, each time it is made with these arguments."""
-        halo = self._whole(array)._halo
-        (options,) = checked_options(operation, [halo], given, share_errors=async_id is None)
+        share = self._whole(array)._share
+        (options,) = checked_options(operation, [share], given, blocking=async_id is None)
         return self._halo(array, operation, options, None if async_id is None else checked_async_id(async_id))
 
     def _halo(

@@ -1,10 +1,9 @@
 """Communication as pure functions of one ndarray, with their derivatives: what a framework binds."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from mpi4py import MPI
@@ -13,22 +12,24 @@ from numpy.typing import NDArray
 from ..arrays.array import Array
 from ..arrays.assignment import assignment_of, parties
 from ..arrays.gmove import gmove
-from ..arrays.schedules import MOST_SCHEDULES, checked_options
+from ..arrays.halo import checked_options, halo_action
 from ..arrays.sections import ArraySection, Subscriptable
+from ..arrays.tasks import require_members
 from ..binding import _core
 from ..context.context import context_of
 from ..context.journal import Journal, exchange, once
 from ..geometry.arguments import integer
+from ..geometry.halo_options import HaloOptions
 from ..p2p.envelope import describe_message
 from ..requests.lifetime import require_mpi
 from ..requests.native import NativeOperation
-from ..transfer.cache import recent
+from ..transfer.cache import cache
 from .active import memory_of, require_differentiable
 from .likeness import contents
 from .patterns import Patterns, operator_name
 from .private import private_comm
 from .reversals import Reversal
-from .transposes import MoveAdjoint, bind_halo_adjoint, halo_call, linear_part
+from .transposes import halo_adjoint, move_adjoint
 from .votes import Votes
 
 Function = Callable[[NDArray[Any]], NDArray[Any]]
@@ -70,12 +71,8 @@ class Map:
         return self.name
 
 
-# Tensors are copied through a twin of the array that lends its layout, which itself is never touched.
-_twins: WeakKeyDictionary[Array, dict[Hashable, Array]] = WeakKeyDictionary()
-_reversals: WeakKeyDictionary[Array, dict[Hashable, Reversal]] = WeakKeyDictionary()
-
-
 def _twin(like: object, name: str, form: Form) -> Array:
+    """Tensors are copied through a twin of the array that lends its layout, which itself is never touched."""
     if not isinstance(like, Array):
         raise TypeError(f"like={like!r}: pass the mw.Array whose layout the tensor has")
     require_differentiable(name, form.dtype)
@@ -84,10 +81,8 @@ def _twin(like: object, name: str, form: Form) -> Array:
             f"{name} has shape {form.shape}, but this rank's block of {like} with its shadows has shape "
             f"{like.padded.shape}; pad it"
         )
-    twins, role = _twins.setdefault(like, {}), f"{form.dtype} {name}"
-    if role not in twins:
-        twins[role] = like._twin(role, np.zeros(form.shape, form.dtype))
-    return twins[role]
+    role = f"{form.dtype} {name}"
+    return cache.get((_twin, id(like), role), lambda: like._twin(role, np.zeros(*form)), [like])
 
 
 # One for all communicators: a backward pass that is begun again must not repeat the calls that it finished.
@@ -124,14 +119,25 @@ def _resumable(journal: Journal, name: str, arguments: object, stages: Function)
     return lambda data: journal.run(name, lambda: (arguments, contents(data)), partial(stages, data))
 
 
+def _exchange(operation: str, twin: Array, options: HaloOptions) -> None:
+    require_members(operation, twin.nodes)
+    cache.get(
+        (operation, id(twin), options),
+        partial(halo_action, operation, [twin._share], [options], None),
+        [twin],
+    )()
+
+
 def halo_map(operation: str, form: Form, like: object, *arguments: object) -> Map:
     twin = _twin(like, "tensor", form)
-    (options,) = checked_options(operation, [twin._halo], arguments, share_errors=False)
-    linear = linear_part(options)
-    bind = partial(Reversal, partial(bind_halo_adjoint, twin._halo, operation, linear, False))
-    reversal = recent(_reversals.setdefault(twin, {}), (operation, linear), bind, MOST_SCHEDULES)
-    apply, derivative = (_through(twin, halo_call(twin, operation, o, None), twin) for o in (options, linear))
-    transpose = _back_through(twin, reversal, twin)
+    (options,) = checked_options(operation, [twin._share], arguments, blocking=False)
+    linear = options.zeroed()
+    apply, derivative = (
+        _through(twin, partial(_exchange, operation, twin, each), twin) for each in (options, linear)
+    )
+    transpose = _back_through(
+        twin, Reversal(partial(halo_adjoint, twin._share, operation, linear, False)), twin
+    )
     return Map(operation, form.shape, form.shape, apply, derivative, transpose)
 
 
@@ -144,10 +150,10 @@ def gmove_maps(target: Form, source: Form, target_like: object, source_like: obj
         _side("source", source, source_like),
     )
     nodes = parties("gmove", taker, giver)
-    assignment_of("gmove", nodes, taker, giver)  # raises now, not in a callback
+    assignment_of("gmove", nodes, taker, giver).work()  # raises now, not in a callback
     keep = _through(into, partial(gmove, taker, 0), into)
     move = _through(out_of, partial(gmove, taker, giver), into)
-    back = _back_through(into, Reversal(partial(MoveAdjoint, nodes, taker, giver, None)), out_of)
+    back = _back_through(into, Reversal(lru_cache(partial(move_adjoint, nodes, taker, giver, None))), out_of)
     return (
         Map("gmove's target", target.shape, target.shape, keep, keep, keep),
         Map("gmove", source.shape, target.shape, move, move, back),

@@ -8,15 +8,15 @@ from ..requests.native import wait_for
 from .collectives import barrier
 from .ledger import Ledger, Message
 from .manifests import fetch
-from .reversals import MoveReversal, Reversal
+from .reversals import Reversal
 
-_WAITS = {function.__code__ for function in (wait_for, fetch, Reversal.finish, MoveReversal.finish)}
+_WAITS = {function.__code__ for function in (wait_for, fetch, Reversal.finish)}
 
 
 def is_ours(step: Any) -> bool:
     function = getattr(step, "func", step)
     owner = getattr(function, "__self__", None)
-    return function is barrier or isinstance(owner, Reversal | MoveReversal | Message | Ledger | Journal)
+    return function is barrier or isinstance(owner, Reversal | Message | Ledger | Journal)
 
 
 def resumes(step: Any, error: BaseException) -> bool:
@@ -24,5 +24,5 @@ def resumes(step: Any, error: BaseException) -> bool:
     if not is_ours(step):
         return False
     if getattr(step, "__func__", None) is Reversal.run:
-        return bool(step.__self__.is_running)
+        return bool((request := step.__self__.running) and request._is_active)
     return any(frame.f_code in _WAITS for frame, _ in walk_tb(error.__traceback__))

@@ -1,6 +1,6 @@
 """Forward mode: derivatives travel with the values, and nothing is recorded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -9,14 +9,10 @@ import numpy as np
 from mpi4py import MPI
 
 from ..arrays.gmove import gmove
-from ..arrays.halo import Halo, bind_halos, halo_label
-from ..arrays.schedules import Schedule
+from ..arrays.halo import halo_action
 from ..context.journal import Journal, once
 from ..geometry.halo_options import HaloOptions
-from ..requests.async_ids import join_async
 from ..requests.request import Prequest
-from ..requests.settings import settings
-from ..transfer.holding import Work, resume, run
 from .active import Active, WithTangent, adopted, derivative_for, is_differentiable, value_of
 from .buffers import Cells
 from .communicator import Calls
@@ -27,7 +23,6 @@ from .partitioned import Partitioned, unobserved
 from .patterns import Patterns
 from .tangent_messages import Bundles, Shadows
 from .transfers import Transfer
-from .transposes import halo_call, linear_part
 
 
 class Tangent(Calls):
@@ -89,10 +84,15 @@ class Tangent(Calls):
     def _halo(
         self, array: Active, operation: str, options: HaloOptions, async_id: int | None
     ) -> Callable[[], object]:
-        arrays, both = (array._value, array._derivative), (options, linear_part(options))
-        if self._bundled and not settings().check:
-            return _BundledHalos(self._journal, operation, [each._halo for each in arrays], both, async_id)
-        calls = [halo_call(each, operation, own, async_id) for each, own in zip(arrays, both, strict=True)]
+        arrays, both = (array._value, array._derivative), (options, options.zeroed())
+        shares = [each._share for each in arrays]
+        if self._bundled:
+            return partial(
+                _after_the_rest, self._journal, operation, halo_action(operation, shares, both, async_id)
+            )
+        calls = [
+            halo_action(operation, [share], [own], async_id) for share, own in zip(shares, both, strict=True)
+        ]
 
         def identity() -> object:
             return contents(arrays), options
@@ -111,36 +111,7 @@ class Tangent(Calls):
         self._journal.run("gmove", lambda: (place(target), contents(source)), stages)
 
 
-class _BothWorks(Work):
-    """Of a value, and of the tangent that travels with it."""
-
-    tangent: Work
-
-    def values_read(self) -> list[bytes]:
-        return super().values_read() + self.tangent.values_read()
-
-    def cells_written_early(self) -> list[Any]:
-        return super().cells_written_early() + self.tangent.cells_written_early()
-
-
-class _BundledHalos:
-    def __init__(
-        self, journal: Journal, operation: str, halos: list[Halo], both: Sequence[HaloOptions], async_id: Any
-    ) -> None:
-        self._journal, self._async_id = journal, async_id
-        self._bind = partial(bind_halos, operation, halos, both, blocking=async_id is None)
-        self._request = self._bind()
-        value, tangent = (Schedule(h, operation, own).work for h, own in zip(halos, both, strict=True))
-        self._work = _BothWorks(*value._replace(label=halo_label(operation, halos, both)))
-        self._work.tangent = tangent
-
-    def __call__(self) -> None:
-        if self._journal.pending:
-            self._journal.require_rest(self._work.label.operation)
-        if self._async_id is None and resume(self._work):
-            return
-        request = self._bind() if self._request._is_active else self._request
-        if self._async_id is None:
-            return run(request, self._work)
-        request.Start()
-        join_async(self._async_id, request)
+def _after_the_rest(journal: Journal, operation: str, action: Callable[[], object]) -> None:
+    if journal.pending:
+        journal.require_rest(operation)
+    action()

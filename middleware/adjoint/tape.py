@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 from zlib import crc32
 
 import numpy as np
 from mpi4py import MPI
 
-from ..arrays.assignment import parties
+from ..arrays.assignment import parties, shares_among
 from ..arrays.gmove import gmove
-from ..arrays.schedules import MOST_SCHEDULES
+from ..arrays.halo import halo_action
+from ..arrays.nodes import Nodes
 from ..arrays.sections import Subscriptable
 from ..binding import _core
 from ..context.interrupts import significant_bytes
@@ -23,8 +24,9 @@ from ..requests.async_ids import join_async
 from ..requests.errors import Error
 from ..requests.lifetime import require_mpi
 from ..requests.request import Prequest
-from ..transfer.cache import recent
+from ..transfer.cache import cache
 from ..transfer.holding import Held
+from ..transfer.work import Work
 from .active import Active, WithAdjoint, adopted, derivative_for, memory_of, value_of
 from .buffers import Cells
 from .collectives import barrier
@@ -35,14 +37,18 @@ from .operations import Marker, Steps
 from .partitioned import Notice, Partitioned
 from .patterns import Packed, Pattern, Patterns
 from .resuming import is_ours, resumes
-from .reversals import MoveReversal, Reversal, started_among
+from .reversals import Reversal, started_among
 from .transfers import Transfer
-from .transposes import bind_halo_adjoint, halo_call, linear_part
+from .transposes import halo_adjoint, move_adjoint
 
 _HALF_DONE = (
     "reverse was interrupted in a recorded function or other local work, so it cannot resume. If every rank "
     "stopped at the same place, call zero_adjoints or clear and set the seeds again; otherwise end the job"
 )
+
+
+class _Record:
+    """Stands for one record in the cache, whose entries for it go when it is cleared."""
 
 
 class Tape(Calls):
@@ -57,10 +63,9 @@ class Tape(Calls):
         self._ledger = Ledger(self._context)
         # By their memory, which the record keeps even where the user has dropped what `active` returned.
         self._adjoints: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self._halos: WeakKeyDictionary[Active, dict[Hashable, Reversal]] = WeakKeyDictionary()
-        self._moves: dict[Hashable, Any] = {}
+        self._record = _Record()
         self._lanes: Counter[Hashable] = Counter()
-        self._stranded: list[Reversal | MoveReversal] = []
+        self._stranded: list[Reversal] = []
         self._reversing = self._is_half_done = False
         self._held: list[Held] = []
         """Array calls that were interrupted, and that the other ranks have recorded."""
@@ -133,7 +138,7 @@ class Tape(Calls):
             self._held.pop().free()
         self._steps.clear()
         self._ledger.messages.clear()
-        self._moves.clear()
+        self._record = _Record()
 
     def zero_adjoints(self) -> None:
         """Set the adjoint of everything that `active` has returned to zero, ready for a new seed. Local."""
@@ -299,10 +304,10 @@ class Tape(Calls):
     def _halo(
         self, array: Active, operation: str, options: HaloOptions, async_id: int | None
     ) -> Callable[[], object]:
-        key = operation, linear_part(options), async_id is not None
-        bind = partial(Reversal, partial(bind_halo_adjoint, array._derivative._halo, *key))
-        reversal = recent(self._halos.setdefault(array, {}), key, bind, MOST_SCHEDULES)
-        forward = halo_call(array._value, operation, options, async_id)
+        key = operation, options.zeroed(), async_id is not None
+        work = partial(halo_adjoint, array._derivative._share, *key)
+        reversal = cache.get((Reversal, id(array), key), lambda: Reversal(lru_cache(work)), [array])
+        forward = halo_action(operation, [array._value._share], [options], async_id)
         if async_id is not None:
             return partial(self._record_async, forward, reversal, async_id, f"{operation} of {array._value}")
         step, append = reversal.run, self._steps.append
@@ -329,19 +334,16 @@ class Tape(Calls):
         nodes, lane = parties("gmove", *sides), None
         if async_id is not None and not all(isinstance(side, Subscriptable) for side in sides):
             # Local arrays have no names that would tell their transfers apart in reverse.
-            arrays = [
-                side._as_section()._array._identity for side in sides if isinstance(side, Subscriptable)
-            ]
-            key = *arrays, nodes._grid.ranks
+            key = *(share.identity for share in shares_among(*sides)), nodes._grid.ranks
             lane = self._lanes[key] = self._lanes[key] + 1
         given = source._derivative if isinstance(source, Active) else None
-        reversal = MoveReversal(self._moves, nodes, target._derivative, given, lane)
+        reversal = Reversal(partial(_kept_move_adjoint, self._record, nodes, target._derivative, given, lane))
         if async_id is not None:
             return self._record_async(forward, reversal, async_id, f"gmove into {target}")
         self._recorded("gmove", forward, reversal.run)
 
     def _record_async(
-        self, forward: Callable[[], object], reversal: Reversal | MoveReversal, async_id: int, name: str
+        self, forward: Callable[[], object], reversal: Reversal, async_id: int, name: str
     ) -> None:
         self._journal.require_rest(name)
         forward()
@@ -350,9 +352,21 @@ class Tape(Calls):
         join_async(async_id, Marker(at_wait, f"{name} with async_id={async_id}", self._unfinished))
 
 
+def _kept_move_adjoint(record: _Record, nodes: Nodes, target: Any, source: Any, lane: Hashable) -> Work:
+    """A program may use any number of sections, so the record keeps only their arrays, and not their work."""
+    key = id(record), _side_key(target), _side_key(source), nodes._grid.ranks, lane
+    return cache.get(key, partial(move_adjoint, nodes, target, source, lane), [record])
+
+
+def _side_key(side: Any) -> Hashable:
+    if not isinstance(side, Subscriptable):
+        return id(side)
+    return id(side._as_section()._share), side._as_section()._selection
+
+
 def _left_behind(held: Held) -> RuntimeError:
     return RuntimeError(
-        f"{held.work.label.operation} of {held.work.label.subject} was interrupted and not completed, so the "
+        f"{held.work.label} was interrupted and not completed, so the "
         "record lacks it; repeat that call, or if it was left behind, clear the tape on every rank"
     )
 

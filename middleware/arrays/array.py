@@ -1,6 +1,6 @@
 """Distributed arrays."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -9,7 +9,6 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..binding.replay import Action, Replayer, replayed
-from ..context.window import Window
 from ..files.checkpoints import Path, Stored, load, save
 from ..geometry.halo_options import selected_widths
 from ..geometry.layout import Width
@@ -18,15 +17,16 @@ from ..geometry.selection import Selection
 from ..gpu.devices import assign, device_name, device_of
 from ..requests.request import Prequest
 from ..requests.settings import settings
+from .checks import Checked
 from .creation import create, template_of_blocks
 from .gathering import gather, scatter
-from .halo import REDUCE_SHADOW, REFLECT, Halo, bind_halos
+from .halo import REDUCE_SHADOW, REFLECT, checked_options, halo_action, halo_checks, halo_work
 from .memory import as_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .onesided_gmove import expose
 from .queries import Distributed
-from .schedules import Schedules, checked, checked_options, compare_calls
 from .sections import ArraySection, Subscriptable
+from .share import Share
 from .tasks import require_members, task
 from .template import Template, as_template
 
@@ -57,16 +57,13 @@ class Array(Distributed, Subscriptable, Replayer):
         """An array like this one in other memory. Local, as every rank gives it the same `role`."""
         twin = Array.__new__(Array)
         twin._template = self._template
-        identity, subject = (self._identity, role), f"the {role} of {self._halo.subject}"
-        twin._take(replace(self._halo, padded=padded, identity=identity, subject=subject))
+        identity, subject = (self._share.identity, role), f"the {role} of {self._share.subject}"
+        twin._take(replace(self._share, padded=padded, identity=identity, subject=subject))
         return twin
 
-    def _take(self, halo: Halo) -> None:
-        self._halo = halo
-        self._layout, self._nodes = self._halo.layout, self._halo.nodes
-        self._schedules = Schedules(self._halo)
-        self._window: Window | None = None
-        self._refusals = 0  # of gather and scatter
+    def _take(self, share: Share) -> None:
+        self._share = share
+        self._layout, self._nodes = self._share.layout, self._share.nodes
         coords = self._coords
         cuts = [axis.owned_slice(axis.coord(coords)) if coords else slice(0) for axis in self._layout.axes]
         self._local = None if None in cuts else self.padded[tuple(cuts)]
@@ -81,14 +78,6 @@ class Array(Distributed, Subscriptable, Replayer):
         template = template_of_blocks(padded, shadow, nodes)
         with task(template.nodes):
             return cls(template, shadow, padded)
-
-    @property
-    def _identity(self) -> Hashable:
-        return self._halo.identity
-
-    @property
-    def _order(self) -> str:
-        return self._halo.order
 
     @property
     def template(self) -> Template:
@@ -113,7 +102,7 @@ class Array(Distributed, Subscriptable, Replayer):
     @property
     def padded(self) -> NDArray[Any]:
         """This rank's cells with their shadows, as a NumPy or CuPy array. Assigning writes into it. Local."""
-        return self._halo.padded
+        return self._share.padded
 
     @padded.setter
     def padded(self, values: ArrayLike) -> None:
@@ -151,7 +140,7 @@ class Array(Distributed, Subscriptable, Replayer):
         value, "edge", "symmetric" or "reflect", for all or per axis and side; None leaves those cells alone.
         With an `async_id` the call returns at once, and `wait_async` completes it.
         """
-        return self._schedules.action(REFLECT, async_id, width, periodic, orthogonal, wall)
+        return self._halo_action(REFLECT, async_id, width, periodic, orthogonal, wall)
 
     @replayed
     def reduce_shadow(
@@ -166,7 +155,11 @@ class Array(Distributed, Subscriptable, Replayer):
 
         Shadows keep their values, and those with no source cell are ignored.
         """
-        return self._schedules.action(REDUCE_SHADOW, async_id, width, periodic, orthogonal, wall)
+        return self._halo_action(REDUCE_SHADOW, async_id, width, periodic, orthogonal, wall)
+
+    def _halo_action(self, operation: str, async_id: int | None, *arguments: object) -> Action:
+        options = checked_options(operation, [self._share], arguments, blocking=async_id is None)
+        return halo_action(operation, [self._share], options, async_id)
 
     def inner(self, width: Any = None) -> Box:
         """Slices of `local` for the cells whose stencil, reaching `width`, touches no shadow. Local.
@@ -187,14 +180,14 @@ class Array(Distributed, Subscriptable, Replayer):
 
         Collective over the nodes.
         """
-        return gather(self, root)
+        return gather(self._share, root)
 
     def scatter(self, whole: ArrayLike | None, root: int | None = 0) -> None:
         """Set the owned cells from `whole`, which only the node numbered `root` needs (with None, each).
 
         Collective over the nodes.
         """
-        scatter(self, whole, root)
+        scatter(self._share, whole, root)
 
     def save(self, path: Path) -> None:
         """Write a `.npy` file, which replaces `path` only once it is whole. Collective over the nodes."""
@@ -205,10 +198,10 @@ class Array(Distributed, Subscriptable, Replayer):
         self._with_file(load, path)
 
     def _with_file(self, operation: Callable[[Stored, Path], None], path: Path) -> None:
-        halo, nodes = self._halo, self.nodes
+        share, nodes = self._share, self.nodes
         require_members(operation.__name__, nodes)
         if nodes.is_member:
-            described = halo.layout, halo.padded, halo.identity, halo.subject
+            described = share.layout, share.padded, share.identity, share.subject
             operation(Stored(*described, nodes._context, nodes._private_comm()), path)
 
     def expose(self) -> None:
@@ -216,7 +209,7 @@ class Array(Distributed, Subscriptable, Replayer):
 
         It takes an MPI window for as long as the array lives. Collective over the executing nodes.
         """
-        expose(self)
+        expose(self._share)
 
     def _as_section(self) -> ArraySection:
         return ArraySection(self, Selection.whole(self.shape))
@@ -256,9 +249,11 @@ def reflect_init(
         raise TypeError(f"reflect_init({kinds}): pass one or more mw.Array, and the options by keyword")
     if any(array.nodes._context is not arrays[0].nodes._context for array in arrays):
         raise ValueError("reflect_init: the arrays are on different communicators; make a request for each")
-    halos = [array._halo for array in arrays]
-    options = checked_options(REFLECT, halos, (width, periodic, orthogonal, wall))
+    shares = [array._share for array in arrays]
+    options = checked_options(REFLECT, shares, (width, periodic, orthogonal, wall))
+    work = halo_work(REFLECT, shares, options)
     if not settings().check:
-        return bind_halos(REFLECT, halos, options)
-    compare_calls("reflect_init", halos, options)
-    return checked(bind_halos(REFLECT, halos, options), REFLECT, halos, options, persistent=True)
+        return work.persistent()
+    for check in halo_checks("reflect_init", shares, options):
+        check.start().Wait()
+    return Checked(work.persistent(), [check.start for check in halo_checks(REFLECT, shares, options)], work)

@@ -1,8 +1,7 @@
-"""From the two sides of a gmove, as the user wrote them, to a checked plan and a bound request."""
+"""From the two sides of a gmove, as the user wrote them, to a checked plan and its work."""
 
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +12,14 @@ from ..geometry.assignment import Side, plan_assignment
 from ..geometry.grid import Grid, as_ranks
 from ..geometry.layout import Layout
 from ..geometry.selection import Selection
-from ..requests.request import Prequest
-from ..transfer.holding import Label, Work
+from ..transfer.exchange import Label
+from ..transfer.work import Planner, Work
 from .memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .queries import Distributed
-from .sections import ArraySection, Subscriptable
-from .staging import bind_staged
+from .sections import Subscriptable
+from .share import Share
 from .tasks import executing, require_members
-
-_plan = lru_cache(maxsize=64)(plan_assignment)
 
 
 class Operand(NamedTuple):
@@ -30,20 +27,16 @@ class Operand(NamedTuple):
 
     side: Side
     memory: NDArray[Any]
-    name: str = "a local array"
+    share: Share | None = None
     identity: Hashable = None
-    order: str | None = None
 
     @classmethod
-    def distributed(cls, section: ArraySection, base: Nodes) -> "Operand":
-        array = section._array
-        layout, identity = array._layout, array._identity
-        if array.nodes._context is not base._context:
-            layout = replace(layout, grid=_translated(array.nodes, base))
+    def distributed(cls, share: Share, selection: Selection, base: Nodes) -> "Operand":
+        layout, identity = share.layout, share.identity
+        if share.nodes._context is not base._context:
+            layout = replace(layout, grid=_translated(share.nodes, base))
             identity = "of another communicator", identity
-        return cls(
-            Side(layout, section._selection), array.padded, array._halo.subject, identity, array._order
-        )
+        return cls(Side(layout, selection), share.padded, share, identity)
 
     @classmethod
     def local(cls, memory: NDArray[Any], holders: Grid, shape: tuple[int, ...] | None = None) -> "Operand":
@@ -52,6 +45,10 @@ class Operand(NamedTuple):
             return cls(Side(Layout.whole((1,), holders), Selection((range(1),), ())), memory[np.newaxis])
         shape = memory.shape if shape is None else shape
         return cls(Side(Layout.whole(shape, holders), Selection.whole(shape)), memory)
+
+    @property
+    def name(self) -> str:
+        return self.share.subject if self.share else "a local array"
 
     def __str__(self) -> str:
         return f"{self.name}{self.side.selection}"
@@ -63,37 +60,36 @@ class Assignment:
     def __init__(self, operation: str, nodes: Nodes, target: Operand, source: Operand) -> None:
         self.nodes, self.target, self.source = nodes, target, source
         # Only an array's own nodes know its memory order.
-        arrays = [each for each in (target, source) if each.order]
-        fortran = all(each.order == "F" and each.side.layout.grid.covers(nodes._grid) for each in arrays)
-        self.plan = _plan(target.side, source.side, nodes._context.rank, "F" if arrays and fortran else "C")
+        arrays = [each for each in (target, source) if each.share]
+        fortran = all(
+            each.share and each.share.order == "F" and each.side.layout.grid.covers(nodes._grid)
+            for each in arrays
+        )
+        order = "F" if arrays and fortran else "C"
+        self.planner: Planner = plan_assignment, target.side, source.side, nodes._context.rank, order
         self.arguments = {"target": str(target), "source": str(source), "dtype": target.memory.dtype}
         stream = tuple(each.identity for each in arrays)
         self.label = Label(operation, f"{source.name} into {target.name}", stream, self.arguments)
 
-    @property
-    def work(self) -> Work:
-        return Work(self.nodes._context, self.label, self.plan, self.source.memory, self.target.memory)
-
-    def bind(self, blocking: bool = False) -> Prequest:
+    def work(self, planner: Planner | None = None, shares_exchanges: bool = True) -> Work:
+        """It raises if the sides do not fit. Another `planner` may leave some of the moves out."""
         target, source = self.target, self.source
         one_array = target.memory is source.memory and target.side.layout is source.side.layout
         apart = one_array and target.side.selection.is_apart_from(source.side.selection)
-        return bind_staged(
-            self.plan,
-            self.nodes._context,
-            source.memory,
-            target.memory,
-            self.label,
-            disjoint=apart,
-            blocking=blocking,
+        owners = (target.share, source.share) if shares_exchanges else ()
+        memory = [source.memory], [target.memory]
+        return Work(
+            self.nodes._context, self.label, planner or self.planner, *memory, disjoint=apart, owners=owners
         )
+
+
+def shares_among(*sides: object) -> list[Share]:
+    return [side._as_section()._share for side in sides if isinstance(side, Subscriptable)]
 
 
 def parties(operation: str, target: object, source: object) -> Nodes:
     """The nodes that take part in a gmove. They must all be executing."""
-    node_sets = [
-        each._as_section()._array.nodes for each in (target, source) if isinstance(each, Subscriptable)
-    ]
+    node_sets = [share.nodes for share in shares_among(target, source)]
     if not node_sets:
         return Nodes(comm=MPI.COMM_SELF)
     for nodes in node_sets:
@@ -108,17 +104,10 @@ def parties(operation: str, target: object, source: object) -> Nodes:
     return first._on(Grid((len(ranks),), ranks))
 
 
-def likely_stream(target: object, source: object) -> Hashable:
-    """The stream of an assignment within one communicator, even if its arguments are bad."""
-    return tuple(
-        each._as_section()._array._identity for each in (target, source) if isinstance(each, Subscriptable)
-    )
-
-
 def assignment_of(operation: str, nodes: Nodes, target: object, source: object) -> Assignment:
-    """Check the arguments of a gmove among its `parties`, and plan it."""
+    """Check the arguments of a gmove among its `parties`."""
     if isinstance(target, Subscriptable):
-        taker = Operand.distributed(target._as_section(), nodes)
+        taker = _distributed(target, nodes)
     elif is_array(target):
         taker = Operand.local(checked_array("target", target), nodes._grid)
     else:
@@ -127,11 +116,16 @@ def assignment_of(operation: str, nodes: Nodes, target: object, source: object) 
             "(for one cell of an ndarray, a view such as a[3, ...])"
         )
     if isinstance(source, Subscriptable):
-        giver = Operand.distributed(source._as_section(), nodes)
+        giver = _distributed(source, nodes)
         _require_castable("source", giver.memory.dtype, taker.memory.dtype)
     else:
         giver = Operand.local(local_values("source", source, taker.memory.dtype), nodes._grid)
     return Assignment(operation, nodes, taker, giver)
+
+
+def _distributed(side: Subscriptable, nodes: Nodes) -> Operand:
+    section = side._as_section()
+    return Operand.distributed(section._share, section._selection, nodes)
 
 
 def local_values(name: str, value: object, dtype: np.dtype[Any]) -> NDArray[Any]:

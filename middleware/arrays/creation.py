@@ -12,9 +12,9 @@ from ..geometry.layout import Layout, widths
 from ..gpu.devices import allocate, checked_device, device_of
 from ..requests.composite import Steps
 from ..transfer.tags import Serial
-from .halo import Halo
 from .memory import adopt, as_array, checked_array, checked_dtype, is_array, require_on, runs_fortran_way
 from .nodes import Nodes, as_nodes
+from .share import Share
 from .tasks import executing, require_members
 from .template import Template
 
@@ -23,7 +23,7 @@ MAKING = "making an array"
 
 def create(
     template: Template, shadow: object, data: object, dtype: DTypeLike | None, order: str, device: object
-) -> Halo:
+) -> Share:
     nodes, layout = template.nodes, template._layout.with_shadow(shadow)
     wanted = None if dtype is None else checked_dtype(dtype)
     if order not in ("C", "F"):
@@ -56,7 +56,7 @@ def create(
         serial = nodes._context.next_serial(sets)
         padded, fortran = _memory_outside(layout.padded_shape(None), data, wanted, device), False
     subject = f"array {serial} ({' x '.join(map(str, layout.shape))} {padded.dtype})"
-    return Halo(layout, nodes, padded, (*sets, Serial(serial)), "F" if fortran else "C", subject)
+    return Share(layout, nodes, padded, (*sets, Serial(serial)), "F" if fortran else "C", subject)
 
 
 def _memory(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,32 +11,33 @@ from ..context.agreement import agreement, awaiting_all
 from ..context.interrupts import run_step, turns_of
 from ..geometry.arguments import integer
 from ..geometry.grid import Grid
+from ..geometry.selection import Selection
 from ..requests.composite import Steps
 from ..requests.settings import settings
-from ..transfer.holding import resume, run
+from ..transfer.holding import resume
 from .assignment import Assignment, Operand, local_values
-from .async_checks import run_after
+from .checks import run_after
 from .nodes import Nodes
+from .share import Share
 from .tasks import require_members
 
-if TYPE_CHECKING:
-    from .array import Array
 
-
-def gather(array: "Array", root: int | None) -> NDArray[Any] | None:
+def gather(array: Share, root: int | None) -> NDArray[Any] | None:
     nodes = array.nodes
     require_members("gather", nodes)
     if not nodes.is_member:
         return None
     with _sharing_errors("gather", array) if settings().check else nullcontext():
         holders = _holders(nodes, root)
-        whole = np.empty(array.shape, array.dtype) if nodes._context.rank in holders.ranks else None
+        whole = (
+            np.empty(array.layout.shape, array.padded.dtype) if nodes._context.rank in holders.ranks else None
+        )
     assignment = Assignment("gather", nodes, _whole(array, whole, holders), _spread(array))
     _run(array, assignment, holders, agrees=settings().check)
     return whole
 
 
-def scatter(array: "Array", whole: object, root: int | None) -> None:
+def scatter(array: Share, whole: object, root: int | None) -> None:
     """Only the root can tell whether `whole` is good, so the ranks always agree first."""
     nodes = array.nodes
     require_members("scatter", nodes)
@@ -65,38 +66,42 @@ def _holders(nodes: Nodes, root: int | None) -> Grid:
     return Grid((1,), range(rank, rank + 1))
 
 
-def _checked_whole(array: "Array", whole: object) -> NDArray[Any]:
-    values = local_values("whole", whole, array.dtype)
-    if values.shape != array.shape:
-        raise ValueError(f"whole has shape {values.shape}; pass the array's global shape, {array.shape}")
+def _checked_whole(array: Share, whole: object) -> NDArray[Any]:
+    values = local_values("whole", whole, array.padded.dtype)
+    if values.shape != array.layout.shape:
+        raise ValueError(
+            f"whole has shape {values.shape}; pass the array's global shape, {array.layout.shape}"
+        )
     return values
 
 
-def _described(array: "Array", holders: Grid) -> dict[str, object]:
-    root = array._number(holders.ranks[0]) if holders.size == 1 else None
-    return {"array": array._halo.subject, "root": root}
+def _described(array: Share, holders: Grid) -> dict[str, object]:
+    root = array.nodes._grid.ranks.index(holders.ranks[0]) if holders.size == 1 else None
+    return {"array": array.subject, "root": root}
 
 
-def _spread(array: "Array") -> Operand:
-    return Operand.distributed(array._as_section(), array.nodes)
+def _spread(array: Share) -> Operand:
+    return Operand.distributed(array, Selection.whole(array.layout.shape), array.nodes)
 
 
-def _whole(array: "Array", values: NDArray[Any] | None, holders: Grid) -> Operand:
-    return Operand.local(np.empty(0, array.dtype) if values is None else values, holders, array.shape)
+def _whole(array: Share, values: NDArray[Any] | None, holders: Grid) -> Operand:
+    return Operand.local(
+        np.empty(0, array.padded.dtype) if values is None else values, holders, array.layout.shape
+    )
 
 
 def _agreement(
-    operation: str, array: "Array", arguments: dict[str, object], error: Exception | None
+    operation: str, array: Share, arguments: dict[str, object], error: Exception | None
 ) -> Steps[None]:
     try:
         yield from agreement(array.nodes._private_comm(), operation, arguments, error)
     except Exception:
-        array._refusals += 1
+        array.refusals += 1
         raise
 
 
 @contextmanager
-def _sharing_errors(operation: str, array: "Array") -> Iterator[None]:
+def _sharing_errors(operation: str, array: Share) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -105,14 +110,16 @@ def _sharing_errors(operation: str, array: "Array") -> Iterator[None]:
         raise
 
 
-def _run(array: "Array", assignment: Assignment, holders: Grid, agrees: bool) -> None:
+def _run(array: Share, assignment: Assignment, holders: Grid, agrees: bool) -> None:
     operation, arguments = assignment.label.operation, assignment.label.arguments
     # A rank that is interrupted sends before it knows. If the call is refused, the next must not take that.
-    assignment.label = assignment.label._replace(arguments=(arguments, f"after {array._refusals} refusals"))
-    if resume(work := assignment.work):
-        return
+    assignment.label = assignment.label._replace(arguments=(arguments, f"after {array.refusals} refusals"))
+    work = assignment.work()
     if not agrees:
-        return run(assignment.bind(blocking=True), work)
-    comm, steps = array.nodes._private_comm(), _agreement(operation, array, _described(array, holders), None)
-    request = assignment.bind(blocking=True)
-    run_after(turns_of(comm).queue(steps, awaiting_all(comm, operation)), request, work)
+        return work()
+    if not resume(work):
+        comm, steps = (
+            array.nodes._private_comm(),
+            _agreement(operation, array, _described(array, holders), None),
+        )
+        run_after([turns_of(comm).queue(steps, awaiting_all(comm, operation))], work.claim, work)

@@ -1,31 +1,21 @@
 """gmove: NumPy's assignment between sections of distributed and local arrays."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from functools import partial
+from typing import Any
 
-from ..geometry.selection import Selection
 from ..requests.async_ids import checked_async_id, join_async
 from ..requests.request import Prequest
 from ..requests.settings import settings
-from ..transfer.cache import recent
-from ..transfer.holding import Work, resume, run
-from .assignment import assignment_of, likely_stream, parties
-from .async_checks import ArgumentCheck, Checked, run_after, sharing_errors
+from ..transfer.cache import cache
+from ..transfer.holding import resume
+from ..transfer.work import Work
+from .assignment import Assignment, assignment_of, parties, shares_among
+from .checks import ArgumentCheck, Checked, run_after, sharing_errors
 from .onesided_gmove import OneSidedMove, one_sided_parties
 from .sections import ArraySection, Subscriptable
 from .tasks import require_members
-
-if TYPE_CHECKING:
-    from .array import Array
-
-MOST_SOURCES_PER_TARGET = 8
-MOST_SCHEDULES_PER_PAIR = 8
-
-Schedules = dict[tuple[Selection, Selection], tuple[Prequest, Work]]
-
-# By target, then by source. A request holds the arrays' memory but not the arrays, so it goes with either.
-_schedules: "WeakKeyDictionary[Array, WeakKeyDictionary[Array, Schedules]]" = WeakKeyDictionary()
 
 
 def gmove(target: Any, source: Any, async_id: int | None = None, *, mode: str | None = None) -> None:
@@ -41,23 +31,20 @@ def gmove(target: Any, source: Any, async_id: int | None = None, *, mode: str | 
     """
     if async_id is not None:
         async_id = checked_async_id(async_id)
-    blocking, check = async_id is None, None
-    if (
-        mode is None
-        and not settings().check
-        and isinstance(target, Subscriptable)
-        and isinstance(source, Subscriptable)
-    ):
-        request, work = _scheduled(target._as_section(), source._as_section())
-    else:
-        request, work, check = _bind(target, source, mode, "gmove", blocking, blocking)
+    if mode is None and not settings().check:
+        if isinstance(target, Subscriptable) and isinstance(source, Subscriptable):
+            work = _kept_work(target._as_section(), source._as_section())
+        else:
+            work = assignment_of("gmove", parties("gmove", target, source), target, source).work()
+        return work() if async_id is None else work.start(async_id)
+    assignment, work, claim = _prepare(target, source, mode, async_id is None)
+    checks = _checks("gmove", assignment, mode)
     if async_id is not None:
-        if check:
-            join_async(async_id, check.start())
-        request.Start()
-        join_async(async_id, request)
+        started = [check.start() for check in checks]
+        (request := claim()).Start()
+        join_async(async_id, *started, request)
     elif not resume(work):
-        run_after(check.start(), request, work) if check else run(request, work)
+        run_after([check.start() for check in checks], claim, work)
 
 
 def gmove_init(target: Any, source: Any, *, mode: str | None = None) -> Prequest:
@@ -65,46 +52,48 @@ def gmove_init(target: Any, source: Any, *, mode: str | None = None) -> Prequest
 
     Collective over the same nodes as `gmove`, as is each `Start`.
     """
-    request, work, check = _bind(target, source, mode, "gmove" if mode else "gmove_init", True, False)
-    if check is None:
-        return request
-    check.start().Wait()
-    return (
-        request if mode else Checked(request, [ArgumentCheck(check.nodes, work.label, check.arguments).start])
-    )
+    assignment, work, claim = _prepare(target, source, mode, blocking=True)
+    for check in _checks("gmove" if mode else "gmove_init", assignment, mode):
+        check.start().Wait()
+    if mode:
+        return claim()
+    checks = [check.start for check in _checks("gmove", assignment, mode)]
+    return Checked(work.persistent(), checks) if checks else work.persistent()
 
 
-def _bind(
-    target: object, source: object, mode: str | None, name: str, shares_errors: bool, blocking: bool
-) -> tuple[Prequest, Work, ArgumentCheck | None]:
-    """In check mode every party raises if the arguments of one are bad, and the check is called `name`."""
+def _prepare(
+    target: object, source: object, mode: str | None, blocking: bool
+) -> tuple[Assignment, Work, Callable[[], Prequest]]:
+    """The last gives an inactive request. In check mode, all parties raise if one has bad arguments."""
     nodes = parties("gmove", target, source) if mode is None else one_sided_parties(mode, target, source)
-    checks = settings().check
-    with (
-        sharing_errors(nodes, "gmove", likely_stream(target, source), shares_errors)
-        if checks
-        else nullcontext()
-    ):
+    stream = tuple(share.identity for share in shares_among(target, source))
+    with sharing_errors(nodes, "gmove", stream, blocking) if settings().check else nullcontext():
         assignment = assignment_of("gmove", nodes, target, source)
-        request = (
-            assignment.bind(blocking) if mode is None else OneSidedMove(assignment, mode, target, source)
-        )
-    arguments = assignment.arguments | ({"mode": mode} if mode else {})
-    check = ArgumentCheck(nodes, assignment.label._replace(operation=name), arguments) if checks else None
-    return request, assignment.work, check
+        work = assignment.work()
+        if mode is None:
+            return assignment, work, work.claim
+        move = OneSidedMove(assignment, work.binding.plan, mode)
+    return assignment, work, lambda: move
 
 
-def _scheduled(target: ArraySection, source: ArraySection) -> tuple[Prequest, Work]:
-    """An idle request for two distributed sides: the one kept from an earlier call, if it can be."""
-    for section in (target, source):
-        require_members("gmove", section._array.nodes)
-    if target._array not in _schedules:
-        _schedules[target._array] = WeakKeyDictionary()
-    requests = recent(_schedules[target._array], source._array, dict, MOST_SOURCES_PER_TARGET)
-    key = target._selection, source._selection
+def _checks(name: str, assignment: Assignment, mode: str | None) -> list[ArgumentCheck]:
+    label, arguments = (
+        assignment.label._replace(operation=name),
+        assignment.arguments | ({"mode": mode} if mode else {}),
+    )
+    return [ArgumentCheck(assignment.nodes, label, arguments)] if settings().check else []
 
-    def bind() -> tuple[Prequest, Work]:
-        return _bind(target, source, None, "gmove", True, True)[:2]
 
-    kept = recent(requests, key, bind, MOST_SCHEDULES_PER_PAIR)
-    return bind() if kept[0]._is_active else kept
+def _kept_work(target: ArraySection, source: ArraySection) -> Work:
+    """Between two distributed sides, a repeated call finds its whole work in the cache."""
+    shares = taker, giver = target._share, source._share
+    for share in shares:
+        require_members("gmove", share.nodes)
+    key = gmove, id(taker), id(giver), target._selection, source._selection
+    return cache.get(key, partial(_own_work, target, source), shares)
+
+
+def _own_work(target: ArraySection, source: ArraySection) -> Work:
+    return assignment_of("gmove", parties("gmove", target, source), target, source).work(
+        shares_exchanges=False
+    )

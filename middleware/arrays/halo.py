@@ -1,64 +1,92 @@
-"""From an array's halo options to a plan, and from plans to a bound request."""
+"""From a call of reflect or reduce_shadow to its work, and to the way of running that."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
-
-from numpy.typing import NDArray
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 from ..geometry.halo import reflect_plan
 from ..geometry.halo_options import HaloOptions, halo_options
 from ..geometry.layout import Layout
 from ..geometry.plan import Plan
-from ..transfer.exchange import Exchange, bind
-from ..transfer.holding import Label
-from .nodes import Nodes
+from ..requests.async_ids import checked_async_id
+from ..requests.settings import settings
+from ..transfer.exchange import Label
+from ..transfer.work import Work
+from .checks import ArgumentCheck, run_checked, sharing_errors
+from .share import Share
+from .tasks import require_members
 
 REFLECT, REDUCE_SHADOW = "reflect", "reduce_shadow"
 
-# The fields of one simulation mostly share a layout.
-_reflect_plan = lru_cache(maxsize=64)(reflect_plan)
+
+def checked_options(
+    operation: str, shares: Sequence[Share], arguments: Sequence[object], blocking: bool = True
+) -> list[HaloOptions]:
+    """Each array's (width, periodic, orthogonal, wall). In check mode, the other ranks learn of an error."""
+    for share in shares:
+        require_members(operation, share.nodes)
+    stream, options = tuple([share.identity for share in shares]), []
+    with sharing_errors(shares[0].nodes, operation, stream, blocking) if settings().check else nullcontext():
+        for share in shares:
+            if (dtype := share.padded.dtype).kind not in "iufcm" and operation == REDUCE_SHADOW:
+                raise TypeError(
+                    f"reduce_shadow adds cells, which dtype={dtype} does not allow; use a numeric dtype"
+                )
+            options.append(halo_options(share.layout, dtype, *arguments))
+    return options
 
 
-@dataclass(frozen=True, eq=False)
-class Halo:
-    """What exchanges need of an array. Requests keep this, never the array, which keeps them."""
-
-    layout: Layout
-    nodes: Nodes
-    padded: NDArray[Any]
-    identity: Hashable
-    order: str
-    subject: str
-
-    def options(
-        self, operation: str, width: object, periodic: object, orthogonal: object, wall: object
-    ) -> HaloOptions:
-        dtype = self.padded.dtype
-        if operation == REDUCE_SHADOW and dtype.kind not in "iufcm":
-            raise TypeError(
-                f"reduce_shadow adds cells, which dtype={dtype} does not allow; use a numeric dtype"
-            )
-        return halo_options(self.layout, dtype, width, periodic, orthogonal, wall)
-
-    def plan(self, operation: str, options: HaloOptions) -> Plan:
-        plan = _reflect_plan(self.layout, self.nodes._context.rank, options, self.order)
-        return plan.transposed() if operation == REDUCE_SHADOW else plan
+def halo_plan(operation: str, rank: int, *arrays: tuple[Layout, HaloOptions, str]) -> Plan:
+    plan = Plan.join([reflect_plan(layout, rank, options, order) for layout, options, order in arrays])
+    return plan.transposed() if operation == REDUCE_SHADOW else plan
 
 
-def halo_label(operation: str, halos: Sequence[Halo], options: Sequence[HaloOptions]) -> Label:
-    subject = " and ".join(halo.subject for halo in halos)
-    return Label(operation, subject, tuple(halo.identity for halo in halos), tuple(options))
-
-
-def bind_halos(
-    operation: str, halos: Sequence[Halo], options: Sequence[HaloOptions], blocking: bool = False
-) -> Exchange:
-    """One inactive request for several arrays, each with its own options. Local."""
-    plan = Plan.join(halo.plan(operation, each) for halo, each in zip(halos, options, strict=True))
-    arrays, context = [halo.padded for halo in halos], halos[0].nodes._context
-    label = halo_label(operation, halos, options)
-    return bind(
-        plan, context, arrays, arrays, label, add=operation == REDUCE_SHADOW, disjoint=True, blocking=blocking
+def halo_work(
+    operation: str,
+    shares: Sequence[Share],
+    options: Sequence[HaloOptions],
+    plan: Callable[..., Plan] = halo_plan,
+    label: Label | None = None,
+    adds: bool = False,
+    disjoint: bool = True,
+) -> Work:
+    """For several arrays, each with its own options. Wall values are operands, so they share a binding."""
+    context, pairs = shares[0].nodes._context, list(zip(shares, options, strict=True))
+    planner = (
+        plan,
+        operation,
+        context.rank,
+        *[(share.layout, own.zeroed(), share.order) for share, own in pairs],
     )
+    arrays, operands = (
+        [share.padded for share in shares],
+        [own.operands(share.padded.dtype) for share, own in pairs],
+    )
+    label, adds = label or halo_label(operation, shares, options), adds or operation == REDUCE_SHADOW
+    return Work(context, label, planner, arrays, arrays, operands, adds, disjoint, owners=shares)
+
+
+def halo_label(operation: str, shares: Sequence[Share], options: Sequence[HaloOptions]) -> Label:
+    subject = " and ".join([share.subject for share in shares])
+    return Label(operation, subject, tuple([share.identity for share in shares]), tuple(options))
+
+
+def halo_checks(
+    operation: str, shares: Sequence[Share], options: Sequence[HaloOptions]
+) -> list[ArgumentCheck]:
+    label = halo_label(operation, shares, options)
+    return [
+        ArgumentCheck(share.nodes, label, {"array": label.subject, **own._asdict()})
+        for share, own in zip(shares, options, strict=True)
+    ]
+
+
+def halo_action(
+    operation: str, shares: Sequence[Share], options: Sequence[HaloOptions], async_id: int | None
+) -> Callable[[], object]:
+    """What to call, each time that the program makes this call."""
+    async_id = None if async_id is None else checked_async_id(async_id)
+    work = halo_work(operation, shares, options)
+    if settings().check:
+        return partial(run_checked, work, halo_checks(operation, shares, options), async_id)
+    return work if async_id is None else partial(work.start, async_id)

@@ -1,13 +1,12 @@
 """gmove's "in" and "out" modes, where owners outside the executing nodes make no call."""
 
+import weakref
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from functools import partial
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..binding import _core
 from ..context.agreement import agree, digest
@@ -15,28 +14,23 @@ from ..context.context import Context
 from ..context.signals import Signals
 from ..context.window import Window
 from ..context.window_pool import sync_windows
-from ..geometry.grid import Grid
-from ..geometry.plan import Move
-from ..gpu.devices import assign, on_device, require_host, to_host, view_of
-from ..requests.composite import Composite, Steps
-from ..requests.lifetime import require_mpi
-from ..requests.request import Prequest, Request
-from ..transfer.holding import exchange_in
-from .assignment import Assignment, Operand
+from ..geometry.assignment import plan_assignment
+from ..geometry.grid import Grid, Ranks
+from ..geometry.plan import Plan
+from ..gpu.devices import assign, on_device, require_host, to_host
+from ..requests.composite import OwnWait, PersistentComposite, Steps
+from ..requests.request import Request
+from ..transfer.work import view
+from .assignment import Assignment, Operand, shares_among
 from .nodes import Nodes
-from .sections import Subscriptable
-from .staging import Copy, bind_staged
+from .share import Share
 from .tasks import executing, require_members
 
-if TYPE_CHECKING:
-    from .array import Array
 
-
-def expose(array: "Array") -> None:
-    require_mpi("expose")
+def expose(array: Share) -> None:
     require_members("expose", array.nodes)
-    nodes, subject = executing(array.nodes), array._halo.subject
-    window = array._window
+    nodes, subject = executing(array.nodes), array.subject
+    window = array.window
     known = window is not None and window.ranks == nodes._grid.ranks
     refusal = None
     try:
@@ -44,20 +38,20 @@ def expose(array: "Array") -> None:
     except TypeError as error:
         refusal = error
     if agree(nodes._private_comm(), "expose", {"array": subject}, refusal, vote=not known):
-        array._window = Window(nodes._context, nodes._grid.ranks, f"exposed {subject}").expose(array.padded)
+        array.window = Window(nodes._context, nodes._grid.ranks, f"exposed {subject}").expose(array.padded)
 
 
 def one_sided_parties(mode: str, target: object, source: object) -> Nodes:
     """The executing nodes, on the communicator of the side that may lie outside them."""
     if mode not in ("in", "out"):
         raise ValueError(f"mode={mode!r}: pass 'in', 'out' or None")
-    arrays = [each._as_section()._array for each in (target, source) if isinstance(each, Subscriptable)]
+    arrays = shares_among(target, source)
     nodes = executing(arrays[-1 if mode == "in" else 0].nodes) if arrays else Nodes()
     require_members("gmove", nodes)
     return nodes
 
 
-def _window_for(mode: str, assignment: Assignment, outside: object) -> Window | None:
+def _window_for(mode: str, assignment: Assignment) -> Window | None:
     """The window of the side that may lie outside the executing nodes, if it does."""
     nodes, getting = assignment.nodes, mode == "in"
     near, far = (assignment.target, assignment.source) if getting else (assignment.source, assignment.target)
@@ -67,8 +61,8 @@ def _window_for(mode: str, assignment: Assignment, outside: object) -> Window | 
             f"but only {nodes} are executing; use a task that has them all, or the other mode"
         )
     window = None
-    if isinstance(outside, Subscriptable) and not nodes._grid.covers(_owners(far)):
-        window = outside._as_section()._array._window
+    if far.share and not nodes._grid.covers(_owners(far)):
+        window = far.share.window
         if window is None or not Grid((len(window.ranks),), window.ranks).covers(nodes._grid):
             raise ValueError(
                 f"gmove with mode={mode!r} reaches {far} outside {nodes}, where it is not exposed to them; "
@@ -81,71 +75,51 @@ def _owners(operand: Operand) -> Grid:
     return operand.side.layout.owners(operand.side.selection.indices)
 
 
-def _queues(context: Context) -> WeakValueDictionary[int, deque[object]]:
+def _queues(context: Context) -> weakref.WeakValueDictionary[int, deque[object]]:
     """A service of the context: for each barrier's tag, the moves in flight, in the order of their starts."""
-    return WeakValueDictionary()
+    return weakref.WeakValueDictionary()
 
 
-class OneSidedMove(Prequest):
-    """The executor moves what stays among the executing nodes, and a window the rest. A barrier ends it."""
+def _plan_among(ranks: Ranks, *arguments: Any) -> Plan:
+    plan = plan_assignment(*arguments)
+    sends, receives = (
+        tuple(move for move in moves if move.peer in ranks) for moves in (plan.sends, plan.receives)
+    )
+    return replace(plan, sends=sends, receives=receives)
 
-    def __init__(self, assignment: Assignment, mode: str, *sides: object) -> None:
-        plan, nodes = assignment.plan, assignment.nodes
-        self._assignment, self._window = assignment, _window_for(mode, assignment, sides[mode == "in"])
-        self._gets = [move for move in plan.receives if move.peer not in nodes._grid.ranks]
-        self._puts = [move for move in plan.sends if move.peer not in nodes._grid.ranks]
 
-        def inside(moves: tuple[Move, ...]) -> tuple[Move, ...]:
-            return tuple(move for move in moves if move.peer in nodes._grid.ranks)
+class OneSidedMove(PersistentComposite):
+    """An exchange moves what stays among the executing nodes, and a window the rest. A barrier ends it."""
 
-        near = replace(plan, sends=inside(plan.sends), receives=inside(plan.receives))
-        source, target = assignment.source.memory, assignment.target.memory
-        self._exchange = bind_staged(near, nodes._context, source, target, assignment.label, blocking=True)
+    def __init__(self, assignment: Assignment, plan: Plan, mode: str) -> None:
+        nodes, ranks = assignment.nodes, assignment.nodes._grid.ranks
+        self._assignment, self._window = assignment, _window_for(mode, assignment)
+        self._gets = [move for move in plan.receives if move.peer not in ranks]
+        self._puts = [move for move in plan.sends if move.peer not in ranks]
+        self._exchange = assignment.work((_plan_among, ranks, *assignment.planner[1:])).persistent()
         self._pending: list[Request] = []
-        self._uploads: list[Copy] = []
-        self._open(persistent=True, driven=True)
+        meeting = f"{assignment.label} waiting for all of {nodes} to finish"
+        super().__init__(
+            partial(OneSidedMove._round, weakref.proxy(self)), meeting, self._exchange.free, driven=True
+        )
 
-    def _begin(self) -> None:
-        # Every source cell here is read before any target cell is written, as overlapping sides need.
-        nodes, window = self._assignment.nodes, self._window
-        source, target = self._assignment.source.memory, self._assignment.target.memory
+    def _round(self) -> Steps[None]:
+        nodes, window, exchange = self._assignment.nodes, self._window, self._exchange
+        source, target = [self._assignment.source.memory], [self._assignment.target.memory]
         sync_windows()
         self._is_left_behind = False  # the program waits for something else
-        self._pending, self._uploads, puts = [self._exchange], [], []
+        self._pending, uploads, puts = [exchange], [], []
+        # Every source cell here is read before any target cell is written, as overlapping sides need.
         if window is not None:
-            for move in self._puts:
-                puts.append(window.put(move.peer, move.target, to_host(view_of(source, move.source))))
+            puts = [
+                window.put(move.peer, move.target, to_host(view(source, move.source))) for move in self._puts
+            ]
             for move in self._gets:
-                self._pending.append(
-                    window.get(move.peer, move.source, self._landing(view_of(target, move.target)))
-                )
-        self._exchange.Start()
-        tag = digest((nodes._grid.ranks, self._assignment.label.stream))
-        self._round = Composite(self._steps(puts, tag), "one-sided gmove").begin()
-
-    def _landing(self, cells: NDArray[Any]) -> NDArray[Any]:
-        """Host memory for a get to fill."""
-        if not on_device(cells):
-            return cells
-        self._uploads.append((cells, np.empty(cells.shape, cells.dtype)))
-        return self._uploads[-1][1]
-
-    def _write(self) -> None:
-        is_wanted = not exchange_in(self._exchange)._is_discarded
-        while self._pending:
-            if (request := self._pending.pop(0)) is self._exchange or is_wanted:
-                request.Wait()
-
-    def _finish(self) -> None:
-        self._write()
-        while self._uploads and not exchange_in(self._exchange)._is_discarded:
-            assign(*self._uploads.pop())
-
-    def _check_stall(self, seconds: float) -> None:
-        self._is_left_behind = seconds > 0 and exchange_in(self._exchange)._is_held
-
-    def _steps(self, puts: list[Request], tag: int) -> Steps[None]:
-        nodes, ticket, exchange = self._assignment.nodes, object(), exchange_in(self._exchange)
+                if on_device(cells := view(target, move.target)):
+                    uploads.append((cells, cells := np.empty(cells.shape, cells.dtype)))
+                self._pending.append(window.get(move.peer, move.source, cells))
+        exchange.Start()
+        tag, ticket = digest((nodes._grid.ranks, self._assignment.label.stream)), object()
         queue = nodes._context.service(_queues).setdefault(tag, deque())
         queue.append(ticket)
         try:
@@ -161,23 +135,22 @@ class OneSidedMove(Prequest):
             yield from nodes._context.service(Signals).barrier(nodes._grid.ranks, tag)
         finally:
             queue.remove(ticket)
+        yield OwnWait()
+        self._write()
+        for upload in () if exchange._is_discarded else uploads:
+            assign(*upload)
 
-    def _poll(self) -> bool:
-        if over := self._round._settle():
-            self._round._consume(None)
-        return over
+    def _write(self) -> None:
+        while self._pending:
+            if (request := self._pending.pop(0)) is self._exchange or not self._exchange._is_discarded:
+                request.Wait()
 
-    def _release(self) -> None:
-        if self._exchange:
-            self._exchange.Free()
+    def _check_stall(self, seconds: float) -> None:
+        self._is_left_behind = seconds > 0 and self._exchange._is_held
 
-    def _parts(self) -> Iterable[Request]:
-        return self, *self._exchange._parts()
+    def _parts(self) -> list[Request]:
+        return [self, self._exchange]
 
     def _describe(self) -> str:
-        label = self._assignment.label
-        meeting = (
-            f"{label.operation} of {label.subject} waiting for all of {self._assignment.nodes} to finish"
-        )
         moving = _core.in_flight()
-        return str(next((each for each in self._pending if each in moving), meeting))
+        return str(next((each for each in self._pending if each in moving), self._subject))

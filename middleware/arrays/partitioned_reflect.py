@@ -13,12 +13,12 @@ from ..geometry.plan import Plan
 from ..p2p.partitioned.marking import Marking
 from ..requests.lifetime import on_drop
 from ..requests.request import Prequest, Request
-from ..transfer.exchange import bind
-from ..transfer.holding import Label
+from ..transfer.exchange import Label
 from ..transfer.tags import Reservations
+from ..transfer.work import Work
 from .array import Array
-from .halo import REFLECT, Halo, halo_label
-from .schedules import checked_options
+from .halo import REFLECT, checked_options, halo_label, halo_plan
+from .share import Share
 
 MOST_SLABS = 1024
 OPERATION = "partitioned reflect"
@@ -43,7 +43,7 @@ def partitioned_reflect_init(
     axis, ndim = integer("axis", axis), array.padded.ndim
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis={axis}: the array has {ndim} axes, so pass 0 to {ndim - 1}")
-    (options,) = checked_options(REFLECT, [array._halo], (width, periodic, orthogonal, wall))
+    (options,) = checked_options(REFLECT, [array._share], (width, periodic, orthogonal, wall))
     return PartitionedReflect(array, options, partitions, axis % ndim)
 
 
@@ -51,14 +51,14 @@ class PartitionedReflect(Marking):
     """Its round ends when all of this rank's slabs are ready and all of its shadows are filled."""
 
     def __init__(self, array: Array, options: HaloOptions, partitions: int, axis: int) -> None:
-        halo, partitions = array._halo, self._take_partitions(partitions, MOST_SLABS)
+        share, partitions = array._share, self._take_partitions(partitions, MOST_SLABS)
         arguments = {"partitions": partitions, "axis": axis, **options._asdict()}
-        if halo.nodes.is_member:  # ranks that cut differently would wait for slabs that never come
-            agree(halo.nodes._private_comm(), OPERATION, {"array": halo.subject, **arguments})
+        if share.nodes.is_member:  # ranks that cut differently would wait for slabs that never come
+            agree(share.nodes._private_comm(), OPERATION, {"array": share.subject, **arguments})
         edges = pairwise(slab_edges(array.indices()[axis].size, partitions))
         self._slabs = tuple((*[slice(None)] * axis, slice(*edge)) for edge in edges)
-        self._subject = halo.subject
-        self._exchanges = exchanges = Exchanges(halo, options, partitions, axis)
+        self._subject = share.subject
+        self._exchanges = exchanges = Exchanges(share, options, partitions, axis)
         self._open_with(memoryview(b""), per_group=1, aggregates=False)
         # Through `exchanges`, not `self`: the compiled part hides them from the garbage collector.
         self._use_groups(tuple(partial(exchanges.release, k) for k in range(partitions)), exchanges.are_over)
@@ -87,20 +87,29 @@ class PartitionedReflect(Marking):
 class Exchanges:
     """Each slab is a stream of its own, as ranks mark their slabs in any order."""
 
-    def __init__(self, halo: Halo, options: HaloOptions, slabs: int, axis: int) -> None:
-        context, plan, cells = halo.nodes._context, halo.plan(REFLECT, options), [halo.padded]
-        label = halo_label(OPERATION, [halo], [options])._replace(arguments=(slabs, axis, options))
+    def __init__(self, share: Share, options: HaloOptions, slabs: int, axis: int) -> None:
+        context, plan, cells = (
+            share.nodes._context,
+            halo_plan(REFLECT, share.nodes._context.rank, (share.layout, options, share.order)),
+            [share.padded],
+        )
+        label = halo_label(OPERATION, [share], [options])._replace(arguments=(slabs, axis, options))
 
         def bound(part: Plan, label: Label) -> list[Prequest]:
-            return [] if part == Plan() else [bind(part, context, cells, cells, label, disjoint=True)]
+            operands = [options.operands(share.padded.dtype)]
+            return (
+                []
+                if part == Plan()
+                else [Work(context, label, part, cells, cells, operands, disjoint=True).persistent()]
+            )
 
         reservations, tags = context.service(Reservations), range(slabs)
-        if halo.nodes.is_member:
-            tags = reservations.reserve(halo.nodes._private_comm(), slabs, OPERATION)
+        if share.nodes.is_member:
+            tags = reservations.reserve(share.nodes._private_comm(), slabs, OPERATION)
         self._give_back = on_drop(self, partial(reservations.give_back, tags))
         self._incoming = bound(Plan(fills=plan.fills), label)
         self._outgoing: list[list[Prequest]] = []
-        for part, tag in zip(slab_plans(plan, halo.layout, context.rank, axis, slabs), tags, strict=True):
+        for part, tag in zip(slab_plans(plan, share.layout, context.rank, axis, slabs), tags, strict=True):
             own = label._replace(stream=(label.stream, "slab", tag), tag=tag)
             self._incoming += bound(Plan(receives=part.receives), own)
             self._outgoing.append(bound(Plan(sends=part.sends, copies=part.copies), own))

@@ -1,13 +1,11 @@
 """What subscripting a distributed array gives: a name for some of its cells."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from ..geometry.selection import Selection
-
-if TYPE_CHECKING:
-    from .array import Array
+from .share import Share
 
 
 class Subscriptable:
@@ -33,8 +31,9 @@ class Subscriptable:
 class ArraySection(Subscriptable):
     """Cells of a distributed array, as a side of `gmove`. It holds no values. Local."""
 
-    def __init__(self, array: "Array", selection: Selection) -> None:
+    def __init__(self, array: Any, selection: Selection) -> None:
         self._array, self._selection = array, selection
+        self._share: Share = array._share
 
     def _as_section(self) -> "ArraySection":
         return self
@@ -52,7 +51,7 @@ class ArraySection(Subscriptable):
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of a cell. Local."""
-        return self._array.dtype
+        return self._share.padded.dtype
 
     def _refuse_values(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(f"{self} holds no values; copy them into an ndarray with mw.gmove(ndarray, section)")

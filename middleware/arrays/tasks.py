@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..binding.replay import set_replay_scope
+from ..binding import _core
 from ..context.agreement import digest
 from ..geometry.grid import Grid
 from ..requests.lifetime import require_mpi
@@ -34,7 +34,7 @@ def task(on: Target) -> Iterator[bool]:
 def _update_scope() -> None:
     """A call that was checked and remembered under some executing nodes must be checked anew under others."""
     inner = open_tasks[-1] if open_tasks else None
-    set_replay_scope(0 if inner is None else digest((id(inner._context), inner._grid.ranks)))
+    _core.engine.replay_scope = 0 if inner is None else digest((id(inner._context), inner._grid.ranks))
 
 
 def nodes_of(on: object) -> Nodes:

@@ -11,6 +11,7 @@ class Engine:
     announces_starts: bool  # each start of an exchange first calls its `_announce_start`
     replay_scope: int  # an action is repeated only in the scope that it was remembered in
 
+    integer_type: type  # np.integer, whose values count as literal arguments
     status_type: type  # MPI.Status
     native_type: type  # MPI.Request
     native_test: Callable[[Any, Any], bool]  # its Test, with (request, status)
@@ -202,11 +203,42 @@ def is_closed() -> bool: ...
 def is_running() -> bool:
     """Started, and not yet closed."""
 
-class Program:
-    """Moves of `(target, section, source, section, kind)`. An array of None is the buffer of the call."""
+COPY: Final[int]
+TAKE: Final[int]
+ADD_8: Final[int]
+ADD_16: Final[int]
+ADD_32: Final[int]
+ADD_64: Final[int]
+ADD_FLOAT: Final[int]
+ADD_DOUBLE: Final[int]
+ADD_LONG_DOUBLE: Final[int]
+DRAIN_FLOAT: Final[int]
+DRAIN_DOUBLE: Final[int]
 
-    def __new__(cls, moves: tuple[tuple[Any, ...], ...], /) -> Self: ...
-    def __call__(self, buffer: Any, /) -> None: ...
+class Work:
+    """The arrays of a start, of which some are written. Calling it makes one blocking round."""
+
+    arrays: Final[tuple[Any, ...]]
+    exchange: Any  # that it tries first
+    def __init__(
+        self,
+        arrays: tuple[Any, ...],
+        first_written: int,
+        stop_written: int,
+        stream: int = ...,
+        signature: int = ...,
+        /,
+    ) -> None: ...
+    def __call__(self) -> None: ...
+    def run(self) -> None: ...
+    def _interrupted(self, exchange: Any, error: BaseException, /) -> None: ...
+    def _announce_start(self) -> None: ...
+
+class Program:
+    """Moves of (operation, item size, target's slot and offset, source's slot and offset, loops)."""
+
+    def __new__(cls, moves: tuple[tuple[Any, ...], ...], in_order: bool, /) -> Self: ...
+    def __call__(self, buffer: Any, work: Work, /) -> None: ...
 
 class Segment:
     """The first `nbytes` of a file, mapped as a writable buffer. A forked child has a private copy."""
@@ -231,33 +263,26 @@ class Mailbox:
     def revoke(self) -> None:
         """Fail every leg that would have to wait for another rank, now or later."""
 
-def announce_starts(wanted: bool, /) -> None:
-    """Set `engine.announces_starts`."""
-
 class Exchange(Request):
-    def _announce_start(self) -> None: ...
-    def _interrupted(self, error: BaseException, /) -> None: ...
     def _explain(self, peer: int, cause: BaseException | None, /) -> BaseException: ...
-    def _spill(self, neighbour: int, nbytes: int, pack: Program, /) -> int: ...
+    def _spill(self, neighbour: int, nbytes: int, pack: Any, /) -> int: ...
     def _fetch(self, neighbour: int, nbytes: int, tag: int, /) -> Any: ...
     _is_held: bool  # it unpacks nothing until its wait
     _is_discarded: bool  # it writes nothing more in this round
-    @property
-    def _fault(self) -> BaseException | None: ...
+    _keeps_work: bool  # or else each round must claim it anew
+    _work: Final[Any]
+    _fault: Final[BaseException | None]
     def _bind(
         self,
+        *,
         legs: tuple[tuple[Any, ...], ...],
-        sends: int,
         mailbox: Mailbox | None,
-        stream: int,
-        signature: int,
-        in_order: bool,
-        before: Callable[[Any], None] | None,
-        at_start: Callable[[Any], None] | None,
-        before_unpacking: Callable[[Any], None] | None,
-        at_end: tuple[Callable[[Any], None], ...],
+        waits_to_write: bool,
         staging: Any,
+        **programs: Callable[[Any, Work], None] | None,
     ) -> None: ...
+    def _claim(self, work: Work, /) -> bool:
+        """Make `work` that of the next round, unless the request is active or claimed."""
     def _unbind(self) -> None: ...
     def _awaited(self) -> list[int]: ...
 

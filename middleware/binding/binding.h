@@ -65,7 +65,7 @@ typedef struct {
     PyObject *poke, *stalled, *is_interrupt;
     PyObject *status_type, *native_type, *native_test, *native_peek;
     PyObject *attempt, *pending, *idle, *sleepers, *nudge;
-    PyObject *mpi_exception;
+    PyObject *mpi_exception, *integer_type;
     int (*mpi_start)(void *request), (*mpi_test)(void *request, int *flag, void *status);
     int (*mpi_type_get_name)(void *datatype, char *name, int *length);
     int (*mpi_reduce_local)(const void *from, void *into, int count, void *datatype, void *op);

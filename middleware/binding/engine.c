@@ -31,7 +31,7 @@ PyObject *hook_result(void *request, Hook hook, ...) {
 #define OBJECT(name) {#name, T_OBJECT_EX, offsetof(Engine, name)}
 #define ADDRESS(name) {#name, T_ULONG, offsetof(Engine, name)}
 static PyMemberDef attributes[] = {
-    OBJECT(poke), OBJECT(stalled), OBJECT(is_interrupt),
+    OBJECT(poke), OBJECT(stalled), OBJECT(is_interrupt), OBJECT(integer_type),
     OBJECT(status_type), OBJECT(native_type), OBJECT(native_test), OBJECT(native_peek),
     OBJECT(attempt), OBJECT(pending), OBJECT(idle), OBJECT(nudge),
     OBJECT(mpi_exception), ADDRESS(mpi_start), ADDRESS(mpi_test), ADDRESS(mpi_type_get_name), ADDRESS(mpi_reduce_local),

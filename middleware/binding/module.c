@@ -1,6 +1,6 @@
 #include "binding.h"
 
-int init_program(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObject *), init_replay(PyObject *);
+int init_work(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObject *), init_replay(PyObject *);
 int init_psend(PyObject *), init_precv(PyObject *);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
@@ -19,7 +19,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_lists,
         init_any,
         init_signal,
-        init_program,
+        init_work,
         init_shared_memory,
         init_exchange,
         init_replay,

@@ -1,108 +1,78 @@
-"""Programs: functions of a buffer that pack sections into it, unpack them, or move them directly."""
+"""Programs: lists of steps that copy or add cells, built once and run on any memory of the same layout."""
 
 from collections.abc import Callable, Sequence
+from enum import Flag, auto
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..geometry.plan import Section
+from ..geometry.cells import Cells
 from . import _core
 
-Program = Callable[[Any], None]
+BUFFER = -1
+"""The slot of the message buffer. The others are those of the work's arrays."""
+
+Program = Callable[[Any, _core.Work], None]
+"""Takes the buffer and the work that has the arrays."""
 
 
-class Cells(NamedTuple):
-    array: NDArray[Any]
-    section: Section
-
-    @property
-    def nbytes(self) -> int:
-        return self.section.size * self.array.itemsize
-
-    @property
-    def offset(self) -> int:
-        """Of the first cell from the array's own first, in bytes."""
-        steps = zip(self.section.origin, self.array.strides, strict=True)
-        return sum(index * stride for index, stride in steps)
-
-    @property
-    def strides(self) -> list[int]:
-        """Of each loop, in bytes."""
-        return [step and step * self.array.strides[axis] for axis, step, _ in self.section.loops]
+class Operation(Flag):
+    COPY = 0
+    ADD = auto()
+    DRAIN = auto()
+    """Also zero the source."""
 
 
 class Step(NamedTuple):
-    """An end that is None is the next place in the buffer."""
+    """`target[...] = source`, which may cast; or with ADD, `target[...] += source`."""
 
-    target: Cells | None
-    source: Cells | None
+    target: Cells
+    source: Cells
+    operation: Operation = Operation.COPY
 
 
-def build_program(steps: Sequence[Step], add: bool = False) -> Program:
-    """No step's target may be another's source. With `add`, a target may repeat."""
-    adds_in_core = all(_core_can_add(target.array.dtype) for target, _ in steps if add and target)
-    compiled = compiled_program(steps, add and adds_in_core)  # checks the bounds for NumPy, too
-    return compiled if adds_in_core else numpy_program(steps, add)
+_INTEGER_SUMS = {1: _core.ADD_8, 2: _core.ADD_16, 4: _core.ADD_32, 8: _core.ADD_64}
+_FLOAT_SUMS = {"f": _core.ADD_FLOAT, "d": _core.ADD_DOUBLE, "g": _core.ADD_LONG_DOUBLE}
+_DRAINING_SUMS = {"f": _core.DRAIN_FLOAT, "d": _core.DRAIN_DOUBLE}
 
 
 def can_drain(dtype: np.dtype[Any]) -> bool:
-    return dtype.char in "fdFD" and dtype.isnative
+    return dtype.isnative and dtype.char.lower() in _DRAINING_SUMS
 
 
-def draining_program(steps: Sequence[tuple[Cells | None, Cells]]) -> Program:
-    """Packs each source, or adds it to its target, and zeroes it in the same pass. None may repeat."""
-    return _core.Program(
-        tuple(
-            (*target, *source, f"{target.array.dtype.kind}0") if target else (None, None, *source, "0")
-            for target, source in steps
-        )
-    )
+def build_program(steps: Sequence[Step], in_order: bool = False) -> Program | None:
+    """Unless `in_order`, steps of one operation may run in any order. A sum's target may repeat."""
+    moves = []
+    for target, source, operation in steps:
+        dtype = target.dtype
+        if Operation.ADD not in operation:
+            kernel: int | None = _core.TAKE if operation else _core.COPY
+        elif dtype.kind in "iu":
+            kernel = _INTEGER_SUMS[dtype.itemsize]
+        else:
+            sums = _DRAINING_SUMS if Operation.DRAIN in operation else _FLOAT_SUMS
+            kernel = sums.get(dtype.char.lower()) if dtype.kind in "fc" else None
+        if kernel is None or dtype != source.dtype or (Operation.ADD in operation and not dtype.isnative):
+            return numpy_program(steps)
+        loops = tuple(zip(target.shape, target.strides, source.strides, strict=True))
+        moves.append((kernel, dtype.itemsize, target.slot, target.offset, source.slot, source.offset, loops))
+    return _core.Program(tuple(moves), in_order) if moves else None
 
 
-def _core_can_add(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "iufc" and dtype.isnative and dtype != np.float16
+def numpy_program(steps: Sequence[Step]) -> Program:
+    """Serves casts and the types that the core cannot add, and is the oracle for the rest."""
 
-
-def compiled_program(steps: Sequence[Step], add: bool) -> Program:
-    absent = (None, None)
-    return _core.Program(
-        tuple(
-            (*(target or absent), *(source or absent), target.array.dtype.kind if add and target else "")
-            for target, source in steps
-        )
-    )
-
-
-def numpy_program(steps: Sequence[Step], add: bool) -> Program:
-    """Serves the types that the core cannot add, and is the oracle for those it can."""
-
-    def run(buffer: Any) -> None:
-        offset = 0
-        for target, source in steps:
-            if target and source:
-                _store(target, source.array[_indices(source.section)], add)
-            elif cells := target or source:
-                packed = np.ndarray(cells.section.shape, cells.array.dtype, buffer, offset)
-                offset += packed.nbytes
-                if target:
-                    _store(target, packed, add)
+    def run(buffer: Any, work: _core.Work) -> None:
+        arrays = *work.arrays, np.frombuffer(buffer, np.uint8)
+        # An error for an overflow would come on this rank alone, and leave the others waiting.
+        with np.errstate(all="ignore"):
+            for to, of, operation in steps:
+                target, source = to.view(arrays[to.slot]), of.view(arrays[of.slot])
+                if Operation.ADD in operation:
+                    np.add.at(target, np.indices(target.shape, sparse=True), source.copy())
                 else:
-                    packed[...] = cells.array[_indices(cells.section)]
+                    target[...] = source
+                if Operation.DRAIN in operation:
+                    source[...] = 0
 
     return run
-
-
-def _indices(section: Section) -> tuple[NDArray[np.intp], ...]:
-    indices = [np.full(section.shape, start, np.intp) for start in section.origin]
-    for loop, counter in zip(section.loops, np.indices(section.shape, sparse=True), strict=True):
-        if loop.step:
-            indices[loop.axis] += loop.step * counter
-    return tuple(indices)
-
-
-def _store(target: Cells, values: NDArray[Any], add: bool) -> None:
-    if add:
-        np.add.at(target.array, _indices(target.section), values)
-    else:
-        target.array[_indices(target.section)] = values

@@ -6,11 +6,11 @@ enum { REMEMBERED = 8, MOST_METHODS = 3, DEEPEST_NESTING = 3 };
 typedef struct {
     PyObject *method, *arguments, *keywords, *action;
     long scope;
-} Memory;
+} Call;
 
 typedef struct {
     PyObject_HEAD
-    Memory memories[REMEMBERED];
+    Call calls[REMEMBERED];
     unsigned oldest;
 } Replayer;
 
@@ -41,7 +41,8 @@ static bool same(PyObject *kept, PyObject *given) {
 /* A copy that the caller cannot change; NULL, perhaps with no exception, if `value` is no literal. */
 static PyObject *snapshot(PyObject *value, int depth) {
     if (value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
-        PyUnicode_CheckExact(value))
+        PyUnicode_CheckExact(value) || 
+        (PyObject_TypeCheck(value, (PyTypeObject *)engine.integer_type) && PyIndex_Check(value)))
         return Py_NewRef(value);
     if (!is_sequence(value) || depth > DEEPEST_NESTING) return NULL;
     PyObject *copy = PySequence_List(value);
@@ -55,20 +56,20 @@ static PyObject *snapshot(PyObject *value, int depth) {
     return tuple;
 }
 
-static void forget(Memory *memory) {
-    const Memory old = *memory;
-    *memory = (Memory){NULL};
+static void forget(Call *call) {
+    const Call old = *call;
+    *call = (Call){NULL};
     Py_XDECREF(old.arguments);
     Py_XDECREF(old.keywords);
     Py_XDECREF(old.action);
 }
 
-static Memory *recall(Replayer *self, PyObject *method, PyObject *const *args, Py_ssize_t total, PyObject *keywords) {
-    for (Memory *memory = self->memories; memory < self->memories + REMEMBERED; memory++) {
-        bool equal = memory->method == method && memory->scope == engine.replay_scope && Py_SIZE(memory->arguments) == total &&
-                     same(memory->keywords, keywords);
-        for (Py_ssize_t k = 0; equal && k < total; k++) equal = same(PyTuple_GetItem(memory->arguments, k), args[k]);
-        if (equal) return memory;
+static Call *recall(Replayer *self, PyObject *method, PyObject *const *args, Py_ssize_t total, PyObject *keywords) {
+    for (Call *call = self->calls; call < self->calls + REMEMBERED; call++) {
+        bool equal = call->method == method && call->scope == engine.replay_scope && Py_SIZE(call->arguments) == total &&
+                     same(call->keywords, keywords);
+        for (Py_ssize_t k = 0; equal && k < total; k++) equal = same(PyTuple_GetItem(call->arguments, k), args[k]);
+        if (equal) return call;
     }
     return NULL;
 }
@@ -95,47 +96,25 @@ static void remember(Replayer *self, PyObject *method, PyObject *const *args, Py
     PyObject *given = tuple_of(NULL, args, total), *arguments = given ? snapshot(given, 0) : NULL;
     Py_XDECREF(given);
     if (!arguments) return PyErr_Clear();
-    Memory *memory = recall(self, method, args, total, keywords);
-    if (!memory) memory = &self->memories[self->oldest++ % REMEMBERED];
-    Memory old = *memory;
-    *memory = (Memory){method, arguments, Py_XNewRef(keywords), Py_NewRef(action), engine.replay_scope};
+    Call *call = &self->calls[self->oldest++ % REMEMBERED];
+    Call old = *call;
+    *call = (Call){method, arguments, Py_XNewRef(keywords), Py_NewRef(action), engine.replay_scope};
     forget(&old);
 }
 
-static Request *as_request(PyObject *action) { return PyObject_TypeCheck(action, RequestType) ? (Request *)action : NULL; }
-
 static int replayer_clear(Replayer *self) {
-    for (int k = 0; k < REMEMBERED; k++) forget(&self->memories[k]);
+    for (int k = 0; k < REMEMBERED; k++) forget(&self->calls[k]);
     return 0;
-}
-
-/* After an interrupt the next call may have to resume this one, so none is repeated without asking. */
-static int run(Replayer *self, Request *request) {
-    if (request_start(request) == 0 && request_wait(request, Py_None) == 0) return 0;
-    if (!request_is_active(request)) return -1;
-    PyObject *error = take_error();
-    replayer_clear(self);
-    if (call_hook(request, HOOK_INTERRUPTED, error) < 0)
-        Py_DECREF(error);
-    else
-        raise_error(error);
-    return -1;
 }
 
 static PyObject *replay(PyObject *object, PyObject *method, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     Replayer *self = (Replayer *)object;
     const Py_ssize_t total = count + (keywords ? Py_SIZE(keywords) : 0);
-    const Memory *memory = recall(self, method, args, total, keywords);
-    Request *request = memory ? as_request(memory->action) : NULL;
-    PyObject *action;
-    if (memory && (!request || request->state == INACTIVE))
-        action = Py_NewRef(memory->action);
-    else {
-        if (!(action = ask(self, method, args, count, keywords)) || action == Py_None) return action;
-        remember(self, method, args, total, keywords, action);
-        request = as_request(action);
-    }
-    const int result = request ? run(self, request) : discard(PyObject_CallNoArgs(action));
+    const Call *call = recall(self, method, args, total, keywords);
+    PyObject *action = call ? Py_NewRef(call->action) : ask(self, method, args, count, keywords);
+    if (!action) return NULL;
+    if (!call) remember(self, method, args, total, keywords, action);
+    const int result = discard(PyObject_CallNoArgs(action));
     Py_DECREF(action);
     return none_or_error(result);
 }
@@ -168,7 +147,7 @@ static PyObject *replayed(PyObject *module, PyObject *args) {
 
 static int replayer_traverse(Replayer *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
-    for (int k = 0; k < REMEMBERED; k++) Py_VISIT(self->memories[k].action);
+    for (int k = 0; k < REMEMBERED; k++) Py_VISIT(self->calls[k].action);
     return 0;
 }
 

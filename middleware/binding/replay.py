@@ -1,27 +1,24 @@
-"""Lets a repeated method call reach its bound request with no Python in between."""
+"""Lets a repeated method call reach its work with no Python in between."""
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar, cast
+
+import numpy as np
 
 from . import _core
 from ._core import Replayer as Replayer
 
-Action = _core.Request | Callable[[], object] | None
+Action = Callable[[], object]
 
-set_replay_scope = partial(setattr, _core.engine, "replay_scope")
+_core.engine.integer_type = np.integer
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Replayer)
 
 
 def replayed(body: Callable[Concatenate[R, P], Action]) -> Callable[Concatenate[R, P], None]:
-    """Compile a method whose body returns a request to run, a function to call, or None if all is done.
-
-    The action is remembered by the call's literal arguments. The body runs again only for other
-    arguments, or while the remembered request is active.
-    """
+    """Compile a method whose body says what to call. It runs only for literal arguments that are new."""
     signature = inspect.signature(body)
     parameters = [each.replace(annotation=each.empty) for each in list(signature.parameters.values())[1:]]
     header = f"{body.__name__}($self, /, {', '.join(map(str, parameters))})\n--\n\n"

@@ -9,16 +9,21 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..geometry.cells import Cells
 from ..geometry.plan import Section
 from .broadcast import MOST_PER_CALL
-from .strided import Loops, Strided
+
+Loops = list[tuple[int, int]]
+"""(length, stride in bytes), slowest first."""
 
 
 class Place(NamedTuple):
-    """An array in its window: the offset of its first cell, and its strides."""
+    """An array in its window: the offset of its first cell, and what `Cells.of` asks of an array."""
 
     offset: int
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 class Footprint:
@@ -27,25 +32,24 @@ class Footprint:
     `cells` is a view of the buffer that broadcasts to the section's shape.
     """
 
-    def __init__(self, place: Place, section: Section, dtype: np.dtype[Any]) -> None:
-        strides = [loop.step and loop.step * place.strides[loop.axis] for loop in section.loops]
-        loops = [
-            (length if stride else 1, stride) for length, stride in zip(section.shape, strides, strict=True)
-        ]
-        first = place.offset + sum(
-            i * stride for i, stride in zip(section.origin, place.strides, strict=True)
-        )
-        self.offset = first + sum(min(0, (length - 1) * stride) for length, stride in loops)
+    def __init__(self, place: Place, section: Section) -> None:
+        _, dtype, offset, shape, strides, _ = Cells.of(section, place)
+        loops = [(length if stride else 1, stride) for length, stride in zip(shape, strides, strict=True)]
+        self.offset = place.offset + offset + sum(min(0, (length - 1) * stride) for length, stride in loops)
         order = sorted(range(len(loops)), key=lambda k: -abs(strides[k]))
         self._buffer = np.empty([loops[k][0] for k in order], dtype)
         turned: Any = (*(slice(None, None, -1 if stride < 0 else 1) for stride in strides), ...)
         self.cells: NDArray[Any] = self._buffer.transpose(np.argsort(order))[turned]
-        self._bytes = Strided.of_cells([(loops[k][0], abs(strides[k])) for k in order], dtype.itemsize)
+        self._loops = [(loops[k][0], abs(strides[k])) for k in order if loops[k][0] > 1]
+        run = dtype.itemsize
+        while self._loops and self._loops[-1][1] == run:
+            run *= self._loops.pop()[0]
+        self._loops.append((run, 1))
 
     def pieces(self) -> Iterator[tuple[NDArray[np.uint8], tuple[int, int, MPI.Datatype]]]:
         """The origin and target arguments of each MPI call. A target lasts until the next is asked for."""
         raw, done = self._buffer.reshape(-1).view(np.uint8), 0
-        for offset, loops in _cut(self.offset, [*self._bytes.loops, (self._bytes.run, 1)]):
+        for offset, loops in _cut(self.offset, self._loops):
             nbytes = prod(length for length, _ in loops)
             with _described(loops) as (count, datatype):
                 yield raw[done : done + nbytes], (offset, count, datatype)
@@ -69,7 +73,10 @@ def _described(loops: Loops) -> Iterator[tuple[int, MPI.Datatype]]:
     if not outer:
         yield run, MPI.BYTE
         return
-    datatype = Strided(outer, run).datatype()
+    datatype = MPI.BYTE.Create_contiguous(run)
+    for length, stride in reversed(outer):
+        inner, datatype = datatype, datatype.Create_hvector(length, 1, stride)
+        inner.Free()
     try:
         yield 1, datatype.Commit()
     finally:

@@ -68,7 +68,10 @@ class Window:
         self.local = array
         if len(self.ranks) > 1:
             low, high = byte_bounds(array) if array.size else (0, 0)
-            mine = Place(array.ctypes.data - low, array.strides), secrets.token_bytes(16)
+            mine = (
+                Place(array.ctypes.data - low, array.shape, array.strides, array.dtype),
+                secrets.token_bytes(16),
+            )
             offers = gather_objects(self._comm, mine, f"{self._making} waiting for all of its ranks")
             self._places, name = [place for place, _ in offers], offers[0][1]
             self._win = with_room(partial(self._slot.open, name, array, low, high), self._comm)
@@ -135,7 +138,7 @@ class Window:
 
     def _locate(self, rank: int, section: Section) -> tuple[MPI.Win, int, Footprint]:
         target = self.ranks.index(rank)
-        return self._win, target, Footprint(self._places[target], section, self.local.dtype)
+        return self._win, target, Footprint(self._places[target], section)
 
 
 def _knock(win: MPI.Win, target: int, offset: int) -> MPI.Request:

@@ -4,18 +4,27 @@
 
 #include <stdatomic.h>
 
-enum { FEWEST_BYTES = 1 << 12, FIRST_TRIAL = 8, ROUNDS_PER_TRIAL = 128, ROUNDS_PER_WAY = 3 };
+enum { FEWEST_BYTES = 1 << 12, MOST_BYTES = 1 << 21, FIRST_TRIAL = 8, ROUNDS_PER_TRIAL = 128, ROUNDS_PER_WAY = 3 };
 
-void adaptive_pack(PackTrials *self, const Program *program, Bases bases, char *scratch) {
+/* One for all messages, so that it stays in the cache. A thread that finds it taken uses ordinary stores. */
+static _Alignas(64) char scratch[MOST_BYTES];
+static atomic_flag scratch_is_taken = ATOMIC_FLAG_INIT;
+
+void adaptive_pack(PackTrials *self, const Program *program, Bases bases) {
     const ptrdiff_t bytes = program->buffer_bytes;
-    if (bytes < FEWEST_BYTES || bytes > PACK_SCRATCH_BYTES || !scratch) return program_run(program, bases);
+    if (bytes < FEWEST_BYTES || bytes > MOST_BYTES) return program_run(program, bases);
     const int step = (int)((self->rounds++ + ROUNDS_PER_TRIAL - FIRST_TRIAL) % ROUNDS_PER_TRIAL);
     const bool on_trial = step < 2 * ROUNDS_PER_WAY;
     const bool nontemporal = self->nontemporal != (on_trial && step >= ROUNDS_PER_WAY);
+    if (nontemporal && atomic_flag_test_and_set_explicit(&scratch_is_taken, memory_order_acquire))
+        return program_run(program, bases);
     const double began = on_trial ? now() : 0;
     /* Non-temporal stores are fast only for whole lines, so the cells are gathered first. */
     program_run(program, (Bases){bases.arrays, nontemporal ? scratch : bases.buffer});
-    if (nontemporal) nontemporal_copy(bases.buffer, scratch, bytes);
+    if (nontemporal) {
+        nontemporal_copy(bases.buffer, scratch, bytes);
+        atomic_flag_clear_explicit(&scratch_is_taken, memory_order_release);
+    }
     if (!on_trial) return;
     atomic_thread_fence(memory_order_seq_cst); /* the stores count too */
     const double seconds = now() - began;

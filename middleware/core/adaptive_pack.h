@@ -6,8 +6,6 @@
 #pragma once
 #include "program.h"
 
-enum { PACK_SCRATCH_BYTES = 1 << 21 };
-
 /* What the trials of one message have found. It starts as zeros. */
 typedef struct {
     uint64_t rounds;
@@ -15,6 +13,5 @@ typedef struct {
     bool nontemporal;
 } PackTrials;
 
-/* As `program_run`, for a program that fills the buffer. `scratch` is this call's alone; with NULL, stores are
- * ordinary. */
-void adaptive_pack(PackTrials *, const Program *, Bases, char *scratch);
+/* As `program_run`, for a program that fills the buffer. */
+void adaptive_pack(PackTrials *, const Program *, Bases);

@@ -16,6 +16,10 @@ enum { SHORTEST_ROW = 64, LONGEST_ROW = 1 << 18, COPY_ROW = -1 /* COPY by `copy_
     }                                                                                        \
     break
 
+#define FILL_RUN(type)                                                                                     \
+    for (ptrdiff_t at = 0; at < bytes; at += (ptrdiff_t)sizeof(type)) memcpy(to + at, from, sizeof(type)); \
+    break
+
 /* For rows of a face: aligned stores, no call, and none of memcpy's `rep movsb`, which is slow on lines
  * that another core holds. The first and last vectors overlap the rest. */
 INLINE void copy_row(char *restrict to, const char *restrict from, ptrdiff_t bytes) {
@@ -36,6 +40,8 @@ INLINE void apply(int operation, char *restrict to, char *restrict from, ptrdiff
     case COPY_ROW: copy_row(to, from, bytes); break;
     case COPY: memcpy(to, from, (size_t)bytes); break;
     case TAKE: memcpy(to, from, (size_t)bytes), memset(from, 0, (size_t)bytes); break;
+    case FILL_4: FILL_RUN(uint32_t);
+    case FILL_8: FILL_RUN(uint64_t);
     case ADD_8: ADD_RUN(uint8_t);
     case ADD_16: ADD_RUN(uint16_t);
     case ADD_32: ADD_RUN(uint32_t);
@@ -70,7 +76,7 @@ INLINE void last_two_loops(const Box *box, char *to, char *from, int operation, 
     X(DRAIN_FLOAT, 4) X(DRAIN_FLOAT, 8) X(DRAIN_DOUBLE, 8) X(DRAIN_DOUBLE, 16)                        \
     X(TAKE, 4) X(TAKE, 8) X(TAKE, 16) X(TAKE, 0)                                                      \
     X(COPY, 0) X(ADD_8, 0) X(ADD_16, 0) X(ADD_32, 0) X(ADD_64, 0) X(ADD_FLOAT, 0) X(ADD_DOUBLE, 0)    \
-    X(ADD_LONG_DOUBLE, 0) X(DRAIN_FLOAT, 0) X(DRAIN_DOUBLE, 0)
+    X(ADD_LONG_DOUBLE, 0) X(DRAIN_FLOAT, 0) X(DRAIN_DOUBLE, 0) X(FILL_4, 0) X(FILL_8, 0)
 // clang-format on
 
 #define DEFINE(operation, bytes)                                                       \
@@ -84,7 +90,7 @@ KERNELS(DEFINE)
 
 /* For long runs, on processors with AVX2. */
 #ifdef __x86_64__
-#define WIDE_KERNELS(X) X(COPY_ROW) X(ADD_FLOAT) X(ADD_DOUBLE) X(DRAIN_FLOAT) X(DRAIN_DOUBLE)
+#define WIDE_KERNELS(X) X(COPY_ROW) X(ADD_FLOAT) X(ADD_DOUBLE) X(DRAIN_FLOAT) X(DRAIN_DOUBLE) X(FILL_4) X(FILL_8)
 #define DEFINE_WIDE(operation)                                                                           \
     __attribute__((target("avx2"))) static void operation##_wide(const Box *box, char *to, char *from) { \
         last_two_loops(box, to, from, operation, box->run, box->has_twin);                               \

@@ -12,12 +12,15 @@
 
 enum { MOST_LOOPS = 24, BUFFER = -1 };
 
-/* To take is to copy, and to drain is to add; both then zero the source. Integers are named by their bits. */
+/* To take is to copy, and to drain is to add; both then zero the source. Integers are named by their bits.
+ * A fill copies one cell of that many bytes all along a run; `program_add` chooses it for a copy. */
 // clang-format off
-typedef enum {
-    COPY, TAKE, ADD_8, ADD_16, ADD_32, ADD_64, ADD_FLOAT, ADD_DOUBLE, ADD_LONG_DOUBLE, DRAIN_FLOAT, DRAIN_DOUBLE
-} Operation;
+#define OPERATIONS(X) \
+    X(COPY) X(TAKE) X(ADD_8) X(ADD_16) X(ADD_32) X(ADD_64) X(ADD_FLOAT) X(ADD_DOUBLE) X(ADD_LONG_DOUBLE) \
+    X(DRAIN_FLOAT) X(DRAIN_DOUBLE) X(FILL_4) X(FILL_8)
 // clang-format on
+#define ENUMERATOR(name) name,
+typedef enum { OPERATIONS(ENUMERATOR) } Operation;
 
 /* The memory of one run: the address of each array, and that of the message buffer. */
 typedef struct {

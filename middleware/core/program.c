@@ -7,25 +7,13 @@
 
 enum { LONGEST_TWIN_RUN = 64, TWIN_SEARCH = 32 };
 
-/* Gives the cells of `other` the next place in the buffer, in the order of their loops. Returns their bytes, or -1. */
-static ptrdiff_t lay_out(End *end, const End *other, ptrdiff_t offset) {
-    ptrdiff_t bytes = other->itemsize;
-    *end = *other;
-    end->first = (Place){BUFFER, offset};
-    for (ptrdiff_t k = end->depth - 1; k >= 0; k--) {
-        end->stride[k] = bytes;
-        if (__builtin_mul_overflow(bytes, end->length[k], &bytes)) return -1;
-    }
-    return bytes;
-}
-
 /* Orders the loops as the array lies in memory, and merges those that continue one another. */
-static void simplify(Box *box, const End *to, const End *from) {
+static Operation simplify(Box *box, const Box *move, Operation operation) {
     Loop sorted[MOST_LOOPS];
     int count = 0;
 #define WEIGHT(loop) (box->to.base == BUFFER ? labs((loop).from) : labs((loop).to))
-    for (ptrdiff_t k = 0; k < to->depth; k++) {
-        const Loop loop = {to->length[k], to->stride[k], from->stride[k]};
+    for (int k = 0; k < move->depth; k++) {
+        const Loop loop = move->loops[k];
         if (loop.length == 1) continue;
         int at = count++;
         /* A loop that stays on one cell of the array goes outermost. */
@@ -33,8 +21,10 @@ static void simplify(Box *box, const End *to, const End *from) {
             sorted[at] = sorted[at - 1];
         sorted[at] = loop;
     }
-    box->run = to->itemsize;
-    while (count && sorted[count - 1].to == box->run && sorted[count - 1].from == box->run)
+    const bool fills = operation == COPY && (box->run == 4 || box->run == 8) && count &&
+                       sorted[count - 1].to == box->run && sorted[count - 1].from == 0;
+    if (fills) operation = box->run == 4 ? FILL_4 : FILL_8;
+    while (count && sorted[count - 1].to == box->run && sorted[count - 1].from == (fills ? 0 : box->run))
         box->run *= sorted[--count].length;
     if (count > 1 && sorted[count - 1].length == 2) {
         const Loop pair = sorted[--count];
@@ -53,12 +43,13 @@ static void simplify(Box *box, const End *to, const End *from) {
         box->loops[1] = box->loops[0];
         box->loops[0] = (Loop){1, 0, 0};
     }
+    return operation;
 }
 
 /* The two ends of a row are often in one cache line, so opposite strided faces share a pass.
  * Only boxes of the same bases can: the distance between two arrays differs from run to run. */
 static bool adopt_as_twin(Program *self, const Box *box) {
-    if (box->has_twin || box->run > LONGEST_TWIN_RUN) return false;
+    if (self->in_order || box->has_twin || box->run > LONGEST_TWIN_RUN) return false;
     for (ptrdiff_t k = self->count - 1; k >= 0 && k >= self->count - TWIN_SEARCH; k--) {
         Box *other = &self->boxes[k];
         if (other->has_twin || other->kernel != box->kernel || other->run != box->run || other->depth != box->depth ||
@@ -73,18 +64,17 @@ static bool adopt_as_twin(Program *self, const Box *box) {
     return false;
 }
 
-int program_add(Program *self, Operation operation, const End *to, const End *from) {
-    End packed;
-    const ptrdiff_t bytes = lay_out(&packed, to ? to : from, self->buffer_bytes);
-    if (bytes < 0 || bytes > PTRDIFF_MAX - self->moved_bytes) return EOVERFLOW;
-    if (!to || !from) {
-        *(to ? &from : &to) = &packed;
-        self->buffer_bytes += bytes;
-    } else if (to->itemsize != from->itemsize || to->depth != from->depth ||
-               memcmp(to->length, from->length, sizeof *to->length * (size_t)to->depth))
-        return EINVAL;
-    Box box = {.to = to->first, .from = from->first};
-    simplify(&box, to, from);
+int program_add(Program *self, Operation wanted, const Box *move) {
+    ptrdiff_t bytes = move->run, reach = move->run;
+    for (const Loop *loop = move->loops; loop < move->loops + move->depth; loop++) {
+        if (__builtin_mul_overflow(bytes, loop->length, &bytes)) return EOVERFLOW;
+        reach += (loop->length - 1) * (move->to.base == BUFFER ? loop->to : loop->from);
+    }
+    if (bytes > PTRDIFF_MAX - self->moved_bytes) return EOVERFLOW;
+    const Place packed = move->to.base == BUFFER ? move->to : move->from;
+    if (packed.base == BUFFER && packed.offset + reach > self->buffer_bytes) self->buffer_bytes = packed.offset + reach;
+    Box box = {.to = move->to, .from = move->from, .run = move->run};
+    const Operation operation = simplify(&box, move, wanted);
     Kernel *nontemporal = operation == COPY ? choose_nontemporal_kernel(&box, bytes) : NULL;
     box.kernel = nontemporal ? nontemporal : choose_kernel(&box, operation);
     self->nontemporal |= nontemporal != NULL;

@@ -3,16 +3,11 @@
 #pragma once
 #include "box.h"
 
-/* One end of a move: the cell (i, j, ...) lies `i * stride[0] + j * stride[1] + ...` bytes after `first`. */
-typedef struct {
-    Place first;
-    ptrdiff_t itemsize, depth, length[MOST_LOOPS], stride[MOST_LOOPS];
-} End;
-
-/* It starts as zeros, but for `boxes`, where its owner gives it room for one box per move. */
+/* It starts as zeros, but for `in_order` and `boxes`, where its owner gives it room for one box per move. */
 typedef struct {
     Box *boxes;
     ptrdiff_t count, buffer_bytes, moved_bytes;
+    bool in_order;    /* or else moves of one operation may share a pass, so none may write what another reads */
     bool nontemporal; /* some box needs `nontemporal_fence` */
 } Program;
 
@@ -22,7 +17,7 @@ typedef struct {
     Bases bases;
 } Job;
 
-/* One end may be NULL, for the next cells of the buffer. No move's target may be a move's source.
- * Gives 0, EINVAL if the ends differ in shape or item size, or EOVERFLOW if there are too many cells. */
-int program_add(Program *, Operation, const End *to, const End *from);
+/* `move` is a box with only its places, its loops in any order, and the bytes of a cell as its `run`.
+ * Gives 0, or EOVERFLOW if there are too many cells. */
+int program_add(Program *, Operation, const Box *move);
 void program_run(const Program *, Bases);

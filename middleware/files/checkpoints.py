@@ -15,7 +15,8 @@ from ..context.broadcast import broadcast_object
 from ..context.context import Context
 from ..geometry.layout import Layout
 from ..geometry.slabs import Slab, plan_slabs, slab_rounds
-from ..transfer.exchange import Label, bind
+from ..transfer.exchange import Label
+from ..transfer.work import Work
 from .npy import DataFile, Draft, header_of, naming
 from .npy_headers import Header, header_bytes
 
@@ -123,6 +124,6 @@ class _Job:
         plan = plan_slabs(array.layout, turn.slabs, self._context.rank, order, outward)
         source, target = (array.padded, turn.cells) if outward else (turn.cells, array.padded)
         label = Label(self._operation, array.subject, ("file", array.identity), None)
-        with bind(plan, self._context, [source], [target], label, disjoint=True) as request:
+        with Work(self._context, label, plan, [source], [target], disjoint=True).persistent() as request:
             request.Start()
             request.Wait()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from .halo_axis import AxisHalo, Cells, Piece
+from .halo_axis import AxisHalo, Indices, Piece
 from .halo_options import HaloOptions
 from .layout import Layout
 from .plan import Fill, Loop, Move, Plan, Section
@@ -16,6 +16,7 @@ def reflect_plan(layout: Layout, rank: int, options: HaloOptions, order: str = "
     """One rank's part of a reflect. All ranks give the same `order`, "C" or "F": that of cells in messages.
 
     Every source is an owned cell and no cell is written twice, so the moves may run in any order.
+    Fills take their values from `options.operands`.
     """
     coords = layout.grid.coords_of(rank)
     if coords is None:
@@ -52,16 +53,16 @@ def _moves(
 def _fills(halos: list[AxisHalo], mine: list[int], orthogonal: bool, order: str) -> Iterator[Fill]:
     """Where two constant walls meet, the later axis has the corner, as in `np.pad`."""
     for k, wall in enumerate(halos):
-        for cells, value in wall.constants(mine[k]):
+        for cells, side in wall.constants(mine[k]):
             spans = [
                 halo.owned(coord) if orthogonal else halo.held(coord, constants=j < k)
                 for j, (halo, coord) in enumerate(zip(halos, mine, strict=True))
             ]
             spans[k] = [cells]
-            yield from (Fill(_section(box, order), value) for box in product(*spans))
+            yield from (Fill(_section(box, order), 2 * k + side) for box in product(*spans))
 
 
-def _section(box: Sequence[Cells], order: str) -> Section:
+def _section(box: Sequence[Indices], order: str) -> Section:
     axes = range(len(box)) if order == "C" else reversed(range(len(box)))
     loops = tuple(Loop(axis, step, length) for axis in axes for step, length in box[axis].loops)
     return Section(0, tuple(cells.origin for cells in box), loops)

@@ -9,25 +9,25 @@ from .halo_options import Beyond, Constant
 from .layout import Width
 
 
-class Cells(NamedTuple):
+class Indices(NamedTuple):
     """Padded indices along one axis: from `origin`, by nested loops of (step, length)."""
 
     origin: int
     loops: tuple[tuple[int, int], ...]
 
     @classmethod
-    def run(cls, origin: int, length: int, step: int = 1) -> "Cells":
+    def run(cls, origin: int, length: int, step: int = 1) -> "Indices":
         return cls(origin, ((step if length > 1 else 1, length),))
 
-    def repeated(self, step: int, times: int) -> "Cells":
-        return Cells(self.origin, ((step, times), *self.loops)) if times > 1 else self
+    def repeated(self, step: int, times: int) -> "Indices":
+        return Indices(self.origin, ((step, times), *self.loops)) if times > 1 else self
 
 
 class Piece(NamedTuple):
     """`source` cells of an owner fill `target` cells of a receiver: its shadow, or else what it owns."""
 
-    source: Cells
-    target: Cells
+    source: Indices
+    target: Indices
     shadow: bool
 
 
@@ -79,33 +79,34 @@ class AxisHalo:
         cut = (stretch.within(block) for stretch in self._stretches(receiver))
         return found + _merged(
             [
-                Piece(Cells.run(source + there, length, step), Cells.run(start + here, length), True)
+                Piece(Indices.run(source + there, length, step), Indices.run(start + here, length), True)
                 for start, length, source, step in cut
                 if length > 0
             ]
         )
 
-    def owned(self, coord: int) -> list[Cells]:
+    def owned(self, coord: int) -> list[Indices]:
         return [
-            Cells.run(runs.position, runs.length).repeated(runs.stride, runs.repeats)
+            Indices.run(runs.position, runs.length).repeated(runs.stride, runs.repeats)
             for runs in self.axis.runs(coord)
         ]
 
-    def held(self, coord: int, constants: bool) -> list[Cells]:
+    def held(self, coord: int, constants: bool) -> list[Indices]:
         """The cells that are owned or get a value, with or without those that get a constant."""
         if self.width == "full":
-            return [Cells.run(0, self.axis.size)] if self.axis.size else []
+            return [Indices.run(0, self.axis.size)] if self.axis.size else []
         if self.width == (0, 0) or not (window := self._window(coord)):
             return self.owned(coord)
         lo, hi = (isinstance(side, str) or (constants and side is not None) for side in self.beyond)
         start = window.start if lo else max(window.start, 0)
         stop = window.stop if hi else min(window.stop, self.axis.size)
-        return [Cells.run(start + self._shift(coord), stop - start)]
+        return [Indices.run(start + self._shift(coord), stop - start)]
 
-    def constants(self, coord: int) -> Iterator[tuple[Cells, object]]:
-        for side, outside in zip(self.beyond, self._outside(self._window(coord)), strict=True):
-            if outside and isinstance(side, Constant):
-                yield Cells.run(outside.start + self._shift(coord), len(outside)), side.value
+    def constants(self, coord: int) -> Iterator[tuple[Indices, int]]:
+        """The cells beyond each constant wall, and its side: 0 or 1."""
+        for side, outside in enumerate(self._outside(self._window(coord))):
+            if outside and isinstance(self.beyond[side], Constant):
+                yield Indices.run(outside.start + self._shift(coord), len(outside)), side
 
     def _shift(self, coord: int) -> int:
         """Padded index minus global index."""

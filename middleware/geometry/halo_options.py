@@ -50,6 +50,23 @@ class HaloOptions(NamedTuple):
     def beyond(self, axis: int) -> tuple[Beyond, Beyond]:
         return ("wrap", "wrap") if self.periodic[axis] else self.wall[axis]
 
+    def operands(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A cell for each side of each axis: its constant, or else zero."""
+        zero = bytes(dtype.itemsize)
+        raw = [side.raw if isinstance(side, Constant) else zero for sides in self.wall for side in sides]
+        return np.frombuffer(b"".join(raw), dtype)
+
+    def zeroed(self) -> "HaloOptions":
+        """With every constant at zero. That leaves the plan as it is, and is the linear part of a reflect."""
+        wall = [
+            [
+                Constant(bytes(len(side.raw)), side.dtype) if isinstance(side, Constant) else side
+                for side in sides
+            ]
+            for sides in self.wall
+        ]
+        return self._replace(wall=tuple((lo, hi) for lo, hi in wall))
+
 
 def halo_options(
     layout: Layout,

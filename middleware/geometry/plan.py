@@ -52,14 +52,14 @@ class Move(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """Every cell of `target` is set to `value`."""
+    """Every cell of `target` is set to one of the operands that come with each start."""
 
     target: Section
-    value: object
+    operand: int
 
 
 class Drain(Fill):
-    """A fill with zero of cells that one move reads, and no other, so one pass may do both."""
+    """A fill with zero of cells that at most one move reads, so one pass may do both."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,8 @@ class Plan:
             receives=tuple(move.shifted(k, k) for k, plan in numbered for move in plan.receives),
             copies=tuple(move.shifted(k, k) for k, plan in numbered for move in plan.copies),
             fills=tuple(
-                Fill(fill.target._replace(slot=k), fill.value) for k, plan in numbered for fill in plan.fills
+                Fill(fill.target._replace(slot=k), fill.operand)
+                for k, plan in numbered
+                for fill in plan.fills
             ),
         )

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from math import gcd, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..binding.programs import Cells, Step, compiled_program
+from ..geometry.cells import Cells
+from ..geometry.plan import Section
 from .devices import address_of, may_share_memory
+
+Arrays = Sequence[NDArray[Any]]
 
 COPY, ADD_INTEGERS, ADD_FLOATS = range(3)
 WIDEST_COPY = 16
@@ -35,15 +39,14 @@ class Box(NamedTuple):
         return prod(loop.length for loop in self.spread)
 
 
-def boxes_of(target: Cells, source: Cells, add: bool) -> Iterator[Box]:
+def boxes_of(target: Cells, source: Cells, arrays: Arrays, add: bool) -> Iterator[Box]:
     """Boxes that together make the move. None has a target cell twice, but for its `repeat`."""
-    _check(target, source)
-    dtype = target.array.dtype
-    operation, part = _addition(target) if add else (COPY, WIDEST_COPY)
-    to, start = (address_of(end.array) + end.offset for end in (target, source))
+    dtype = target.dtype
+    to, start = (address_of(arrays[end.slot]) + end.offset for end in (target, source))
+    operation, part = _addition(target, to) if add else (COPY, WIDEST_COPY)
     spread: list[Stride] = []
     repeat: list[Stride] = []
-    for loop in map(Stride, target.section.shape, target.strides, source.strides):
+    for loop in map(Stride, target.shape, target.strides, source.strides):
         if loop.length == 1:
             continue
         if loop.to < 0:
@@ -59,24 +62,13 @@ def boxes_of(target: Cells, source: Cells, add: bool) -> Iterator[Box]:
         yield Box(first, origin, operation, unit, outer + inner, repeat, target)
 
 
-def _check(target: Cells, source: Cells) -> None:
-    """The core checks the bounds, on host arrays that have the same shapes and only one cell of memory."""
-    ends = [
-        Cells(
-            np.ndarray(array.shape, f"V{array.itemsize}", bytearray(array.itemsize), 0, (0,) * array.ndim), at
-        )
-        for array, at in (target, source)
-    ]
-    compiled_program([Step(*ends)], add=False)
-
-
-def _addition(target: Cells) -> tuple[int, int]:
+def _addition(target: Cells, address: int) -> tuple[int, int]:
     """The operation, and the bytes that it takes at a time."""
-    dtype = target.array.dtype
+    dtype = target.dtype
     part = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
     if dtype.kind not in "iufc" or not dtype.isnative or part > 8:
         raise TypeError(f"a GPU cannot add cells of dtype={dtype}; use an integer, float or complex type")
-    if gcd(part, address_of(target.array) + target.offset, *target.strides) != part:
+    if gcd(part, address, *target.strides) != part:
         raise ValueError(f"a GPU cannot add to misaligned cells of dtype={dtype}; pass a copy of the array")
     return ADD_INTEGERS if dtype.kind in "iu" else ADD_FLOATS, part
 
@@ -107,18 +99,17 @@ def _merged(loops: list[Stride]) -> list[Stride]:
     return merged
 
 
-def rivals_of(boxes: Sequence[Box]) -> list[list[int]]:
+def rivals_of(boxes: Sequence[Box], arrays: Arrays) -> list[list[int]]:
     """For each box, the others that may have one of its target cells. Each costs its threads a test."""
     by_array: dict[int, list[int]] = {}
     for number, box in enumerate(boxes):
-        by_array.setdefault(id(box.target.array), []).append(number)
+        by_array.setdefault(box.target.slot, []).append(number)
     rivals: list[list[int]] = [[] for _ in boxes]
-    for numbers in by_array.values():
-        array = boxes[numbers[0]].target.array
+    for slot, numbers in by_array.items():
         aliases = [
             number
-            for others in by_array.values()
-            if others is not numbers and may_share_memory(array, boxes[others[0]].target.array)
+            for other, others in by_array.items()
+            if other != slot and may_share_memory(arrays[slot], arrays[other])
             for number in others
         ]
         low, high, step = np.array([_lattice(boxes[number].target) for number in numbers]).swapaxes(0, 1)
@@ -133,9 +124,9 @@ def rivals_of(boxes: Sequence[Box]) -> list[list[int]]:
 
 def _lattice(cells: Cells) -> list[list[int]]:
     """Along each axis: the lowest index, the highest, and a step that divides all distances."""
-    origin = cells.section.origin
+    _, origin, loops = cast(Section, cells.section)
     low, high, steps = list(origin), list(origin), [0] * len(origin)
-    for axis, step, length in cells.section.loops:
+    for axis, step, length in loops:
         if reach := step * (length - 1):
             (low if reach < 0 else high)[axis] += reach
             steps[axis] = gcd(steps[axis], step)

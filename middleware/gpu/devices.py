@@ -6,10 +6,9 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from ..geometry.plan import Section
+from ..geometry.cells import Cells
 from .streams import on_current_stream
 
 _DEVICE_NAME = re.compile(r"cuda(?::(\d+))?")
@@ -109,24 +108,14 @@ def uploaded(values: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
-def strided_view(
-    array: NDArray[Any], offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
-) -> NDArray[Any]:
-    """Cells from `offset` bytes after the array's first. The caller keeps them within its memory."""
-    if on_device(array):
-        memory: Any = array.data
-        view: NDArray[Any] = load_cupy().ndarray(shape, dtype, memory + offset, strides)
-        return view
-    return np.ndarray(shape, dtype, array, offset, strides)
-
-
-def view_of(array: NDArray[Any], section: Section) -> NDArray[Any]:
-    """An axis for each loop, after one of length 1 that keeps a single cell an array."""
-    first = array[tuple(slice(start, start + 1) for start in section.origin)]
-    strides = [loop.step * array.strides[loop.axis] for loop in section.loops]
-    if on_device(array):
-        return strided_view(first, 0, (1, *section.shape), (0, *strides), array.dtype)
-    return as_strided(first, (1, *section.shape), (0, *strides))
+def view_of(array: NDArray[Any], cells: Cells) -> NDArray[Any]:
+    """`Cells.view`, wherever the array is."""
+    if not on_device(array):
+        return cells.view(array)
+    memory: Any = array.data
+    shape, strides = (1, *cells.shape), (0, *cells.strides)
+    view: NDArray[Any] = load_cupy().ndarray(shape, cells.dtype, memory + cells.offset, strides)
+    return view
 
 
 def to_host(array: Any) -> NDArray[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..binding.programs import Step
-from .boxes import Box, boxes_of, rivals_of
+from .boxes import Arrays, Box, boxes_of, rivals_of
 from .devices import load_cupy, uploaded
 
 KERNEL_NAME = "run_boxes"
@@ -35,12 +35,10 @@ class DeviceProgram:
     With `add`, a target may repeat, and gets its terms in the order of the steps.
     """
 
-    def __init__(self, steps: Sequence[Step], add: bool) -> None:
-        boxes = [
-            box for target, source in steps if target and source for box in boxes_of(target, source, add)
-        ]
-        table, blocks = _table(boxes, rivals_of(boxes) if add else [[]] * len(boxes))
-        self._steps = steps  # the table holds only their addresses
+    def __init__(self, steps: Sequence[Step], arrays: Arrays, add: bool) -> None:
+        boxes = [box for target, source, _ in steps for box in boxes_of(target, source, arrays, add)]
+        table, blocks = _table(boxes, rivals_of(boxes, arrays) if add else [[]] * len(boxes))
+        self._arrays = arrays  # the table holds only their addresses
         self._kernel = _kernel()
         self._kernel.compile()  # so that a failure comes before any rank waits for this one's message
         self._launch = (blocks,), (THREADS,), (uploaded(table), np.int64(len(boxes)))

@@ -2,141 +2,146 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..binding.programs import Cells, Program, Step, build_program
-from ..geometry.plan import Loop, Section
-from ..gpu.devices import (
-    address_of,
-    allocate,
-    device_of,
-    on_device,
-    pinned_bytes,
-    strided_view,
-    uploaded,
-)
+from ..binding import _core
+from ..binding.programs import BUFFER, Operation, Program, Step, build_program
+from ..geometry.cells import Cells
+from ..gpu.devices import address_of, allocate, on_device, pinned_bytes, uploaded, view_of
 from ..gpu.programs import DeviceProgram
 from ..gpu.streams import Queue, copy_now, on_current_stream
 from ..requests.settings import settings
+from .binding import Arrays, Binding, Leg
 from .messages import SIGNATURE_BYTES, Message, Messages, buffer_bytes
 
 _BYTE = np.dtype(np.uint8)
-_NO_BUFFER = bytearray()
-
-
-def common_device(operation: str, arrays: Sequence[NDArray[Any]]) -> int | None:
-    """The GPU of those arrays that are on one."""
-    devices = sorted({device for device in map(device_of, arrays) if device is not None})
-    if len(devices) > 1:
-        raise ValueError(f"{operation}: this rank's arrays are on GPUs {devices}; keep them on one")
-    return devices[0] if devices else None
 
 
 class DeviceStaging:
-    """Collects what an exchange reads and writes, and makes the programs that frame its messages.
+    """Gives a binding's steps buffers that a GPU can reach, and makes the programs that frame its messages.
 
-    Kernels use pinned host memory in place, so no copy is queued beside them.
+    Kernels use pinned host memory in place, so no copy is queued beside them. Their tables hold addresses,
+    so unlike the rest of an exchange they serve only these `arrays`, of which `operands` are fills' values.
     """
 
-    def __init__(self, device: int, add: bool) -> None:
-        self._queue, self._add = Queue(device), add
+    def __init__(self, device: int, arrays: Arrays, operands: range) -> None:
+        self._queue, self._arrays = Queue(device), list(arrays)
+        self._operands = operands
         self._first: list[Step] = []
-        self._last: list[Step] = []
+        self._unpacking: list[Step] = []
+        self._casts: list[tuple[NDArray[Any], NDArray[Any]]] = []
         self._shares_memory = False  # with the host or MPI, which must then wait for the GPU
 
-    def through_mailbox(self, pieces: Sequence[Cells], receive: bool) -> Program:
-        """The program that copies between a slot and the pinned message."""
-        buffer = self._pinned(sum(cells.nbytes for cells in pieces))
-        self._lay_out(buffer, pieces, receive)
-        whole = _packed(buffer, 0, _BYTE, buffer.shape)
-        return build_program([Step(whole, None) if receive else Step(None, whole)])
+    def is_on_device(self, step: Step) -> bool:
+        return any(
+            end.slot != BUFFER and on_device(self._arrays[end.slot]) for end in (step.target, step.source)
+        )
 
-    def by_message(
-        self, messages: Messages, peer: int, pieces: Sequence[Cells], receive: bool
-    ) -> tuple[Message, Program | None]:
+    def through_mailbox(self, leg: Leg) -> Program:
+        """The program that copies between a slot and the pinned message."""
+        pinned = self._serve(leg, self._pinned(leg.nbytes))
+        if leg.is_send:
+            return lambda slot, _: np.copyto(np.frombuffer(slot, _BYTE, pinned.size), pinned)
+        return lambda slot, _: np.copyto(pinned, np.frombuffer(slot, _BYTE, pinned.size))
+
+    def by_message(self, leg: Leg, messages: Messages) -> tuple[Message, Program | None]:
         """The message, and for one on the GPU what relays its signature between there and the executor."""
-        nbytes = sum(cells.nbytes for cells in pieces)
-        if not settings().gpu_aware_mpi or not all(on_device(cells.array) for cells in pieces):
-            buffer = self._pinned(buffer_bytes(nbytes, receive))
-            self._lay_out(buffer, pieces, receive)
-            return messages.packed(peer, nbytes, receive, buffer), None
-        self._shares_memory = True
-        buffer, signature = self._on_device(nbytes + SIGNATURE_BYTES), self._pinned(SIGNATURE_BYTES)
-        self._lay_out(buffer, pieces, receive)
-        message = messages.at_address(peer, address_of(buffer), buffer.size, signature, receive)
+        peer, nbytes, is_send, steps, _ = leg
+        if not settings().gpu_aware_mpi or not all(map(self.is_on_device, steps)):
+            return messages.add(
+                peer, nbytes, is_send, self._serve(leg, self._pinned(buffer_bytes(nbytes, is_send)))
+            ), None
+        # It has no gap, which would take it off MPI's fast GPU paths.
+        buffer, signature = (
+            self._serve(leg, self._on_device(nbytes + SIGNATURE_BYTES)),
+            self._pinned(SIGNATURE_BYTES),
+        )
+        message = messages.add(
+            peer, nbytes, is_send, signature, MPI.buffer.fromaddress(address_of(buffer), buffer.size)
+        )
         there, here = address_of(buffer) + nbytes, address_of(signature)
         copy = partial(copy_now, self._queue.device, nbytes=SIGNATURE_BYTES)
-        if not receive:
+        if is_send:
             return message, _on_change(partial(copy, there, here))
         # A message that is too short must not find the last round's signature behind it.
         ends = (buffer, nbytes), (self._on_device(SIGNATURE_BYTES), 0)
-        self._first.append(Step(*(_packed(*end, _BYTE, signature.shape) for end in ends)))
-        return message, lambda _: copy(here, there)
+        target, zeros = (Cells.packed(self._slot(each), _BYTE, at, signature.shape) for each, at in ends)
+        self._first.append(Step(target, zeros))
+        return message, lambda *_: copy(here, there)
 
-    def programs(
-        self, copies: Sequence[Step], fills: Sequence[Step], disjoint: bool
-    ) -> tuple[Program, Program]:
+    def programs(self, binding: Binding) -> tuple[Program, Program]:
         """What runs before the first message starts, and after the last has landed."""
-        for target, source in copies:
-            if target and source:
-                self._copy(target, source, disjoint)
+        early, late = binding.at_start, [*binding.before_unpacking, *self._unpacking, *binding.at_end]
+        if staged := [step for step in (*early, *late) if BUFFER in (step.target.slot, step.source.slot)]:
+            make = self._on_device if all(map(self.is_on_device, staged)) else self._pinned
+            staging = self._slot(make(binding.staging_bytes))
+            early, late = _in_buffer(early, staging), _in_buffer(late, staging)
         with on_current_stream(self._queue.device):
-            fills = [_beside_target(fill) for fill in fills]
-            first, host_first = self._compiled(self._first, add=False)
+            first, host_first = self._compiled([*self._first, *early])
             # A fill may overwrite a term of a sum, so it shares a launch only with copies.
-            phases = [(self._last, True), (fills, False)] if self._add else [([*self._last, *fills], False)]
-            last, host_last = zip(*(self._compiled(*phase) for phase in phases), strict=True)
-        queue, waits = self._queue, self._shares_memory
+            last = [self._compiled(list(steps)) for _, steps in groupby(late, lambda step: step.operation)]
+        queue, waits, casts = self._queue, self._shares_memory, self._casts
 
-        def before(_: object) -> None:
+        def before(*_: object) -> None:
             try:
                 with queue.turn():
+                    for target, source in casts:
+                        target[...] = source
                     first()
             finally:
                 if waits:
                     queue.finish()  # the last round's unpacking too, so every buffer is free
-            host_first(_NO_BUFFER)
+            host_first()
 
-        def after(_: object) -> None:
+        def after(*arguments: object) -> None:
             with queue.turn():
-                for launch in last:
+                for launch, _ in last:
                     launch()
-            for program in host_last:
-                program(_NO_BUFFER)
+            for _, on_host in last:
+                on_host()
 
         return before, after
 
-    def _copy(self, target: Cells, source: Cells, disjoint: bool) -> None:
-        both = on_device(target.array) and on_device(source.array)
-        if both and disjoint:
-            (self._last if self._add else self._first).append(Step(target, source))
-            return
-        buffer = self._on_device(source.nbytes) if both else self._pinned(source.nbytes)
-        self._lay_out(buffer, [source], receive=False)
-        self._lay_out(buffer, [target], receive=True)
+    def _serve(self, leg: Leg, buffer: NDArray[Any]) -> NDArray[Any]:
+        (self._first if leg.is_send else self._unpacking).extend(_in_buffer(leg.steps, self._slot(buffer)))
+        return buffer
 
-    def _lay_out(self, buffer: NDArray[Any], pieces: Sequence[Cells], receive: bool) -> None:
-        offset = 0
-        for cells in pieces:
-            packed = _packed(buffer, offset, cells.array.dtype, cells.section.shape)
-            offset += cells.nbytes
-            if receive:
-                self._last.append(Step(cells, packed))
-            else:
-                self._first.append(Step(packed, cells))
+    def _slot(self, array: NDArray[Any]) -> int:
+        self._arrays.append(array)
+        return len(self._arrays) - 1
 
-    def _compiled(self, steps: Sequence[Step], add: bool) -> tuple[Callable[[], None], Program]:
+    def _compiled(self, steps: Sequence[Step]) -> tuple[Callable[[], object], Callable[[], object]]:
         """The steps that the GPU takes, and those of the host."""
-        sides: tuple[list[Step], list[Step]] = [], []
-        for step in steps:
-            sides[any(on_device(end.array) for end in step if end)].append(step)
-        launch = DeviceProgram(sides[1], add) if sides[1] else lambda: None
+        on_gpu = [self._for_the_kernel(step) for step in steps if self.is_on_device(step)]
+        launch = (
+            DeviceProgram(on_gpu, self._arrays, on_gpu[0].operation is Operation.ADD) if on_gpu else tuple
+        )
         self._queue.memory.append(launch)
-        return launch, build_program(sides[0], add)
+        program = build_program([step for step in steps if not self.is_on_device(step)])
+        work = _core.Work(tuple(None if on_device(each) else each for each in self._arrays), 0, 0)
+        return launch, partial(program, bytearray(), work) if program else tuple
+
+    def _for_the_kernel(self, step: Step) -> Step:
+        """It casts nothing, and cannot read a fill's operand from ordinary host memory."""
+        target, source, _ = step
+        array = self._arrays[source.slot]
+        if target.dtype != source.dtype:
+            once = source._replace(
+                shape=tuple(
+                    n if stride else 1 for n, stride in zip(source.shape, source.strides, strict=True)
+                )
+            )
+            cast = allocate((1, *once.shape), target.dtype, "C", self._queue.device)
+            self._casts.append((cast, view_of(array, once)))
+            source = Cells.packed(self._slot(cast), target.dtype, 0, once.shape)._replace(shape=source.shape)
+        elif source.slot in self._operands:
+            source = source._replace(slot=self._slot(uploaded(array)))
+        return step._replace(source=source)
 
     def _pinned(self, nbytes: int) -> NDArray[Any]:
         self._shares_memory = True
@@ -147,26 +152,18 @@ class DeviceStaging:
         return allocate((nbytes,), _BYTE, "C", self._queue.device)
 
 
-def _packed(buffer: NDArray[Any], offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Cells:
-    """Cells that follow one another in a buffer of bytes."""
-    loops = tuple(Loop(0, prod(shape[k + 1 :]), length) for k, length in enumerate(shape))
-    return Cells(
-        strided_view(buffer, offset, (prod(shape),), (dtype.itemsize,), dtype), Section(0, (0,), loops)
-    )
+def _in_buffer(steps: Sequence[Step], slot: int) -> list[Step]:
+    def moved(cells: Cells) -> Cells:
+        return cells._replace(slot=slot) if cells.slot == BUFFER else cells
 
-
-def _beside_target(fill: Step) -> Step:
-    target, constant = fill
-    if target and constant and on_device(target.array):
-        return Step(target, constant._replace(array=uploaded(constant.array)))
-    return fill
+    return [Step(moved(target), moved(source), operation) for target, source, operation in steps]
 
 
 def _on_change(relay: Callable[[], None]) -> Program:
     """A sender's signature is the same in every round, but for one whose packing failed."""
     relayed = b""
 
-    def program(signature: memoryview) -> None:
+    def program(signature: memoryview, _: object) -> None:
         nonlocal relayed
         if signature != relayed:
             relay()

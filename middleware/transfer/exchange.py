@@ -1,147 +1,101 @@
-"""Binds a plan to arrays, which gives a persistent request. The compiled executor runs it."""
+"""An exchange: a persistent request that runs a binding on one stream. `core/exchange.c` does the work."""
 
 import gc
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
+import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 from ..binding import _core
-from ..binding.programs import Cells, Program, Step, build_program
-from ..context.agreement import digest
+from ..binding.programs import Program
 from ..context.context import Context
 from ..context.signals import Signals
-from ..geometry.plan import Plan, Section
-from ..gpu.devices import may_share_memory, on_device
 from ..requests.diagnosis import name_ranks
 from ..requests.errors import Error
 from ..requests.failures import revoke
-from ..requests.lifetime import on_drop, require_mpi
+from ..requests.lifetime import on_drop
 from ..requests.request import Prequest
-from .device_staging import DeviceStaging, common_device
-from .drains import Drains
-from .holding import Label as Label
-from .holding import Work, go_on, hold
+from .binding import Binding
+from .device_staging import DeviceStaging
 from .hosts import Host
-from .local_work import device_work, fill_step, host_work
 from .messages import Message, Messages
 from .tags import tag_of
-
-Arrays = Sequence[NDArray[Any]]
 
 _SECONDS_TO_RUN_ON_AFTER_A_FAULT = 1.0
 
 
-class Leg(NamedTuple):
-    """One message, as the executor takes it: through the mailbox, or else by an MPI request."""
+class Label(NamedTuple):
+    """What an exchange is. `stream` and `arguments` must have the same `repr` on all its ranks."""
 
-    peer: int
-    nbytes: int
-    program: Program | None
-    neighbour: int
-    message: Message | None
-    relay: Program | None = None
-    """Takes the signature to a message on a GPU before it is sent, or from it once it has landed."""
+    operation: str
+    subject: str
+    """Names the arrays in messages."""
+    stream: Hashable
+    """Exchanges of one stream match in the order of their starts; different streams never mix."""
+    arguments: object
+    """Matched exchanges that differ in this, or in `operation`, raise."""
+    tag: int | None = None
+    """One that the ranks have reserved. By default it follows from the stream."""
 
-
-def bind(
-    plan: Plan,
-    context: Context,
-    sources: Arrays,
-    targets: Arrays,
-    label: Label,
-    add: bool = False,
-    disjoint: bool = False,
-    blocking: bool = False,
-) -> "Exchange":
-    """An inactive request that copies, or adds, as `plan` says. Local.
-
-    Sources are read before any target is written; `disjoint` promises that no cell is both, which
-    saves a copy; otherwise nothing is written before the wait. Sums are made at the wait, in a fixed order.
-    Fills come last. Any array may be on this rank's GPU. A `blocking` call may be interrupted, and the
-    program then owns its arrays again, so MPI is never given their addresses.
-    """
-    require_mpi(label.operation)
-    disjoint = disjoint or not any(may_share_memory(a, b) for a in sources for b in targets)
-    host = context.existing_service(Host)
-    messages = Messages(context.comm, _tag(label, context))
-    exchange = Exchange(context, label, messages, [*sources, *targets])
-    device = common_device(label.operation, [*sources, *targets])
-    gpu = None if device is None else DeviceStaging(device, add)
-    drains = Drains(plan if add and disjoint and not gpu else Plan(), sources, targets)
-
-    def leg(peer: int, pieces: list[Cells], receive: bool) -> Leg:
-        nbytes = sum(cells.nbytes for cells in pieces)
-        neighbour = host.neighbour(peer, nbytes) if host else None
-        if gpu and any(on_device(cells.array) for cells in pieces):
-            if neighbour is not None:
-                return Leg(peer, nbytes, gpu.through_mailbox(pieces, receive), neighbour, None)
-            return Leg(peer, nbytes, None, -1, *gpu.by_message(messages, peer, pieces, receive))
-        steps = [Step(cells, None) if receive else Step(None, cells) for cells in pieces]
-        program = build_program(steps, add and receive)
-        if neighbour is not None:
-            return Leg(peer, nbytes, (not receive and drains.packing(pieces)) or program, neighbour, None)
-        may_stay = disjoint and not blocking and not (add and receive)
-        if may_stay and (message := messages.in_place(peer, pieces, receive)):
-            return Leg(peer, nbytes, None, -1, message)
-        return Leg(peer, nbytes, program, -1, messages.packed(peer, nbytes, receive))
-
-    sent = _by_peer((move.peer, _cells(sources, move.source)) for move in plan.sends)
-    received = _by_peer((move.peer, _cells(targets, move.target)) for move in plan.receives)
-    legs = [leg(*each, receive=False) for each in sent] + [leg(*each, receive=True) for each in received]
-    plan, draining = drains.split_off(plan)
-    copies = [Step(_cells(targets, move.target), _cells(sources, move.source)) for move in plan.copies]
-    fills = [fill_step(_cells(targets, fill.target), fill.value) for fill in plan.fills]
-    work = device_work(gpu, copies, fills, disjoint) if gpu else host_work(copies, fills, add, disjoint)
-    exchange._bind(
-        tuple(legs),
-        len(sent),
-        host.mailbox if host else None,
-        digest(label.stream),
-        digest((label.stream, label.operation, label.arguments)),
-        add or not disjoint,
-        *work._replace(at_end=draining + work.at_end),
-    )
-    exchange._open(persistent=True, driven=True)
-    return exchange
-
-
-def _tag(label: Label, context: Context) -> int:
-    return tag_of(label.stream, context.tag_ub) if label.tag is None else label.tag
-
-
-def _cells(arrays: Arrays, section: Section) -> Cells:
-    return Cells(arrays[section.slot], section)
-
-
-def _by_peer(pieces: Iterable[tuple[int, Cells]]) -> list[tuple[int, list[Cells]]]:
-    grouped: dict[int, list[Cells]] = {}
-    for peer, cells in pieces:
-        grouped.setdefault(peer, []).append(cells)
-    return [(peer, grouped[peer]) for peer in sorted(grouped)]
+    def __str__(self) -> str:
+        return f"{self.operation} of {self.subject}"
 
 
 class Exchange(_core.Exchange, Prequest):
-    """The executor's questions to Python, none of which it asks in an ordinary round."""
+    """It has the buffers and MPI requests; the arrays come with each `_claim`. Local.
 
-    work: Work
-    """Only if the compiled replay runs it."""
+    Its other methods answer the executor's questions, none of which it asks in an ordinary round.
+    """
 
-    def __init__(self, context: Context, label: Label, messages: Messages, arrays: Arrays) -> None:
-        self._context, self._label = context, label
-        self._arrays = arrays  # a datatype holds only their addresses
-        self._free_messages = on_drop(self, messages.free)
+    def __init__(self, binding: Binding, context: Context, label: Label, gpu: DeviceStaging | None) -> None:
+        self._context, self._label, self.nbytes = context, label, binding.buffer_bytes
+        host, messages = context.existing_service(Host), None
+        self._free_messages = None
+        legs = []
+        for leg in binding.legs:
+            peer, nbytes, is_send, steps, program = leg
+            neighbour, message, relay = host.neighbour(peer, nbytes) if host else None, None, None
+            staging = gpu if gpu and any(map(gpu.is_on_device, steps)) else None
+            if neighbour is None and messages is None:
+                messages = Messages(context.comm, self._tag())
+                self._free_messages = on_drop(self, messages.free)
+            if neighbour is not None or messages is None:
+                program = staging.through_mailbox(leg) if staging else program
+            elif staging:
+                (message, relay), program = staging.by_message(leg, messages), None
+            else:
+                message = messages.add(peer, nbytes, is_send)
+            legs.append(
+                (peer, nbytes, is_send, program, -1 if neighbour is None else neighbour, message, relay)
+            )
+        before, (at_start, before_unpacking, at_end) = None, binding.programs
+        if gpu:
+            (before, at_end), at_start, before_unpacking = gpu.programs(binding), None, None
+        self._bind(
+            legs=tuple(legs),
+            mailbox=host.mailbox if host else None,
+            waits_to_write=binding.waits_to_write,
+            before=before,
+            at_start=at_start,
+            before_unpacking=before_unpacking,
+            at_end=at_end,
+            staging=np.empty(0 if gpu else binding.staging_bytes, np.uint8),
+        )
+        self._open(persistent=True, driven=True)
+
+    def _tag(self) -> int:
+        label = self._label
+        return tag_of(label.stream, self._context.tag_ub) if label.tag is None else label.tag
 
     def _release(self) -> None:
         self._unbind()
-        self._free_messages()
-        self._arrays = ()
+        if self._free_messages:
+            self._free_messages()
 
     def _describe(self) -> str:
-        name = f"{self._label.operation} of {self._label.subject}"
         awaited = self._awaited()
-        return f"{name} waiting for {name_ranks(awaited)}" if awaited else name
+        return f"{self._label} waiting for {name_ranks(awaited)}" if awaited else str(self._label)
 
     def _check_stall(self, seconds: float) -> None:
         if not self._end_if_broken() and self._fault and seconds > _SECONDS_TO_RUN_ON_AFTER_A_FAULT:
@@ -150,12 +104,6 @@ class Exchange(_core.Exchange, Prequest):
     def _check_peers(self) -> None:
         if signals := self._context.existing_service(Signals):
             signals.require_present(self._awaited(), self)
-
-    def _announce_start(self) -> None:
-        go_on(self._context, self._label.stream)
-
-    def _interrupted(self, error: BaseException) -> None:
-        hold(self, self.work, error)
 
     def _end_if_broken(self) -> Error | None:
         """After a rank has failed, its neighbours leave, and theirs would wait for ever: end them all."""
@@ -166,40 +114,28 @@ class Exchange(_core.Exchange, Prequest):
         return breakdown
 
     def _explain(self, peer: int, cause: BaseException | None) -> BaseException:
-        operation, subject, _, arguments, _ = self._label
+        label = self._work.label
         if breakdown := self._end_if_broken():
-            return Error(breakdown.Get_error_class(), f"{operation} of {subject}: {breakdown}")
+            return Error(breakdown.Get_error_class(), f"{label}: {breakdown}")
         error_class = cause.Get_error_class() if isinstance(cause, MPI.Exception) else None
-        if cause is None or error_class == MPI.ERR_TRUNCATE:
-            if rival := self._rival():
+        if cause is not None and error_class != MPI.ERR_TRUNCATE:
+            return cause if error_class is None else Error(error_class, f"{label} with rank {peer}: {cause}")
+        for other in _core.every_request(gc.get_objects):
+            is_a_rival = isinstance(other, Exchange) and other._context is self._context
+            if is_a_rival and other._label.stream != label.stream and other._tag() == self._tag():
                 return Error(
                     MPI.ERR_TAG,
-                    f"{operation} of {subject} shares its tag with {rival.operation} of {rival.subject}, "
+                    f"{label} shares its tag with {other._label}, "
                     f"as this MPI has only {self._context.tag_ub + 1}; start both in one order on all ranks",
                 )
-            return ValueError(
-                f"{operation} of {subject}: rank {peer} made another call than this one, {arguments}. "
-                "Every rank must make the same calls on an array, in the same order; "
-                "MIDDLEWARE_CHECK=1 names the argument that differs"
-            )
-        return (
-            cause
-            if error_class is None
-            else Error(error_class, f"{operation} of {subject} with rank {peer}: {cause}")
+        return ValueError(
+            f"{label}: rank {peer} made another call than this one, {label.arguments}. "
+            "Every rank must make the same calls on an array, in the same order; "
+            "MIDDLEWARE_CHECK=1 names the argument that differs"
         )
 
-    def _rival(self) -> Label | None:
-        """A live exchange of another stream that has this one's tag."""
-        context, ours = self._context, self._label
-        for other in _core.every_request(gc.get_objects):
-            if isinstance(other, Exchange) and other._context is context:
-                label = other._label
-                if label.stream != ours.stream and _tag(label, context) == _tag(ours, context):
-                    return label
-        return None
-
     def _spill(self, neighbour: int, nbytes: int, pack: Program) -> int:
-        return self._context.service(Host).spill(neighbour, nbytes, pack)
+        return self._context.service(Host).spill(neighbour, nbytes, lambda buffer: pack(buffer, self._work))
 
     def _fetch(self, neighbour: int, nbytes: int, tag: int) -> Message:
         return self._context.service(Host).fetch(neighbour, nbytes, tag)

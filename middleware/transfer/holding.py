@@ -6,61 +6,40 @@ exchange of its stream starts first, the program has gone on, and what arrives f
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..binding import _core
 from ..context.context import Context
-from ..context.interrupts import say_pending, significant_bytes
-from ..geometry.plan import Plan
-from ..gpu.devices import address_of, assign, to_host, view_of
+from ..context.interrupts import say_pending
+from ..gpu.devices import address_of, assign
 from ..requests.request import Request
+from .binding import Arrays
+from .exchange import Label
 
 
-class Label(NamedTuple):
-    """What an exchange is. `stream` and `arguments` must have the same `repr` on all its ranks."""
-
-    operation: str
-    subject: str
-    """Names the arrays in messages."""
-    stream: Hashable
-    """Exchanges of one stream match in the order of their starts; different streams never mix."""
-    arguments: object
-    """Matched exchanges that differ in this, or in `operation`, raise."""
-    tag: int | None = None
-    """One that the ranks have reserved. By default it follows from the stream."""
-
-
-class Work(NamedTuple):
-    """What a blocking call does, in the user's own arrays."""
+class Resumable(Protocol):
+    """What this needs of a `Work`."""
 
     context: Context
     label: Label
-    plan: Plan
-    source: NDArray[Any]
-    target: NDArray[Any]
-    adds: bool = False
+    targets: Arrays
 
-    def values_read(self) -> list[bytes]:
-        moves = *self.plan.sends, *self.plan.copies
-        return [significant_bytes(to_host(view_of(self.source, move.source))) for move in moves]
-
-    def cells_written_early(self) -> list[NDArray[Any]]:
-        moves = () if self.adds else (*self.plan.receives, *self.plan.copies)
-        return [view_of(self.target, move.target) for move in moves]
+    def values_read(self) -> list[bytes]: ...
+    def cells_written_early(self) -> list[NDArray[Any]]: ...
 
 
 _held: dict[tuple[Context, Hashable], "Held"] = {}
 
 
 def exchange_in(request: Any) -> Any:
-    """The executor's own request, inside those that add casts, checks or one-sided moves."""
+    """The executor's own request, inside those that add checks or one-sided moves."""
     return request if isinstance(request, _core.Exchange) else exchange_in(request._exchange)
 
 
-def run(request: Any, work: Work) -> None:
+def run(request: Any, work: Resumable) -> None:
     """Start an inactive request, and wait for it."""
     try:
         request.Start()
@@ -70,7 +49,7 @@ def run(request: Any, work: Work) -> None:
         raise
 
 
-def hold(request: Any, work: Work, error: BaseException) -> None:
+def hold(request: Any, work: Resumable, error: BaseException) -> None:
     """After `error` has ended the wait for `request`."""
     is_own = (
         isinstance(error, MPI.Exception) or not request._is_active or error is exchange_in(request)._fault
@@ -79,7 +58,7 @@ def hold(request: Any, work: Work, error: BaseException) -> None:
         say_pending(error, Held(request, work))
 
 
-def resume(work: Work) -> bool:
+def resume(work: Resumable) -> bool:
     """If `work` repeats a call that is held, finish that and return True."""
     held = _held.get((work.context, work.label.stream)) if _held else None
     if held is None:
@@ -94,13 +73,14 @@ def resume(work: Work) -> bool:
             held.hold()
             say_pending(error, held)
         raise
-    if address_of(work.target) != address_of(held.work.target):  # a new ndarray, as each gather has
-        assign(work.target, held.work.target)
+    for target, written in zip(work.targets, held.work.targets, strict=True):
+        if address_of(target) != address_of(written):  # a new ndarray, as each gather has
+            assign(target, written)
     return True
 
 
-def go_on(context: Context, stream: Hashable) -> None:
-    if held := _held.get((context, stream)):
+def go_on(work: Resumable) -> None:
+    if held := _held.get((work.context, work.label.stream)):
         held.Free()
 
 
@@ -109,12 +89,12 @@ class Held(Request):
 
     on_completion: Callable[[], object] | None = None
 
-    def __init__(self, request: Any, work: Work) -> None:
+    def __init__(self, request: Any, work: Resumable) -> None:
         self._request, self._exchange, self.work = request, exchange_in(request), work
         self._values_read = work.values_read()
         self.hold()
         _held[work.context, work.label.stream] = self
-        _core.announce_starts(True)
+        _core.engine.announces_starts = True
         self._open(persistent=False, driven=False)
         self._start()
 
@@ -124,7 +104,7 @@ class Held(Request):
             self._exchange._is_held = True
             self._written = [(cells, cells.copy()) for cells in self.work.cells_written_early()]
 
-    def is_repeated_by(self, work: Work) -> bool:
+    def is_repeated_by(self, work: Resumable) -> bool:
         return work.label == self.work.label and work.values_read() == self._values_read
 
     def Free(self) -> None:
@@ -138,7 +118,7 @@ class Held(Request):
     def _forget(self) -> None:
         self._request, self._written = None, []
         _held.pop((self.work.context, self.work.label.stream), None)
-        _core.announce_starts(bool(_held))
+        _core.engine.announces_starts = bool(_held)
 
     def _poll(self) -> bool:
         if self._request is None:

@@ -1,13 +1,13 @@
 """Shared memory between the ranks of one host."""
 
 import warnings
+from collections.abc import Callable
 from itertools import cycle
 
 import numpy as np
 from mpi4py import MPI
 
 from ..binding import _core
-from ..binding.programs import Program
 from ..context.agreement import gathering
 from ..context.context import Context
 from ..context.interrupts import run_step
@@ -17,8 +17,7 @@ from ..requests.composite import Steps
 from ..requests.failures import revoke
 from ..requests.lifetime import Stage, at_shutdown
 from ..requests.native import NativeOperation
-from .datatypes import bytes_type
-from .messages import Message
+from .messages import Message, bytes_type
 
 MOST_ROOM = 1 << 30
 _PAGE = 1 << 16
@@ -67,7 +66,7 @@ class Host:
             _warn_once(self._shortage, f"has too little room for a message of {nbytes} bytes")
         return None
 
-    def spill(self, neighbour: int, nbytes: int, pack: Program) -> int:
+    def spill(self, neighbour: int, nbytes: int, pack: Callable[[object], None]) -> int:
         """Send by MPI what the mailbox has no room for just now, and return the tag.
 
         Nothing waits for this send: the receiver learns of it only in a test or wait of ours.

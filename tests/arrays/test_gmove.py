@@ -10,7 +10,8 @@ from mpi4py import MPI
 import middleware as mw
 from middleware.arrays import gathering, gmove
 from middleware.requests.settings import settings
-from middleware.transfer import local_work
+from middleware.transfer import binding
+from middleware.transfer.cache import cache
 from support.assignments import numbered, random_keys
 from support.layouts import random_case
 
@@ -215,19 +216,19 @@ def test_sections_hold_no_values():
 
 
 @pytest.mark.mpi_ranks(2)
-def test_schedules_are_bounded_and_go_with_either_array():
+def test_what_is_cached_goes_with_either_array():
     kept = holding(np.zeros(40))
     for direction in 1, -1:
         dropped = holding(np.ones(40), "cyclic")
         for k in range(20):
             mw.gmove(*(kept[k:], dropped[k:])[::direction])
-        assert len(gmove._schedules[(kept, dropped)[::direction][0]]) == 1
-        assert all(len(each) <= 8 for table in gmove._schedules.values() for each in table.values())
+        key = id(dropped._share)
+        assert sum(key in each for each in cache.entries) == 20
         memory = weakref.ref(dropped.padded)
         gc.disable()
         del dropped
         gc.enable()
-        assert memory() is None
+        assert memory() is None and not any(key in each for each in cache.entries)
 
 
 @pytest.mark.mpi_ranks(2, 3)
@@ -260,7 +261,7 @@ def test_loops_of_templates_and_arrays():
 
 @pytest.mark.parametrize("order", "CF")
 def test_shifts_go_in_stages_that_overwrite_no_source(order, monkeypatch):
-    monkeypatch.setattr(local_work, "_STAGE_BYTES", 100)
+    monkeypatch.setattr(binding, "STAGE_BYTES", 100)
     rng, u = np.random.default_rng(5), mw.zeros((23, 11), shadow=1, order=order)
     for _ in range(20):
         whole, steps = rng.random(u.shape), rng.choice([1, 1, 2, -1], 2)

@@ -8,6 +8,12 @@
 
 enum { MOST_MOVES = 6, ARRAYS = 4, MOST_AXES = 4 };
 
+/* One end of a move: cell (i, j, ...) lies `i * stride[0] + j * stride[1] + ...` bytes after `first`. */
+typedef struct {
+    Place first;
+    ptrdiff_t depth, length[MOST_AXES], stride[MOST_AXES];
+} End;
+
 /* The targets are arrays 0 and 1, and the sources 2 and 3. An end in the buffer has the base BUFFER. */
 typedef struct {
     Operation operation;
@@ -131,14 +137,16 @@ static void place(Case *self, End *end, int base) {
 }
 
 static void add(Case *self, End to, int to_base, End from, int from_base) {
-    to.itemsize = from.itemsize = self->itemsize;
     place(self, &to, to_base);
     place(self, &from, from_base);
     self->to[self->count] = to;
     self->from[self->count++] = from;
     self->program.boxes = self->boxes;
-    CHECK(program_add(&self->program, self->operation, to_base == BUFFER ? NULL : &to,
-                      from_base == BUFFER ? NULL : &from) == 0);
+    Box move = {.to = to.first, .from = from.first, .run = self->itemsize, .depth = (int)to.depth};
+    for (ptrdiff_t k = to.depth - 1, packed = self->itemsize; k >= 0; packed *= to.length[k--])
+        move.loops[k] = (Loop){to.length[k], to_base == BUFFER ? packed : to.stride[k],
+                               from_base == BUFFER ? packed : from.stride[k]};
+    CHECK(program_add(&self->program, self->operation, &move) == 0);
     CHECK(self->program.buffer_bytes == self->buffer_bytes);
 }
 
@@ -232,14 +240,21 @@ TEST(nontemporal_copies_write_just_their_bytes) {
         }
 }
 
-TEST(programs_refuse_unequal_ends_and_too_many_cells) {
+TEST(programs_fill_rows_from_one_cell) {
+    for (ptrdiff_t size = 4; size <= 8; size += 4)
+        for (ptrdiff_t length = 2; length < 50; length++) {
+            Case self = {.operation = COPY, .itemsize = size};
+            add(&self, rows(3, (length + length % 2) * size, length, size), 0,
+                rows(3, length % 3 ? 0 : size, length, 0), 2);
+            CHECK(self.boxes[0].run >= length * size);
+            check_run(&self, (size_t)length);
+        }
+}
+
+TEST(programs_refuse_too_many_cells) {
     Program program = {0};
-    End three = rows(3, 8, 1, 8), four = rows(4, 8, 1, 8), narrow = four, huge = rows(1ll << 40, 0, 1ll << 40, 0);
-    three.itemsize = four.itemsize = huge.itemsize = 8;
-    narrow.itemsize = 4;
-    CHECK(program_add(&program, COPY, &three, &four) == EINVAL &&
-          program_add(&program, COPY, &narrow, &four) == EINVAL);
-    CHECK(program_add(&program, COPY, NULL, &huge) == EOVERFLOW);
+    const Box huge = {.run = 8, .depth = 2, .loops = {{1ll << 40, 0, 0}, {1ll << 40, 0, 0}}};
+    CHECK(program_add(&program, COPY, &huge) == EOVERFLOW);
     CHECK(program.count == 0 && program.buffer_bytes == 0);
 }
 
@@ -267,15 +282,14 @@ TEST(interleaved_programs_do_what_each_does_alone) {
 static void pack_rounds(int rank, void *shared) {
     const Case *self = shared;
     PackTrials trials = {0};
-    char *scratch = rank ? malloc(PACK_SCRATCH_BYTES) : NULL;
+    (void)rank;
     for (size_t round = 0; round < 150; round++) {
         Memory memory;
         allocate(&memory, self, round);
-        adaptive_pack(&trials, &self->program, memory.bases, scratch);
+        adaptive_pack(&trials, &self->program, memory.bases);
         check_and_free(self, &memory, round);
     }
-    CHECK(trials.rounds == (rank ? 150 : 0));
-    free(scratch);
+    CHECK(trials.rounds == 150);
 }
 
 TEST(threads_pack_with_one_program_in_either_way) {

@@ -20,6 +20,10 @@ def plans_of(layout, order="C", **options):
     return [reflect_plan(layout, rank, checked, order) for rank in range(layout.grid.size)]
 
 
+def operands_of(layout, **options):
+    return halo_options(layout, FLOAT, **options).operands(FLOAT)
+
+
 @pytest.mark.parametrize(("ndim", "rounds"), [(1, 250), (2, 120), (3, 30), (4, 8), (7, 3)])
 def test_random_layouts_equal_the_model(ndim, rounds):
     rng = np.random.default_rng(ndim)
@@ -31,7 +35,7 @@ def test_random_layouts_equal_the_model(ndim, rounds):
 
         whole = np.arange(100.0, 100 + prod(case.shape)).reshape(case.shape)
         before = [padded_with(case, rank, whole, -9) for rank in ranks]
-        for rank, after in enumerate(simulate(plans, before)):
+        for rank, after in enumerate(simulate(plans, before, operands_of(case.layout(), **options))):
             assert np.array_equal(after, reflected(case, rank, before[rank], whole, **options)), (
                 case,
                 options,
@@ -48,7 +52,11 @@ def test_walls_equal_one_call_of_np_pad_at_any_width(wall, shape):
     shadow = ((11, 2), (1, 13))
     layout = Layout.distribute(shape, None, Grid.of(1)).with_shadow(shadow)
     whole = np.arange(10.0, 10 + prod(shape)).reshape(shape)
-    (after,) = simulate(plans_of(layout, wall=wall), [np.pad(whole, shadow, constant_values=-1)])
+    (after,) = simulate(
+        plans_of(layout, wall=wall),
+        [np.pad(whole, shadow, constant_values=-1)],
+        operands_of(layout, wall=wall),
+    )
     how = {"mode": wall} if isinstance(wall, str) else {"constant_values": wall}
     assert np.array_equal(after, np.pad(whole, shadow, **how))
 
@@ -98,8 +106,9 @@ def test_spellings_of_the_same_options_are_equal():
 )
 def test_constants_take_the_dtype(dtype, wall, stored):
     layout = Layout.distribute(4, None, Grid.of(1)).with_shadow(1)
-    plan = reflect_plan(layout, 0, halo_options(layout, np.dtype(dtype), wall=wall))
-    assert [fill.value for fill in plan.fills] == [stored, stored]
+    options = halo_options(layout, np.dtype(dtype), wall=wall)
+    operands = options.operands(np.dtype(dtype))
+    assert [operands[fill.operand] for fill in reflect_plan(layout, 0, options).fills] == [stored, stored]
 
 
 @pytest.mark.parametrize(

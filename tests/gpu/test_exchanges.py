@@ -8,13 +8,13 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.arrays import schedules
+from middleware.arrays import halo
 from middleware.arrays.assignment import assignment_of, parties
-from middleware.arrays.staging import bind_staged
 from middleware.gpu.devices import assign, to_host
 from middleware.gpu.programs import DeviceProgram
 from middleware.requests.settings import settings
 from middleware.testing import assert_array_equal
+from middleware.transfer.work import Work
 from support.assignments import numbered, random_keys
 from support.halos import padded_shape, padded_with, random_options, reduced, reflected
 from support.layouts import random_case
@@ -110,9 +110,10 @@ def test_transposed_gmoves_add_what_the_host_adds(either_route):
             b.padded = 5
             nodes = parties("gmove", a, b)
             forward = assignment_of("gmove", nodes, a[to], b[of])
-            with bind_staged(
-                forward.plan.transposed(), nodes._context, a.padded, b.padded, forward.label, True
-            ) as back:
+            plan = forward.work().binding.plan.transposed()
+            with Work(
+                nodes._context, forward.label, plan, [a.padded], [b.padded], adds=True
+            ).persistent() as back:
                 back.Start()
                 back.Wait()
             results.append(to_host(b.padded))
@@ -232,7 +233,7 @@ def test_a_failed_launch_raises_on_both_ranks(either_route, monkeypatch):
 
 def test_check_mode_watches_the_sources(monkeypatch):
     checking = replace(settings(), check=True)
-    monkeypatch.setattr(schedules, "settings", lambda: checking)
+    monkeypatch.setattr(halo, "settings", lambda: checking)
     u = ring()
     u.reflect(periodic=True, async_id=1)
     assign(u.local[1:2], 5)

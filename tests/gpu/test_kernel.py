@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from middleware.binding.programs import Cells, Step, numpy_program
+from middleware.binding.programs import numpy_program
 from middleware.geometry.plan import Loop, Section
 from middleware.gpu.boxes import boxes_of, rivals_of
 from middleware.gpu.devices import pinned_bytes
 from middleware.gpu.programs import KERNEL_NAME, OPTIONS, DeviceProgram, kernel_source
+from support.programs import ADD, COPY, lowered, on_host
 
 EXTENT = 13
 
@@ -45,9 +46,13 @@ def twins(rng, cupy, ndim, dtype):
 
 def run_both(pairs, add):
     """`pairs` has a (twins, section) for each end of each step."""
-    on_host, on_gpu = ([Step(*(Cells(both[k], at) for both, at in ends)) for ends in pairs] for k in (0, 1))
-    numpy_program(on_host, add)(None)
-    DeviceProgram(on_gpu, add)()
+    host, gpu = ([[(both[k], at) for both, at in ends] for ends in pairs] for k in (0, 1))
+    on_host(numpy_program, host, ADD if add else COPY)
+    device_program(gpu, add)()
+
+
+def device_program(moves, add):
+    return DeviceProgram(*lowered(moves), add)
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "f2", "f4", "f8", "c8", "c16"])
@@ -103,12 +108,12 @@ def test_sums_are_made_in_the_order_of_the_steps(cupy, dtype):
 
 
 def row(array, start, length, step=1):
-    return Cells(array, Section(0, (start,), (Loop(0, step, length),)))
+    return array, Section(0, (start,), (Loop(0, step, length),))
 
 
 def test_two_views_of_one_memory_get_both_sums(cupy):
     target, ones = cupy.zeros((6,)), cupy.asarray(np.ones(4))
-    DeviceProgram([Step(row(view, 0, 4), row(ones, 0, 4)) for view in (target, target[::-1])], add=True)()
+    device_program([(row(view, 0, 4), row(ones, 0, 4)) for view in (target, target[::-1])], add=True)()
     assert target.get().tolist() == [1, 1, 2, 2, 1, 1]
 
 
@@ -116,7 +121,7 @@ def test_terms_may_be_misaligned_or_subnormal(cupy):
     terms = pinned_bytes(13)[1:].view("f4")
     terms[:] = 1.5, 1e-42, -3
     target = cupy.zeros((3,), "f4")
-    program = DeviceProgram([Step(row(target, 0, 3), row(terms, 0, 3))], add=True)
+    program = device_program([(row(target, 0, 3), row(terms, 0, 3))], add=True)
     program()
     assert target.get().tobytes() == terms.tobytes()
 
@@ -124,29 +129,30 @@ def test_terms_may_be_misaligned_or_subnormal(cupy):
 def test_sections_that_interleave_or_lie_apart_are_not_rivals(cupy):
     array = cupy.zeros((40,))
     targets = [row(array, 0, 5, 2), row(array, 1, 5, 2), row(array, 20, 5), row(array, 8, 13)]
-    boxes = [box for cells in targets for box in boxes_of(cells, cells, add=True)]
-    assert rivals_of(boxes) == [[3], [3], [3], [0, 1, 2]]
+    steps, arrays = lowered([(cells, cells) for cells in targets])
+    boxes = [box for step in steps for box in boxes_of(step.target, step.source, arrays, add=True)]
+    assert rivals_of(boxes, arrays) == [[3], [3], [3], [0, 1, 2]]
 
 
 def test_a_section_outside_its_array_is_refused(cupy):
     array = cupy.zeros((4,))
-    for step in Step(row(array, 2, 3), row(array, 0, 3)), Step(row(array, 0, 2), row(array, 0, 2, -1)):
+    for step in (row(array, 2, 3), row(array, 0, 3)), (row(array, 0, 2), row(array, 0, 2, -1)):
         with pytest.raises(IndexError, match="outside its array"):
-            DeviceProgram([step], add=False)
+            device_program([step], add=False)
 
 
 def test_the_stand_in_catches_races_stale_memory_and_host_accesses(simulated, mpiexec):
     def fault_of(*steps):
-        program = DeviceProgram(steps, add=False)
+        program = device_program(steps, add=False)
         with pytest.raises(RuntimeError) as caught:
             program()
             simulated.cuda.get_current_stream().synchronize()
         return str(caught.value)
 
     a, b = simulated.zeros((4,)), simulated.zeros((4,))
-    assert "race" in fault_of(Step(row(a, 0, 3), row(b, 0, 3)), Step(row(a, 2, 2), row(b, 0, 2)))
-    assert "not pinned" in fault_of(Step(row(a, 0, 4), row(np.zeros(4), 0, 4)))
-    DeviceProgram([Step(row(a, 0, 4), row(pinned_bytes(32).view(float), 0, 4))], add=False)()
+    assert "race" in fault_of((row(a, 0, 3), row(b, 0, 3)), (row(a, 2, 2), row(b, 0, 2)))
+    assert "not pinned" in fault_of((row(a, 0, 4), row(np.zeros(4), 0, 4)))
+    device_program([(row(a, 0, 4), row(pinned_bytes(32).view(float), 0, 4))], add=False)()
     with pytest.raises(RuntimeError, match="not allocated"):
         a.get()
     with pytest.raises(TypeError):

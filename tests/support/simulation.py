@@ -20,7 +20,7 @@ def check_pairing(plans):
             assert sent == [move[1:] for move in plan.receives if move.peer == peer]
 
 
-def simulate(plans, arrays):
+def simulate(plans, arrays, operands):
     """The arrays after the plans have copied, writing no cell twice."""
     check_pairing(plans)
     results = [array.copy() for array in arrays]
@@ -29,7 +29,7 @@ def simulate(plans, arrays):
             (move.target, arrays[move.peer][cells(move.source)]) for move in (*plan.receives, *plan.copies)
         ]
         written = np.zeros(result.shape)
-        for target, values in (*writes, *plan.fills):
+        for target, values in (*writes, *((fill.target, operands[fill.operand]) for fill in plan.fills)):
             assert target.size > 0
             result[cells(target)] = values
             np.add.at(written, cells(target), 1)

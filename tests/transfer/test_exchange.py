@@ -7,8 +7,9 @@ from mpi4py import MPI
 from middleware.binding import _core
 from middleware.context.context import context_of
 from middleware.geometry.plan import Loop, Move, Plan, Section
-from middleware.transfer import hosts, messages
-from middleware.transfer.exchange import Exchange, Label, bind
+from middleware.transfer import hosts
+from middleware.transfer.exchange import Exchange, Label
+from middleware.transfer.work import Work
 
 pytestmark = pytest.mark.mpi_ranks(2, 3)
 WORLD = MPI.COMM_WORLD
@@ -32,9 +33,8 @@ class Shift:
         )
         context = context_of(comm)
         self.host = hosts.connect(context)
-        self.request = bind(
-            plan, context, [self.source], [self.target], Label("shift", "x", stream, arguments), add
-        )
+        label = Label("shift", "x", stream, arguments)
+        self.request = Work(context, label, plan, [self.source], [self.target], adds=add).persistent()
 
     def start(self, value):
         self.source[:] = np.arange(self.source.size) + 1000 * WORLD.rank + value
@@ -43,11 +43,6 @@ class Shift:
     def check(self, value):
         self.request.Wait()
         np.testing.assert_array_equal(self.target, np.arange(self.source.size) + 1000 * LEFT + value)
-
-
-@pytest.fixture(params=[False, True], ids=["packed", "datatype"])
-def either_route(request, monkeypatch):
-    monkeypatch.setattr(messages, "prefers_datatype", lambda *_: request.param)
 
 
 @pytest.fixture
@@ -63,7 +58,7 @@ def cramped(monkeypatch):
 
 
 @pytest.mark.parametrize("length", SIZES)
-def test_a_sender_that_runs_ahead_never_overwrites_what_is_unread(length, either_route):
+def test_a_sender_that_runs_ahead_never_overwrites_what_is_unread(length):
     shift = Shift(length, wrap=False)
     for step in range(30):
         shift.start(step)
@@ -74,7 +69,7 @@ def test_a_sender_that_runs_ahead_never_overwrites_what_is_unread(length, either
 
 
 @pytest.mark.parametrize("length", SIZES)
-def test_a_rank_in_a_plain_mpi_call_holds_nobody_up(length, either_route):
+def test_a_rank_in_a_plain_mpi_call_holds_nobody_up(length):
     shift = Shift(length)
     for step in range(4):
         shift.start(step)
@@ -113,7 +108,7 @@ def test_one_stream_matches_in_start_order_even_if_one_rank_binds_anew():
 
 
 @pytest.mark.parametrize("length", SIZES)
-def test_ranks_that_differ_in_size_raise_and_stay_in_step(length, either_route):
+def test_ranks_that_differ_in_size_raise_and_stay_in_step(length):
     odd = Shift(length * (3 if WORLD.rank == 0 else 1))
     odd.start(0)
     if WORLD.rank < 2:
@@ -126,7 +121,7 @@ def test_ranks_that_differ_in_size_raise_and_stay_in_step(length, either_route):
     good.check(5)
 
 
-def test_ranks_that_differ_in_arguments_raise_though_the_sizes_agree(either_route):
+def test_ranks_that_differ_in_arguments_raise_though_the_sizes_agree():
     shift = Shift(4, arguments=WORLD.rank)
     shift.start(0)
     with pytest.raises(ValueError, match="another call"):
@@ -146,13 +141,13 @@ def test_sums_wait_for_the_wait():
 def test_overlapping_memory_is_read_first():
     a = np.arange(8.0)
     plan = Plan(copies=(Move(WORLD.rank, whole(7), whole(7, 1)),))
-    with bind(plan, context_of(WORLD), [a], [a], Label("shift", "a", 0, ())) as request:
+    with Work(context_of(WORLD), Label("shift", "a", 0, ()), plan, [a], [a]).persistent() as request:
         request.Start()
         request.Wait()
     assert a.tolist() == [0, 0, 1, 2, 3, 4, 5, 6]
 
 
-def test_a_request_freed_or_dropped_in_flight_still_finishes(either_route):
+def test_a_request_freed_or_dropped_in_flight_still_finishes():
     freed, dropped = Shift(50_000, add=True), Shift(50_000, stream="b")
     freed.start(1)
     dropped.start(0)

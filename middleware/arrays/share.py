@@ -1,0 +1,33 @@
+"""One rank's share of a distributed array, which is all that exchanges need of it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..context.window import Window
+from ..geometry.layout import Layout
+from ..transfer.cache import cache
+from .nodes import Nodes
+
+
+@dataclass(eq=False)
+class Share:
+    """Requests may keep this, but never the array, which keeps them."""
+
+    layout: Layout
+    nodes: Nodes
+    padded: NDArray[Any]
+    identity: Hashable
+    """The same on all its nodes."""
+    order: str
+    """In which its cells travel, "C" or "F"."""
+    subject: str
+    """Names it in messages."""
+    window: Window | None = field(default=None, init=False)
+    refusals: int = field(default=0, init=False)
+    """Of gather and scatter."""
+
+    def __post_init__(self) -> None:
+        cache.make_room_for(self, self.padded.size * self.padded.itemsize)

@@ -1,0 +1,64 @@
+"""Where a section lies in memory. Programs, kernels, views and datatypes all start from this."""
+
+from math import prod
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .plan import Section
+
+
+class Cells(NamedTuple):
+    """Cell (i, j, ...) lies `offset + i * strides[0] + j * strides[1] + ...` bytes into array number `slot`.
+
+    They hold no address, so they serve every array of the same shape and strides.
+    """
+
+    slot: int
+    dtype: np.dtype[Any]
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    section: Section | None = None
+
+    @classmethod
+    def of(cls, section: Section, array: Any, first_slot: int = 0) -> "Cells":
+        """Only the shape, strides and dtype of `array` count. A section that leaves it is refused."""
+        origin, shape, strides = section.origin, array.shape, array.strides
+        if len(origin) != len(shape) or any(step and axis >= len(shape) for axis, step, _ in section.loops):
+            raise ValueError(f"{section} does not have the axes of its array")
+        low, high = list(origin), list(origin)
+        for axis, step, length in section.loops:
+            if length < 1:
+                raise ValueError(f"{section} is empty")
+            if step:
+                (low if step < 0 else high)[axis] += step * (length - 1)
+        if min(low, default=0) < 0 or any(index >= extent for index, extent in zip(high, shape, strict=True)):
+            raise IndexError(f"{section} reaches outside its array")
+        offset = sum(index * stride for index, stride in zip(origin, strides, strict=True))
+        steps = tuple(step and step * strides[axis] for axis, step, _ in section.loops)
+        return cls(first_slot + section.slot, array.dtype, offset, section.shape, steps, section)
+
+    @classmethod
+    def packed(cls, slot: int, dtype: np.dtype[Any], offset: int, shape: tuple[int, ...]) -> "Cells":
+        """Cells that follow one another. An axis of length 1 has no stride, so it can be broadcast."""
+        strides = tuple(dtype.itemsize * prod(shape[k + 1 :]) * (n > 1) for k, n in enumerate(shape))
+        return cls(slot, dtype, offset, shape, strides)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def view(self, array: NDArray[Any]) -> NDArray[Any]:
+        """These cells of an ndarray, after an axis of length 1 that keeps a single cell an array."""
+        address, is_read_only = array.__array_interface__["data"]
+        interface = {
+            "version": 3,
+            "data": (address + self.offset, is_read_only),
+            "typestr": f"|V{self.dtype.itemsize}",
+            "shape": (1, *self.shape),
+            "strides": (0, *self.strides),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, base=array)).view(self.dtype)
