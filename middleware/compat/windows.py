@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -24,6 +24,15 @@ def create_window(memory: MPI.buffer | bytearray, comm: MPI.Intracomm) -> MPI.Wi
     return _WithoutRequests(win) if IS_INTEL_MPI else win
 
 
+def _completing(access: Callable[..., None], rank_at: int) -> Any:
+    def method(win: MPI.Win, *args: Any) -> MPI.Request:
+        access(win, *args)
+        win.Flush(args[rank_at])
+        return MPI.Request()
+
+    return method
+
+
 class _WithoutRequests(MPI.Win):
     """Completes each access as it starts, and returns a null request.
 
@@ -31,23 +40,9 @@ class _WithoutRequests(MPI.Win):
     address that a persistent collective left there.
     """
 
-    def Rget(self, origin: Any, target_rank: int, target: Any = None) -> MPI.Request:
-        self.Get(origin, target_rank, target)
-        return self._completed(target_rank)
-
-    def Rput(self, origin: Any, target_rank: int, target: Any = None) -> MPI.Request:
-        self.Put(origin, target_rank, target)
-        return self._completed(target_rank)
-
-    def Rget_accumulate(
-        self, origin: Any, result: Any, target_rank: int, target: Any = None, op: MPI.Op = MPI.SUM
-    ) -> MPI.Request:
-        self.Get_accumulate(origin, result, target_rank, target, op)
-        return self._completed(target_rank)
-
-    def _completed(self, target_rank: int) -> MPI.Request:
-        self.Flush(target_rank)
-        return MPI.Request()
+    Rget = _completing(MPI.Win.Get, 1)
+    Rput = _completing(MPI.Win.Put, 1)
+    Rget_accumulate = _completing(MPI.Win.Get_accumulate, 2)
 
 
 @contextmanager

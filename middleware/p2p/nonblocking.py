@@ -83,21 +83,15 @@ def _tracked_other(name: str, start: Start) -> Start:
 class Matched(MPI.Message):
     """The result of a matched probe. Its nonblocking receives may be dropped in flight."""
 
-    def Irecv(self, buf: Any) -> MPI.Request:
-        """As mpi4py's. Local."""
-        require_mpi("Irecv")
-        return _tracked_matched_receive(super().Irecv(buf))
 
-    def irecv(self) -> MPI.Request:
-        """As mpi4py's. Local."""
-        require_mpi("irecv")
-        return _tracked_matched_receive(super().irecv())
+def _tracked_matched_receive(name: str, start: Start) -> Start:
+    def receive(self: Any, *args: Any, **kwargs: Any) -> Tracked:
+        require_mpi(name)
+        request = Tracked(start(self, *args, **kwargs))
+        request._call = _cancel_receive, str, "the receive of a probed message waiting for its sender"
+        return request
 
-
-def _tracked_matched_receive(native: MPI.Request) -> Tracked:
-    request = Tracked(native)
-    request._call = _cancel_receive, str, "the receive of a probed message waiting for its sender"
-    return request
+    return receive
 
 
 def _tracked_probe(name: str, probe: Start) -> Start:
@@ -133,3 +127,6 @@ def track_requests(cls: type) -> None:
 def track_neighbourhoods(cls: type) -> None:
     for name in _NEIGHBOURHOODS:
         _replace(cls, _tracked_other, f"Ineighbor_{name}", f"Neighbor_{name}_init")
+
+
+_replace(Matched, _tracked_matched_receive, "Irecv", "irecv")

@@ -4,7 +4,6 @@ Other libraries can complete them. Their own methods wait in our loop, and their
 """
 
 import sys
-from collections.abc import Generator
 from functools import partial
 from typing import Any, Literal
 
@@ -14,13 +13,15 @@ from ..binding import _core
 from ..compat.handles import held_by, overwrite_handle
 from .engine import engine
 from .errors import Error
-from .event_loop import until_complete
 from .lifetime import require_mpi
 from .list_calls import ListCalls
 from .native import NativeOperation
 from .polling import Mode, is_over, test_native, test_one
 from .request import Prequest
 from .shutdown import Stage, at_shutdown
+
+_ours: Any = Prequest
+"""Some methods of our own requests serve these too."""
 
 
 class Tracked(ListCalls, MPI.Request):
@@ -60,10 +61,6 @@ class Tracked(ListCalls, MPI.Request):
         """As `Test`, and also return the request's object. Local."""
         return test_one(self, "test", status, Mode.OBJECTS)
 
-    def Get_status(self, status: MPI.Status | None = None) -> bool:
-        """As mpi4py's, but all our requests advance. Local."""
-        return test_one(self, "Get_status", status, Mode.PEEK)[0]
-
     def Cancel(self) -> None:
         """Ask to cancel a receive. A pending send or a collective is refused, and goes on. Local."""
         require_mpi("Cancel")
@@ -83,15 +80,8 @@ class Tracked(ListCalls, MPI.Request):
         super().Test()  # on a null request, this only lets go of the buffer
         orphan.Free()
 
-    def free(self) -> None:
-        """Call `Free`, unless the request is null or MPI has ended. Local."""
-        if self and not _core.engine.closed:
-            self.Free()
-
-    get_status, cancel = Get_status, Cancel
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        return until_complete(self).__await__()
+    Get_status = get_status = _ours.Get_status
+    cancel, free, __await__, __str__ = Cancel, _ours.free, _ours.__await__, _ours.__str__
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Tracked) and self:  # an MPI may give all finished sends one handle
@@ -102,9 +92,6 @@ class Tracked(ListCalls, MPI.Request):
         return not self == other
 
     __hash__ = object.__hash__
-
-    def __str__(self) -> str:
-        return self._describe()
 
     def __del__(self, core: Any = _core.engine, keep_forever: Any = _core.keep_forever) -> None:
         if not self:
@@ -132,6 +119,7 @@ class TrackedPersistent(MPI.Prequest, Tracked):
     """A persistent collective. It is freed when it is dropped, or at exit."""
 
     Startall = staticmethod(Prequest.Startall)
+    __enter__, __exit__ = _ours.__enter__, _ours.__exit__
 
     def __init__(self, request: MPI.Request | None = None) -> None:
         engine.persistent_collectives.add(self)
@@ -140,22 +128,13 @@ class TrackedPersistent(MPI.Prequest, Tracked):
         """As mpi4py's. Collective over the request's communicator."""
         require_mpi("Start")
         try:
-            super().Start()
+            return super().Start()
         except MPI.Exception as error:
             if error.Get_error_class() != MPI.ERR_REQUEST:
                 raise
-            advice = (
-                f"an active request ({self}): Wait for it first"
-                if self
-                else "a freed request: make a new one"
-            )
-            raise Error(MPI.ERR_REQUEST, f"Start on {advice}") from None
-
-    def __enter__(self) -> "TrackedPersistent":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.free()
+        if self:
+            raise Error(MPI.ERR_REQUEST, f"Start on an active request ({self}): Wait for it first")
+        raise Error(MPI.ERR_REQUEST, "Start on a freed request: make a new one")
 
     @property
     def _is_active(self) -> bool:

@@ -43,6 +43,8 @@ mw.sync_all()
 assert a.local[1] == 9
 """
 
+AS_IF_INTEL = "from middleware.compat import windows; windows.IS_INTEL_MPI = True"
+
 PLAIN_GET = """
 win = MPI.Win.Create(bytearray(8), comm=world)
 win.Lock_all()
@@ -57,8 +59,10 @@ PLAIN_QUERY = "import ctypes; from mpi4py import MPI; ctypes.CDLL(MPI.__file__).
 
 
 @pytest.mark.skipif(not HAS_PERSISTENT_COLLECTIVES, reason="this MPI has no persistent collectives")
-def test_one_sided_access_after_a_persistent_collective(mpiexec):
-    job = mpiexec(2, "-c", PERSISTENT_COLLECTIVE + OUR_ACCESSES, env={"MIDDLEWARE_SHARED_MEMORY": "0"})
+@pytest.mark.parametrize("pretence", ["", AS_IF_INTEL], ids=["as it is", "as if Intel MPI"])
+def test_one_sided_access_after_a_persistent_collective(mpiexec, pretence):
+    program = pretence + PERSISTENT_COLLECTIVE + OUR_ACCESSES
+    job = mpiexec(2, "-c", program, env={"MIDDLEWARE_SHARED_MEMORY": "0"})
     assert job.returncode == 0, job.stdout + job.stderr
 
 
