@@ -12,8 +12,9 @@ from ..geometry.assignment import Side, plan_assignment
 from ..geometry.grid import Grid, as_ranks
 from ..geometry.layout import Layout
 from ..geometry.selection import Selection
+from ..transfer.binding import Planner
 from ..transfer.exchange import Label
-from ..transfer.work import Planner, Work
+from ..transfer.work import Work
 from .memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .queries import Distributed

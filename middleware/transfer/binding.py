@@ -17,6 +17,8 @@ from ..geometry.plan import Drain, Loop, Move, Plan, Section
 from ..gpu.devices import on_device
 
 Arrays = Sequence[NDArray[Any]]
+Planner = tuple[Any, ...]
+"""A function and its arguments, which stand for its plan in the cache."""
 
 STAGE_BYTES = 1 << 18
 BYTES_PER_STEP = 1500  # its box, and its move in the plan
@@ -39,7 +41,10 @@ class Binding:
     any target is written; `disjoint` promises that no cell is both, which saves a copy.
     """
 
-    def __init__(self, plan: Plan, sources: Arrays, targets: Arrays, adds: bool, disjoint: bool) -> None:
+    def __init__(
+        self, plan: Plan | Planner, sources: Arrays, targets: Arrays, adds: bool, disjoint: bool
+    ) -> None:
+        plan = plan if isinstance(plan, Plan) else plan[0](*plan[1:])
         self.plan, self.waits_to_write = plan, adds or not disjoint
         self._sources, self._targets = sources, targets
         self._store = Operation.ADD if adds else Operation.COPY

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..binding import _core
 from ..binding.programs import BUFFER, Operation, Program, Step, build_program
 from ..geometry.cells import Cells
-from ..gpu.devices import address_of, allocate, on_device, pinned_bytes, uploaded, view_of
+from ..gpu.devices import address_of, allocate, device_of, on_device, pinned_bytes, uploaded, view_of
 from ..gpu.programs import DeviceProgram
 from ..gpu.streams import Queue, copy_now, on_current_stream
 from ..requests.settings import settings
@@ -26,12 +26,12 @@ class DeviceStaging:
     """Gives a binding's steps buffers that a GPU can reach, and makes the programs that frame its messages.
 
     Kernels use pinned host memory in place, so no copy is queued beside them. Their tables hold addresses,
-    so unlike the rest of an exchange they serve only these `arrays`, of which `operands` are fills' values.
+    so unlike the rest of an exchange they serve only these `arrays` and `operands`.
     """
 
-    def __init__(self, device: int, arrays: Arrays, operands: range) -> None:
-        self._queue, self._arrays = Queue(device), list(arrays)
-        self._operands = operands
+    def __init__(self, arrays: Arrays, operands: Arrays) -> None:
+        self._queue = Queue(next(device for device in map(device_of, arrays) if device is not None))
+        self._arrays, self._operands = [*arrays, *operands], range(len(arrays), len(arrays) + len(operands))
         self._first: list[Step] = []
         self._unpacking: list[Step] = []
         self._casts: list[tuple[NDArray[Any], NDArray[Any]]] = []
@@ -123,7 +123,7 @@ class DeviceStaging:
         )
         self._queue.memory.append(launch)
         program = build_program([step for step in steps if not self.is_on_device(step)])
-        work = _core.Work(tuple(None if on_device(each) else each for each in self._arrays), 0, 0)
+        work = _core.Work(only_host_arrays(self._arrays), 0, 0)
         return launch, partial(program, bytearray(), work) if program else tuple
 
     def _for_the_kernel(self, step: Step) -> Step:
@@ -150,6 +150,10 @@ class DeviceStaging:
 
     def _on_device(self, nbytes: int) -> NDArray[Any]:
         return allocate((nbytes,), _BYTE, "C", self._queue.device)
+
+
+def only_host_arrays(arrays: Arrays) -> tuple[NDArray[Any] | None, ...]:
+    return tuple(None if on_device(array) else array for array in arrays)
 
 
 def _in_buffer(steps: Sequence[Step], slot: int) -> list[Step]:

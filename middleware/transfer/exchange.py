@@ -16,7 +16,7 @@ from ..requests.errors import Error
 from ..requests.failures import revoke
 from ..requests.lifetime import on_drop
 from ..requests.request import Prequest
-from .binding import Binding
+from .binding import Binding, Leg
 from .device_staging import DeviceStaging
 from .hosts import Host
 from .messages import Message, Messages
@@ -48,33 +48,18 @@ class Exchange(_core.Exchange, Prequest):
     Its other methods answer the executor's questions, none of which it asks in an ordinary round.
     """
 
+    _messages: Messages | None = None
+
     def __init__(self, binding: Binding, context: Context, label: Label, gpu: DeviceStaging | None) -> None:
         self._context, self._label, self.nbytes = context, label, binding.buffer_bytes
-        host, messages = context.existing_service(Host), None
-        self._free_messages = None
-        legs = []
-        for leg in binding.legs:
-            peer, nbytes, is_send, steps, program = leg
-            neighbour, message, relay = host.neighbour(peer, nbytes) if host else None, None, None
-            staging = gpu if gpu and any(map(gpu.is_on_device, steps)) else None
-            if neighbour is None and messages is None:
-                messages = Messages(context.comm, self._tag())
-                self._free_messages = on_drop(self, messages.free)
-            if neighbour is not None or messages is None:
-                program = staging.through_mailbox(leg) if staging else program
-            elif staging:
-                (message, relay), program = staging.by_message(leg, messages), None
-            else:
-                message = messages.add(peer, nbytes, is_send)
-            legs.append(
-                (peer, nbytes, is_send, program, -1 if neighbour is None else neighbour, message, relay)
-            )
+        self._host = context.existing_service(Host)
+        legs = tuple([self._route(leg, gpu) for leg in binding.legs])
         before, (at_start, before_unpacking, at_end) = None, binding.programs
         if gpu:
             (before, at_end), at_start, before_unpacking = gpu.programs(binding), None, None
         self._bind(
-            legs=tuple(legs),
-            mailbox=host.mailbox if host else None,
+            legs=legs,
+            mailbox=self._host.mailbox if self._host else None,
             waits_to_write=binding.waits_to_write,
             before=before,
             at_start=at_start,
@@ -84,14 +69,28 @@ class Exchange(_core.Exchange, Prequest):
         )
         self._open(persistent=True, driven=True)
 
+    def _route(self, leg: Leg, gpu: DeviceStaging | None) -> tuple[object, ...]:
+        """The leg as the executor takes it: (peer, bytes, is a send, program, neighbour, message, relay)."""
+        peer, nbytes, is_send, steps, program = leg
+        neighbour = self._host.neighbour(peer, nbytes) if self._host else None
+        gpu = gpu if gpu and any(map(gpu.is_on_device, steps)) else None
+        if neighbour is not None:
+            return peer, nbytes, is_send, gpu.through_mailbox(leg) if gpu else program, neighbour, None, None
+        if self._messages is None:
+            self._messages = Messages(self._context.comm, self._tag())
+            on_drop(self, self._messages.free)
+        if gpu:
+            return peer, nbytes, is_send, None, -1, *gpu.by_message(leg, self._messages)
+        return peer, nbytes, is_send, program, -1, self._messages.add(peer, nbytes, is_send), None
+
     def _tag(self) -> int:
         label = self._label
         return tag_of(label.stream, self._context.tag_ub) if label.tag is None else label.tag
 
     def _release(self) -> None:
         self._unbind()
-        if self._free_messages:
-            self._free_messages()
+        if self._messages:
+            self._messages.free()
 
     def _describe(self) -> str:
         awaited = self._awaited()
@@ -109,8 +108,8 @@ class Exchange(_core.Exchange, Prequest):
         """After a rank has failed, its neighbours leave, and theirs would wait for ever: end them all."""
         if breakdown := self._context.breakdown():
             revoke([self._context.comm])
-            if host := self._context.existing_service(Host):
-                host.revoke()
+            if self._host:
+                self._host.revoke()
         return breakdown
 
     def _explain(self, peer: int, cause: BaseException | None) -> BaseException:
@@ -118,6 +117,8 @@ class Exchange(_core.Exchange, Prequest):
         if breakdown := self._end_if_broken():
             return Error(breakdown.Get_error_class(), f"{label}: {breakdown}")
         error_class = cause.Get_error_class() if isinstance(cause, MPI.Exception) else None
+        if error_class is not None:
+            self._work.drop_exchanges()  # Open MPI 4 frees a persistent request that fails
         if cause is not None and error_class != MPI.ERR_TRUNCATE:
             return cause if error_class is None else Error(error_class, f"{label} with rank {peer}: {cause}")
         for other in _core.every_request(gc.get_objects):

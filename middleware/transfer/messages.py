@@ -9,6 +9,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..compat.handles import address_of
 from ..compat.vendor import IS_OPEN_MPI
 from ..context.broadcast import MOST_PER_CALL
 
@@ -24,7 +25,7 @@ class Message(NamedTuple):
 
     @classmethod
     def of(cls, request: MPI.Request, buffer: NDArray[Any]) -> "Message":
-        return cls(request, MPI._addressof(request), buffer)
+        return cls(request, address_of(request), buffer)
 
 
 def buffer_bytes(nbytes: int, is_send: bool) -> int:
@@ -72,7 +73,8 @@ class Messages:
         return Message.of(request, buffer)
 
     def free(self) -> None:
-        for request, is_send in self._made:
+        while self._made:
+            request, is_send = self._made.pop()
             # Only at exit can one be active. A receive that nothing will match would upset Finalize.
             with suppress(MPI.Exception):  # its peer has failed
                 if request and not is_send and not request.Get_status():

@@ -1,6 +1,9 @@
 """A work: one call's plan on one set of arrays. It finds a binding and an exchange for them, and runs it."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import product, starmap
+from operator import attrgetter
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,17 +18,15 @@ from ..gpu.devices import device_of, may_share_memory, to_host, view_of
 from ..requests.async_ids import join_async
 from ..requests.lifetime import require_mpi
 from . import holding
-from .binding import Arrays, Binding
+from .binding import Arrays, Binding, Planner
 from .cache import cache
-from .device_staging import DeviceStaging
+from .device_staging import DeviceStaging, only_host_arrays
 from .exchange import Exchange, Label
-
-Planner = tuple[Any, ...]
-"""A function and its arguments, which stand for its plan in the cache."""
 
 # Above this, making an exchange costs little beside a round, and the call may well be the only one.
 MOST_BYTES_KEPT_FOR_NDARRAYS = 1 << 20
 MOST_EXCHANGES_KEPT = 2
+_FORM = attrgetter("shape", "strides", "dtype")
 
 
 class Work(_core.Work):
@@ -50,47 +51,29 @@ class Work(_core.Work):
         disjoint: bool = False,
         owners: Sequence[object] = (),
     ) -> None:
-        require_mpi(label.operation)
-        self.context, self.label, self.sources, self.targets, self.adds = (
-            context,
-            label,
-            sources,
-            targets,
-            adds,
-        )
-        self._all = arrays = *sources, *targets, *operands
-        devices = list(map(device_of, arrays))
-        if len(gpus := sorted({each for each in devices if each is not None})) > 1:
-            raise ValueError(f"{label.operation}: this rank's arrays are on GPUs {gpus}; keep them on one")
-        self._gpu = gpus[0] if gpus else None
-        disjoint = disjoint or not any(may_share_memory(a, b) for a in sources for b in targets)
-        if isinstance(plan, Plan):
-            self.binding = Binding(plan, sources, targets, adds, disjoint)
-        else:
-            forms = tuple([(array.shape, array.strides, array.dtype) for array in arrays])
-            key = plan, forms, tuple(devices), adds, disjoint, sources[0] is targets[0]
-            self.binding = cache.get(
-                key, lambda: Binding(plan[0](*plan[1:]), sources, targets, adds, disjoint)
+        self.context, self.label, self.adds = context, label, adds
+        self.sources, self.targets, self.operands = sources, targets, operands
+        arrays = *sources, *targets, *operands
+        devices = tuple(map(device_of, arrays))
+        self._gpus = set(devices) - {None}
+        if len(self._gpus) > 1:
+            raise ValueError(
+                f"{label.operation}: this rank's arrays are on GPUs {list(self._gpus)}; keep them on one"
             )
-        is_worth_keeping = None not in owners or (
-            not gpus and self.binding.buffer_bytes <= MOST_BYTES_KEPT_FOR_NDARRAYS
-        )
-        self._owners = [owner for owner in owners if owner is not None and is_worth_keeping]
+        disjoint = disjoint or not any(starmap(may_share_memory, product(sources, targets)))
+        bind = partial(Binding, plan, sources, targets, adds, disjoint)
+        key = plan, *map(_FORM, arrays), devices, adds, disjoint, sources[0] is targets[0]
+        self.binding = bind() if isinstance(plan, Plan) else cache.get(key, bind)
+
+        if None in owners and (self._gpus or self.binding.buffer_bytes > MOST_BYTES_KEPT_FOR_NDARRAYS):
+            owners = ()
+        self._owners, stream = list(filter(None, owners)), digest(label.stream)
         self.nbytes = 0 if self._owners else self.binding.nbytes + self.binding.buffer_bytes
-        stream, written = digest(label.stream), range(len(sources), len(sources) + len(targets))
-        # On a GPU, an exchange has its operands built in.
-        self._key = (
-            self.binding,
-            context,
-            stream,
-            label.operation,
-            bool(gpus) and b"".join(map(bytes, operands)),
-        )
-        on_host = tuple(
-            [array if device is None else None for array, device in zip(arrays, devices, strict=True)]
-        )
+        built_in = self._gpus and b"".join(map(bytes, operands))  # a GPU's exchange has its own copy of them
+        self._key = self.binding, context, stream, label.operation, built_in or None, *map(id, self._owners)
         signature = digest((stream, label.operation, label.arguments))
-        super().__init__(on_host, written.start, written.stop, stream, signature)
+        on_host = only_host_arrays(arrays) if self._gpus else arrays
+        super().__init__(on_host, len(sources), len(sources) + len(targets), stream, signature)
 
     def persistent(self) -> Exchange:
         """An inactive request of its own, which does this work at each start."""
@@ -101,16 +84,22 @@ class Work(_core.Work):
 
     def claim(self) -> Exchange:
         """An inactive request, which does this work at its next start."""
-        if (exchange := self.exchange) is not None and exchange._claim(self):
-            return exchange  # type: ignore[no-any-return]
+        kept: Exchange | None = self.exchange
+        if kept is not None and kept._claim(self):
+            return kept
         for copy in range(MOST_EXCHANGES_KEPT if self._owners else 0):
-            kept = cache.get((self._key, *map(id, self._owners), copy), self._new_exchange, self._owners)
+            kept = cache.get((self._key, copy), self._new_exchange, self._owners)
             if kept._claim(self):
                 break
         else:
             (kept := self._new_exchange())._claim(self)
         self.exchange = kept
         return kept
+
+    def drop_exchanges(self) -> None:
+        self.exchange = None
+        for copy in range(MOST_EXCHANGES_KEPT):
+            cache.forget((self._key, copy))
 
     def run(self) -> None:
         if not holding.resume(self):
@@ -129,8 +118,8 @@ class Work(_core.Work):
         return [view(self.targets, move.target) for move in moves]
 
     def _new_exchange(self) -> Exchange:
-        operands = range(len(self.sources) + len(self.targets), len(self._all))
-        gpu = None if self._gpu is None else DeviceStaging(self._gpu, self._all, operands)
+        require_mpi(self.label.operation)
+        gpu = DeviceStaging([*self.sources, *self.targets], self.operands) if self._gpus else None
         return Exchange(self.binding, self.context, self.label, gpu)
 
     def _interrupted(self, exchange: Exchange, error: BaseException) -> None:
