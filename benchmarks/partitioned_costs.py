@@ -14,7 +14,7 @@ from mpi4py import MPI
 from timing import WORLD, race, repeat, show
 
 import middleware as mw
-from middleware.p2p.partitioned.office import Office
+from middleware.p2p.partitioned.link import link_to
 
 COMM = mw.Comm(WORLD.Dup())
 SENDER = WORLD.rank == 0
@@ -94,7 +94,7 @@ def cost_per_partition(parts: int) -> None:
 
 
 def cycles(count: int) -> None:
-    data, link = np.zeros(64), COMM._context.service(Office).link(1 - WORLD.rank)
+    data, link = np.zeros(64), link_to(COMM._context, 1 - WORLD.rank)
     began = time.perf_counter()
     for tag in range(count):
         with init(data, 4, tag) as request:
@@ -108,7 +108,10 @@ def cycles(count: int) -> None:
     show(
         count,
         micros,
-        *(WORLD.allreduce(x, MPI.MAX) for x in (sys.getallocatedblocks(), peak, link.tags.in_use)),
+        *(
+            WORLD.allreduce(x, MPI.MAX)
+            for x in (sys.getallocatedblocks(), peak, len(link._tags) - link.tags_left)
+        ),
     )
 
 

@@ -11,13 +11,14 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..context.agreement import agree, digest
+from ..context.channel import Kind
 from ..context.context import Context
-from ..context.journal import Journal, breaks_off, once
+from ..context.journal import breaks_off, once
 from ..requests.native import NativeOperation, wait_native
 from .buffers import Cells
 from .envelopes import Envelope
-from .manifests import Channel, Entry, Manifest, census, fetch, pairs, swap
-from .private import LABELLED_TAG, AdjointNumbers, private_comm
+from .manifests import Entry, Manifest, Route, census, fetch, pairs, swap
+from .private import AdjointNumbers
 from .votes import Votes
 
 
@@ -71,16 +72,16 @@ class Message:
         )
 
 
-Channels = dict[Channel, list[Message]]
+Routes = dict[Route, list[Message]]
 
 
 class Ledger:
     """A tape's messages in the order of their starts."""
 
     def __init__(self, context: Context) -> None:
-        self._comm, self._numbers = context.service(private_comm), context.service(AdjointNumbers)
+        self._channel, self._comm = context.channel, context.channel.comm
+        self._numbers = context.service(AdjointNumbers)
         self._votes, self._identity = context.service(Votes), {"tape": context.next_serial(Ledger)}
-        self._journal = context.service(Journal)
         self._signature = digest(("reverse", self._identity))
         self.all_are_empty = partial(self._votes.all_decline, "reverse", self._signature)
         """For a rank with no message: whether none has one. Otherwise `match` must follow. Collective."""
@@ -95,7 +96,7 @@ class Ledger:
         if number < first_untagged:
             self.leaving.append(self._comm.Isend(adjoint, peer, self._numbers.tag(number)))
         else:
-            self.leaving.append(self._comm.Isend(pickle.dumps((number, adjoint)), peer, LABELLED_TAG))
+            self._channel.send(peer, Kind.ADJOINT, number, pickle.dumps(adjoint))
         while self.leaving and self.leaving[0].Test():
             self.leaving.popleft()
 
@@ -103,12 +104,8 @@ class Ledger:
         return self._comm.Irecv(adjoint, peer, self._numbers.tag(number))
 
     def take_labelled(self, peer: int, number: int, description: str) -> NDArray[Any]:
-        arrived: dict[tuple[int, int], NDArray[Any]] = self._numbers.labelled
-        next_one = partial(fetch, self._comm, peer, LABELLED_TAG, description)
-        while (peer, number) not in arrived:
-            label, adjoint = self._journal.run("reverse", tuple, next_one)
-            arrived[peer, label] = adjoint
-        return arrived.pop((peer, number))
+        adjoint: NDArray[Any] = fetch(self._channel, Kind.ADJOINT, peer, number, description)
+        return adjoint
 
     def finish(self) -> None:
         """After a reverse with messages has taken all its adjoints."""
@@ -133,7 +130,7 @@ class Ledger:
         # A rank with no message must ask too: it may have been the passive end of another's.
         if not self._votes.agree("reverse", self._identity, error, bool(messages), self._signature):
             return False
-        mine: dict[int, tuple[Channels, Channels]] = defaultdict(lambda: ({}, {}))
+        mine: dict[int, tuple[Routes, Routes]] = defaultdict(lambda: ({}, {}))
         for message in messages:
             _, peer, tag, _ = message.envelope
             message.pieces, message.incoming = [], None
@@ -144,7 +141,7 @@ class Ledger:
             peer: Manifest(_entries(mine[peer][0]), _entries(mine[peer][1]), *numbers)
             for peer in census(self._comm, list(mine))
         }
-        manifests = swap(self._comm, own)
+        manifests = swap(self._channel, own)
         try:
             for peer, theirs in manifests.items():
                 end = _number(mine[peer][0], own[peer], theirs)
@@ -159,15 +156,15 @@ class Ledger:
         return True
 
 
-def _entries(channels: Channels) -> dict[Channel, list[Entry]]:
-    return {channel: [message.entry() for message in messages] for channel, messages in channels.items()}
+def _entries(routes: Routes) -> dict[Route, list[Entry]]:
+    return {route: [message.entry() for message in messages] for route, messages in routes.items()}
 
 
-def _number(channels: Channels, sender: Manifest, receiver: Manifest) -> int:
+def _number(routes: Routes, sender: Manifest, receiver: Manifest) -> int:
     """Returns the first number that is left over."""
     number = sender.first_number
-    for channel, position, cuts in pairs(sender, receiver):
-        message = channels[channel][position]
+    for route, position, cuts in pairs(sender, receiver):
+        message = routes[route][position]
         message.first, message.first_untagged, message.pieces = number, sender.first_untagged, cuts
         number += len(cuts) - 1
     return number

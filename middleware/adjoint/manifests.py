@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from ..binding import _core
+from ..context.channel import Channel, Kind
 from ..context.journal import exchange, once
-from ..requests.native import NativeOperation
 from .envelopes import Envelope, require_pairing
-from .private import MANIFEST_TAG
 
-Channel = tuple[int, int]
+Route = tuple[int, int]
 """A tag, and 0 or the number of a pair of partitioned requests."""
 
 _ADVICE = "make both ends of each message active, on the same tape"
@@ -36,8 +34,8 @@ class Entry(NamedTuple):
 class Manifest(NamedTuple):
     """One rank's active messages with one peer."""
 
-    sends: dict[Channel, list[Entry]]
-    receives: dict[Channel, list[Entry]]
+    sends: dict[Route, list[Entry]]
+    receives: dict[Route, list[Entry]]
     first_number: int
     """Of the adjoints that this rank awaits."""
     first_untagged: int
@@ -53,24 +51,27 @@ def census(comm: MPI.Intracomm, peers: Sequence[int]) -> list[int]:
     return [int(peer) for peer in np.flatnonzero(flags.any(axis=0))]
 
 
-def swap(comm: MPI.Intracomm, manifests: dict[int, Manifest]) -> dict[int, Manifest]:
-    def start(peer: int) -> NativeOperation:
-        return NativeOperation(comm.Isend(pickle.dumps(manifests[peer]), peer, MANIFEST_TAG), _awaiting(peer))
-
-    sends = [once(start, peer) for peer in manifests]
-    theirs = {peer: fetch(comm, peer, MANIFEST_TAG, _awaiting(peer)) for peer in manifests}
-    for send in sends:
-        send.Wait()
-    return theirs
+def swap(channel: Channel, manifests: dict[int, Manifest]) -> dict[int, Manifest]:
+    for peer, manifest in manifests.items():
+        once(channel.send, peer, Kind.MANIFEST, 0, pickle.dumps(manifest))
+    description = "reverse waiting for rank {} to reverse a tape with active messages to this rank"
+    return {
+        peer: once(fetch, channel, Kind.MANIFEST, peer, 0, description.format(peer)) for peer in manifests
+    }
 
 
-def pairs(sender: Manifest, receiver: Manifest) -> Iterator[tuple[Channel, int, list[int]]]:
-    """The channel, position and joint cuts of each message with two active ends, in one order for both.
+def fetch(channel: Channel, kind: Kind, peer: int, label: int, description: str) -> Any:
+    """The next pickled object from `peer`."""
+    return pickle.loads(channel.wait_for(kind, (peer,), label, description).payload)
 
-    Where one end of a channel has no active message, the other's data is constant, or is not followed.
+
+def pairs(sender: Manifest, receiver: Manifest) -> Iterator[tuple[Route, int, list[int]]]:
+    """The route, position and joint cuts of each message with two active ends, in one order for both.
+
+    Where one end of a route has no active message, the other's data is constant, or is not followed.
     """
-    for channel in sorted(sender.sends.keys() & receiver.receives.keys()):
-        sent, received = sender.sends[channel], receiver.receives[channel]
+    for route in sorted(sender.sends.keys() & receiver.receives.keys()):
+        sent, received = sender.sends[route], receiver.receives[route]
         if len(sent) != len(received):
             raise ValueError(
                 f"reverse: rank {received[0].envelope.peer} sent {len(sent)} active messages with tag "
@@ -79,19 +80,7 @@ def pairs(sender: Manifest, receiver: Manifest) -> Iterator[tuple[Channel, int, 
             )
         for position, (one, other) in enumerate(zip(sent, received, strict=True)):
             _require_alike(one, other)
-            yield channel, position, sorted({*one.cuts, *other.cuts})
-
-
-def _awaiting(peer: int) -> str:
-    return f"reverse waiting for rank {peer} to reverse a tape with active messages to this rank"
-
-
-def fetch(comm: MPI.Intracomm, peer: int, tag: int, description: str) -> Any:
-    """The next pickled object from `peer`."""
-    status = once(MPI.Status)
-    once(_core.wait_until, lambda: comm.Iprobe(peer, tag, status), description)
-    data = bytearray(status.count)
-    return pickle.loads(exchange(partial(comm.Irecv, data, peer, tag), description, data))
+            yield route, position, sorted({*one.cuts, *other.cuts})
 
 
 def _require_alike(sent: Entry, received: Entry) -> None:

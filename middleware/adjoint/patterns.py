@@ -10,8 +10,8 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..context.journal import exchange, once
+from ..context.tags import PRODUCT_TAG
 from ..requests.native import NativeOperation
-from .private import PRODUCT_TAG
 
 Packed = NDArray[Any]
 """Contiguous cells along the first axis. A second axis holds what is bundled with each."""

@@ -76,7 +76,8 @@ class Shadows:
     """
 
     def __init__(self, context: Context) -> None:
-        self._comm = context.own(duplicate(context.comm))
+        # A communicator of its own, since a tangent may have any tag that the user's message has.
+        self._comm = context.own(duplicate(context.channel.comm))
         self._unposted: dict[object, Envelope] = {}
 
     def send(self, comm: MPI.Comm, cells: Cells, envelope: Envelope) -> Steps:

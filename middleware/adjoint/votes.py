@@ -14,29 +14,28 @@ from ..binding import _core
 from ..context.agreement import agree, digest
 from ..context.context import Context
 from ..context.journal import once
-from ..context.signals import Signals
+from ..context.tags import VOTE_TAG
 from ..requests.failures import clarified
 from ..requests.lifetime import on_drop
 from ..requests.request import Prequest
 from ..requests.settings import settings
-from .private import VOTE_TAG, private_comm
 
 MOST_RANKS_BY_MESSAGE = 8
 _FAILED = 0
 
 
 class Votes:
-    """A service of the context. Collective."""
+    """A service of the context. Local to make."""
 
     def __init__(self, context: Context) -> None:
-        self._comm, self._rank = context.service(private_comm), context.rank
+        self._comm, self._rank = context.channel.comm, context.rank
         self._by_message = context.size <= MOST_RANKS_BY_MESSAGE and not settings().check
         self._words = array("Q", [_FAILED] * context.size if self._by_message else [])
         self._interrupted = False
         self._outcome: BaseException | bool | None = None
         peers = [peer for peer in range(len(self._words)) if peer != self._rank]
         cells = [memoryview(self._words)[rank : rank + 1] for rank in range(len(self._words))]
-        check = context.service(Signals).require_present
+        check = context.channel.require_present
         self._requests = [_Word(self._comm.Send_init, cells[self._rank], peer, check) for peer in peers]
         self._requests += [_Word(self._comm.Recv_init, cells[peer], peer, check) for peer in peers]
 

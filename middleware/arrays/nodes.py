@@ -12,7 +12,7 @@ from ..geometry.arguments import is_sequence
 from ..geometry.grid import Grid, Ranks, as_ranks
 from ..geometry.selection import subscripts
 from ..requests.lifetime import require_mpi
-from ..transfer.hosts import connect
+from ..transfer.hosts import Host, connect
 
 # The nodes of the tasks that this rank is inside, outermost first.
 open_tasks: list["Nodes"] = []
@@ -32,7 +32,7 @@ class Nodes:
             return
         base = MPI.COMM_WORLD if comm is None else comm
         context = context_of(base)
-        if not context.existing_service(Signals):
+        if not context.existing_service(Host):
             require_mpi("first use of a communicator")
         connect(context)
         context.service(Signals)

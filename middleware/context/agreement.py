@@ -1,7 +1,7 @@
 """Makes the ranks of a collective call fail together, instead of one raising and the rest hanging."""
 
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from hashlib import blake2b
@@ -26,14 +26,15 @@ def digest(value: object) -> int:
     return int.from_bytes(blake2b(repr(value).encode(), digest_size=8).digest()) >> 1
 
 
-def gathering(comm: MPI.Intracomm, value: object) -> Steps[list[Any]]:
-    """`comm.allgather`, as steps. Collective over `comm`."""
+def gathering(comm: MPI.Intracomm, value: object, ranks: Sequence[int] = ()) -> Steps[list[Any]]:
+    """`comm.allgather`, as steps; or just the values of `ranks`. Collective over `comm`."""
     mine = np.frombuffer(pickle.dumps(value), np.uint8)
     sizes = np.empty(comm.size, np.int64)
     yield comm.Iallgather(np.array([mine.size], np.int64), sizes)
     joined = np.empty(sizes.sum(), np.uint8)
     yield comm.Iallgatherv(mine, (joined, sizes.tolist()))
-    return [pickle.loads(part.tobytes()) for part in np.split(joined, np.cumsum(sizes)[:-1])]
+    ends = np.cumsum(sizes)
+    return [pickle.loads(joined[ends[k] - sizes[k] : ends[k]].data) for k in ranks or range(comm.size)]
 
 
 def gather_objects(comm: MPI.Intracomm, value: object, description: str) -> list[Any]:

@@ -7,7 +7,7 @@ deadlocked; they tell each other so, and then those two calls are matched.
 
 import pickle
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -15,16 +15,17 @@ from mpi4py import MPI
 
 from ..binding import _core
 from ..requests.diagnosis import indispensable, name_ranks
-from ..requests.native import NativeOperation
 from ..requests.request import Request
 from .agreement import blame, difference, digest, portable, precede_agreements, show
+from .channel import Channel, Kind
 
-TAG = 1
 # Another thread may yet make the missing call, so it is given time.
 SECONDS_UNTIL_STUCK, SECONDS_UNTIL_STUCK_WITH_THREADS = 0.2, 10.0
 
 
-class Note(NamedTuple):
+class Announcement(NamedTuple):
+    """What a rank tells the others of its call."""
+
     serial: int
     stream: int
     world_rank: int
@@ -32,25 +33,23 @@ class Note(NamedTuple):
     error: Exception | None
 
 
-class Peer:
+class Unmatched:
     """Calls that only one of two ranks has made so far, oldest first."""
 
     def __init__(self) -> None:
         self.ours: list[Comparison] = []
-        self.theirs: list[Note] = []
+        self.theirs: list[Announcement] = []
         self.our_stuck: Comparison | None = None
         self.their_stuck: int | None = None
 
 
 class Comparer:
-    """The notes of one context, which travel on `comm`. Local."""
+    """Matches the calls that the ranks of one context announce. Local."""
 
-    def __init__(self, comm: MPI.Intracomm, require_present: Callable[[Iterable[int], object], None]) -> None:
-        self.require_present = require_present
-        self.comm, self.rank, self.world_rank = comm, comm.rank, MPI.COMM_WORLD.rank
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self.rank, self.world_rank = channel, channel.comm.rank, MPI.COMM_WORLD.rank
         self.serials = count()
-        self._peers: dict[int, Peer] = {}
-        self._lock = threading.RLock()
+        self._peers: dict[int, Unmatched] = {}
 
     def enrol(self, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
         """Have `agree` on `comm`, a communicator of `ranks`, notice ranks that are in an exchange instead."""
@@ -58,16 +57,16 @@ class Comparer:
         precede_agreements(comm, lambda name: Comparison(self, Call(ranks, None, name, name, {})))
 
     def announce(self, comparison: "Comparison") -> None:
-        with self._lock:
+        with self.channel.lock:
             for rank in list(comparison.missing):
-                peer = self._peers.setdefault(rank, Peer())
+                peer = self._peers.setdefault(rank, Unmatched())
                 peer.ours.append(comparison)
                 self._send(rank, comparison.note)
                 if early := next((n for n in peer.theirs if n.stream == comparison.note.stream), None):
                     _match(rank, peer, comparison, early)
 
     def announce_stuck(self, comparison: "Comparison") -> None:
-        with self._lock:
+        with self.channel.lock:
             for rank in list(comparison.missing):
                 if (peer := self._peers[rank]).our_stuck is None:
                     peer.our_stuck = comparison
@@ -75,14 +74,14 @@ class Comparer:
                     _match_stuck(rank, peer)
 
     def read(self) -> None:
-        status = MPI.Status()
-        with self._lock:
-            while self.comm and (message := self.comm.Improbe(MPI.ANY_SOURCE, TAG, status)) is not None:
-                message.Recv(pickled := bytearray(status.count))
-                self._file(status.source, pickle.loads(pickled))
+        with self.channel.lock:
+            self.channel.receive()
+            while waiting := self.channel.inbox[Kind.COMPARISON]:
+                sender, _, pickled = waiting.popleft()
+                self._file(sender, pickle.loads(pickled))
 
-    def _file(self, rank: int, note: Note | int) -> None:
-        peer = self._peers.setdefault(rank, Peer())
+    def _file(self, rank: int, note: Announcement | int) -> None:
+        peer = self._peers.setdefault(rank, Unmatched())
         if isinstance(note, int):
             peer.their_stuck = note
             return _match_stuck(rank, peer)
@@ -90,12 +89,11 @@ class Comparer:
         if waiting := next((each for each in peer.ours if each.note.stream == note.stream), None):
             _match(rank, peer, waiting, note)
 
-    def _send(self, rank: int, note: Note | int) -> None:
-        native = self.comm.Isend(pickle.dumps(note), rank, TAG)
-        NativeOperation(native, f"a check of arguments waiting for rank {rank}").Free()
+    def _send(self, rank: int, note: Announcement | int) -> None:
+        self.channel.send(rank, Kind.COMPARISON, payload=pickle.dumps(note))
 
 
-def _match(rank: int, peer: Peer, comparison: "Comparison", note: Note) -> None:
+def _match(rank: int, peer: Unmatched, comparison: "Comparison", note: Announcement) -> None:
     peer.ours.remove(comparison)
     peer.theirs.remove(note)
     if peer.our_stuck is comparison:
@@ -104,7 +102,7 @@ def _match(rank: int, peer: Peer, comparison: "Comparison", note: Note) -> None:
     comparison.missing.remove(rank)
 
 
-def _match_stuck(rank: int, peer: Peer) -> None:
+def _match_stuck(rank: int, peer: Unmatched) -> None:
     note = next((note for note in peer.theirs if note.serial == peer.their_stuck), None)
     if note and peer.our_stuck is not None:
         _match(rank, peer, peer.our_stuck, note)
@@ -126,7 +124,9 @@ class Comparison(Request):
     def __init__(self, comparer: Comparer, call: Call) -> None:
         self._comparer, self._call = comparer, call
         stream, shown = digest((call.stream, list(call.ranks))), show(call.operation, call.arguments)
-        self.note = Note(next(comparer.serials), stream, comparer.world_rank, shown, portable(call.error))
+        self.note = Announcement(
+            next(comparer.serials), stream, comparer.world_rank, shown, portable(call.error)
+        )
         self.notes, self.missing = {comparer.rank: self.note}, set(call.ranks) - {comparer.rank}
         self._open(persistent=False, driven=True)
         self._start()
@@ -156,7 +156,7 @@ class Comparison(Request):
             self._comparer.announce_stuck(self)
 
     def _check_peers(self) -> None:
-        self._comparer.require_present(list(self.missing), self)
+        self._comparer.channel.require_present(list(self.missing), self)
 
     def _describe(self) -> str:
         missing = list(self.missing)

@@ -1,8 +1,7 @@
 """What we keep for each communicator of the user's."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -13,31 +12,46 @@ from ..requests.diagnosis import name_ranks
 from ..requests.errors import Error
 from ..requests.failures import SURVIVABLE, Lifeline, failed_ranks, revoke
 from ..requests.lifetime import on_drop, require_mpi
-from .interrupts import run_step
+from .agreement import digest
+from .channel import Channel, free_all_channels
+from .comparisons import Comparer
+from .interrupts import run_step, turns_of
 from .reclaiming import free_unused_comms, released, unused_comms, with_room
 
 T = TypeVar("T")
 
-ready_duplicates: ContextVar[list[MPI.Intracomm]] = ContextVar("ready_duplicates")
-"""`duplicate` takes these first. `Idup` makes them ahead, since its completion is not collective."""
-
 
 class Context:
-    """A private duplicate of a communicator, and what hangs on it.
+    """The private duplicates of a communicator, and what hangs on them.
 
-    It lives as long as the user's communicator, or anything of ours made from it.
+    It lives as long as the user's communicator, or anything of ours made from it. The channel's duplicate
+    carries control messages, partitioned transfers and derivatives. Arrays add a second, `comm`, because an
+    exchange that meets a failed rank revokes it, while partitioned transfers between live ranks must go on;
+    and because a tape's collective calls and those on arrays are interrupted and resumed independently.
     """
 
-    def __init__(self, user_comm: MPI.Intracomm) -> None:
-        self.comm = duplicate(user_comm)
-        self.rank, self.size = self.comm.rank, self.comm.size
+    comm: MPI.Intracomm
+    """Only after `service(connect_arrays)`, which the first `Nodes` calls."""
+
+    def __init__(self, user_comm: MPI.Intracomm, private: MPI.Intracomm) -> None:
+        private.Set_errhandler(MPI.ERRORS_RETURN)
+        self.rank, self.size = private.rank, private.size
+        self.channel = Channel(private)
+        self.comparer = Comparer(self.channel)
         self.tag_ub: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._serials: Counter[Hashable] = Counter()
         self._services: dict[Callable[[Context], Any], Any] = {}
-        self._owned = [self.comm]
+        self._owned: list[MPI.Intracomm] = []
         on_drop(self, partial(unused_comms.extend, self._owned))
+        on_drop(self, self.channel.retire)
         self.lifeline = Lifeline(user_comm)
         self.lifeline.tie(partial(revoke, self._owned))
+        self.lifeline.tie(partial(revoke, [private]))
+
+    def enrol(self, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
+        """Have the collective calls on `comm`, of `ranks`, notice a rank that has exited or is elsewhere."""
+        self.comparer.enrol(comm, ranks)
+        self.channel.watch(turns_of(comm), ranks, digest(list(ranks)))
 
     def breakdown(self) -> Error | None:
         """Why no collective operation here can be counted on any more, if so. Local."""
@@ -75,10 +89,15 @@ class Context:
         return self._services.get(create)
 
 
+def connect_arrays(context: Context) -> None:
+    """A service of the context, which gives it its `comm`. Collective."""
+    context.comm = context.own(duplicate(context.channel.comm))
+    context.enrol(context.comm, range(context.size))
+
+
 def duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
     """`comm.Dup()` in our wait loop, with errors raised as exceptions. Collective over `comm`."""
-    ready = ready_duplicates.get(None)
-    copy = ready.pop() if ready else with_room(partial(_idup, comm), comm)
+    copy = with_room(partial(_idup, comm), comm)
     copy.Set_errhandler(MPI.ERRORS_RETURN)
     return copy
 
@@ -97,6 +116,7 @@ def _idup(comm: MPI.Intracomm) -> MPI.Intracomm:
 @cache
 def _keyval() -> int:
     on_drop(Context, free_unused_comms)
+    on_drop(Context, free_all_channels)
     return MPI.Comm.Create_keyval(delete_fn=lambda _, __, holder: _let_go(holder))
 
 
@@ -105,8 +125,8 @@ def _let_go(holder: list[Context]) -> None:
     released.append(holder.pop())
 
 
-def context_of(comm: MPI.Comm) -> Context:
-    """Collective over `comm` the first time, and local afterwards."""
+def context_of(comm: MPI.Comm, private: MPI.Intracomm | None = None) -> Context:
+    """Collective over `comm` the first time, unless given a `private` duplicate of it; local afterwards."""
     require_mpi("use of a communicator", in_child_too=True)
     if not isinstance(comm, MPI.Comm):
         raise TypeError(f"comm={comm!r}: pass an mpi4py communicator, such as MPI.COMM_WORLD")
@@ -119,7 +139,7 @@ def context_of(comm: MPI.Comm) -> Context:
     holder = comm.Get_attr(_keyval())
     if not isinstance(holder, list):
         require_mpi("first use of a communicator")
-        holder = [Context(MPI.Intracomm(comm))]
+        holder = [Context(MPI.Intracomm(comm), private or duplicate(MPI.Intracomm(comm)))]
         comm.Set_attr(_keyval(), holder)
     context: Context = holder[0]
     return context

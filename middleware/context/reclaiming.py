@@ -1,7 +1,6 @@
 """MPI has only so many communicators and windows: takes back our unused ones, and names the limit."""
 
 import gc
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -10,22 +9,19 @@ from mpi4py import MPI
 
 from ..compat.vendor import means_no_communicator_left
 from ..requests.errors import Error
+from .channel import free_retired_channels
 from .window_pool import free_dropped_windows
 
 T = TypeVar("T")
 
-# A communicator with partitioned traffic needs a step each to say goodbye, to meet and to be freed.
-_RETRIES = 4
+# Leaving a channel takes a few steps to say goodbye, and then one for each round of its meeting.
+_RETRIES = 3
 
 released: list[object] = []
 """Contexts whose communicator the user has freed, until it is safe to let them go."""
 
 unused_comms: list[MPI.Comm] = []
 """Freeing a communicator is collective, so a finalizer only queues it."""
-
-retirements: list[Callable[[], object]] = []
-"""Local steps, taken when a communicator is made or freed, towards freeing those that need draining."""
-_retiring = threading.RLock()
 
 
 class LimitError(Error):
@@ -48,7 +44,7 @@ def naming_the_limit() -> Iterator[None]:
         raise LimitError(
             MPI.ERR_OTHER,
             "a rank has reached MPI's limit on communicators and windows, which is 2048 in MPICH. "
-            "Each of your communicators takes several private ones, and each coarray or exposed array a "
+            "Each of your communicators takes one or two private ones, and each coarray or exposed array a "
             "window; Free the communicators that you no longer need, and drop their arrays and requests",
         ) from error
 
@@ -58,7 +54,7 @@ def with_room(make: Callable[[], T], comm: MPI.Intracomm | None) -> T:
 
     Collective over the ranks of `make`. If they have a `comm`, their dropped windows count as unused.
     """
-    for _ in range(_RETRIES):
+    for _ in range(_RETRIES + (comm.size.bit_length() if comm else 1)):
         with suppress(LimitError):
             return _attempt(make)
         gc.collect()
@@ -69,10 +65,8 @@ def with_room(make: Callable[[], T], comm: MPI.Intracomm | None) -> T:
 
 def reclaim() -> None:
     """Free what no rank uses any more, and take a step towards freeing the rest. Local."""
-    with _retiring:
-        released.clear()
-        for retire in retirements:
-            retire()
+    released.clear()
+    free_retired_channels()
     free_unused_comms()
 
 

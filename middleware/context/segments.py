@@ -1,4 +1,4 @@
-"""Memory that all ranks of a communicator map, where they share a host."""
+"""Memory that the ranks of a host map together."""
 
 import errno
 import mmap
@@ -7,8 +7,9 @@ import secrets
 import shutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from ..binding import _core
 from ..requests.composite import Steps
 from ..requests.settings import settings
-from .agreement import gathering
+from .agreement import digest, gathering
 from .interrupts import run_step
 
 T = TypeVar("T")
@@ -37,8 +38,20 @@ PAGES = Shortage(FOLDER, f"Enlarge {FOLDER}")
 ADDRESSES = Shortage("the quarter of `ulimit -v` that shared memory may take", "Raise `ulimit -v`")
 
 
-def shares_memory() -> bool:
-    return settings().shared_memory and sys.platform == "linux"
+def host_id() -> int:
+    """The same for ranks that can share memory; 0 if this one will not. Raises `OSError` if it cannot."""
+    if not settings().shared_memory or sys.platform != "linux":
+        return 0
+    boot = Path("/proc/sys/kernel/random/boot_id")  # machines may have the same name
+    return digest((MPI.Get_processor_name(), boot.exists() and boot.read_text(), os.stat(FOLDER).st_dev)) | 1
+
+
+def ranks_of_host(comm: MPI.Intracomm, host: int) -> Steps[list[int] | None]:
+    """Those with this rank's `host_id`; or None on all ranks, if no two have the same. Collective."""
+    hosts = np.full(comm.size, host or -1 - comm.rank, np.int64)
+    yield comm.Iallgather(MPI.IN_PLACE, hosts)
+    ranks: list[int] = np.flatnonzero(hosts == hosts[comm.rank]).tolist()
+    return ranks if len(set(hosts.tolist())) < comm.size else None
 
 
 def free_pages() -> int:
@@ -50,29 +63,32 @@ def shortage_of(error: OSError) -> Shortage:
     return ADDRESSES if error.errno == errno.ENOMEM else PAGES
 
 
-def sharing(comm: MPI.Intracomm, nbytes: int, use: Callable[[int, _core.Segment], T]) -> Steps[T | OSError]:
-    """`use(file, segment)` for one new segment; or an error on every rank, if any had one. Collective.
+def sharing(
+    comm: MPI.Intracomm, ranks: Sequence[int], nbytes: int, use: Callable[[int, _core.Segment], T]
+) -> Steps[T | OSError | None]:
+    """`use(file, segment)` for a new segment of `ranks`; or an error on all of them, if any had one.
 
+    Collective over `comm`, whose other hosts make theirs. A host that wants no bytes gets None.
     The file has a name only until all have opened it, so even a killed job leaves nothing behind.
     """
     path = f"{FOLDER}/middleware-{secrets.token_hex(12)}"
     with ExitStack() as stack:
-        problem = None
+        problem, made = None, None
         try:
-            if comm.rank == 0:
+            if nbytes and comm.rank == ranks[0]:
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
                 stack.callback(os.unlink, path)
                 os.truncate(path, nbytes)
         except OSError as error:
             problem = error
-        path, problem = (yield from gathering(comm, (path, problem)))[0]
+        path, problem = (yield from gathering(comm, (path, problem), ranks[:1]))[0]
         try:
-            if problem is None:
+            if nbytes and problem is None:
                 with open(path, "r+b", buffering=0) as file:
                     made = use(file.fileno(), _core.Segment(file.fileno(), nbytes))
         except OSError as error:
             problem = error
-        problems: list[OSError | None] = yield from gathering(comm, problem)
+        problems: list[OSError | None] = yield from gathering(comm, problem, ranks)
     return next(filter(None, problems), None) or made
 
 
@@ -81,29 +97,28 @@ def map_blocks(comm: MPI.Intracomm, nbytes: int, operation: str) -> NDArray[np.u
 
     The mapping lasts as long as its views, which `Win.Allocate_shared` cannot offer.
     """
-    step, room = (nbytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE, None
+    step, host, room = (nbytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE, 0, 0
     with suppress(OSError):
-        room = free_pages() if shares_memory() else None
+        host, room = host_id(), free_pages()
 
     def reserve(file: int, segment: Any) -> NDArray[np.uint8]:
-        if comm.size * step > (room or 0):
+        if comm.size * step > room:
             raise OSError(errno.ENOSPC, FOLDER)
         os.posix_fallocate(file, comm.rank * step, step)  # so that a full folder means no SIGBUS later
         return np.frombuffer(segment, np.uint8).reshape(comm.size, step)[:, :nbytes]
 
     def steps() -> Steps[NDArray[np.uint8] | OSError | None]:
-        hosts = yield from gathering(comm, room is not None and MPI.Get_processor_name())
-        if len(set(hosts)) > 1 or hosts[0] is False:
+        ranks = (yield from ranks_of_host(comm, host)) or [comm.rank]
+        if not host or len(ranks) < comm.size:
             return None
-        return (yield from sharing(comm, comm.size * step, reserve))
+        return (yield from sharing(comm, ranks, comm.size * step, reserve))
 
     blocks: NDArray[np.uint8] | OSError | None = run_step(
         comm, "mapping", steps(), f"{operation} waiting for all of its ranks"
     )
     if not isinstance(blocks, OSError):
         return blocks
-    if blocks.errno != errno.ENOENT:  # or they share a name, but no folder
-        what, remedy = shortage_of(blocks)
-        message = f"{what} cannot hold a coarray; using an MPI window instead, which is slower. {remedy}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    what, remedy = shortage_of(blocks)
+    message = f"{what} cannot hold a coarray; using an MPI window instead, which is slower. {remedy}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
     return None

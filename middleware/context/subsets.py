@@ -14,7 +14,6 @@ from .agreement import agree, digest
 from .context import Context
 from .interrupts import Turns
 from .reclaiming import with_room
-from .signals import Signals
 
 # MPICH has 2048 communicators in all, and the program needs some too.
 MOST_SUBCOMMS = 1000
@@ -37,7 +36,7 @@ def subcomm(context: Context, ranks: Sequence[int]) -> MPI.Intracomm:
     if members not in comms:
         _meet(context, members)
         comms[members] = comm = context.own(with_room(partial(_create, context.comm, members), None))
-        context.service(Signals).enrol(comm, members)
+        context.enrol(comm, members)
         crowded = Error(
             MPI.ERR_COMM,
             f"rank {context.rank} is in {MOST_SUBCOMMS} different subsets of one communicator's nodes, "
@@ -67,9 +66,9 @@ def _meet(context: Context, members: Members) -> None:
     They meet twice, so that a late one does not go on because of one that has timed out and left.
     If that one comes back, it resumes where it stopped.
     """
-    meetings, signals = context.service(_Subsets).meetings, context.service(Signals)
-    tag, others = digest(("subset", members)), [rank for rank in members if rank != context.rank]
+    meetings, barrier = context.service(_Subsets).meetings, context.channel.barrier
+    label, others = digest(("subset", members)), [rank for rank in members if rank != context.rank]
     subject = f"first use of a subset of nodes waiting for {name_ranks(others or members)}"
-    steps = each_of(chain(signals.barrier(members, tag), signals.barrier(members, tag)))
+    steps = each_of(chain(barrier(members, label), barrier(members, label)))
     meetings.setdefault(members, Turns()).run(None, steps, subject, is_whole=False)
     del meetings[members]

@@ -9,9 +9,9 @@ from ..arrays.nodes import Nodes
 from ..arrays.tasks import Target, executing, nodes_of
 from ..binding import _core
 from ..collectives.calls import meet
+from ..context.channel import Kind
 from ..context.context import Context
 from ..context.interrupts import Turns
-from ..context.signals import Kind, Signals
 from ..context.window_pool import sync_windows
 from ..geometry.arguments import integer, position
 from ..requests.composite import Composite, Steps, each_of
@@ -48,22 +48,21 @@ def sync_images(images: int | Iterable[int] | Target, on: Target | None = None) 
     nodes, ranks = _resolve("sync_images", "images", images, on)
     if len(set(ranks)) < len(ranks):
         raise ValueError(f"images={images!r} names an image twice")
-    signals = nodes._context.service(Signals)
-    awaited = _Awaited(set(ranks))
+    channel, awaited = nodes._context.channel, _Awaited(set(ranks))
 
     def all_came() -> bool:
-        while came := signals.take(Kind.SYNC, awaited.ranks):
-            awaited.ranks.remove(came[0])
+        while came := channel.take(Kind.SYNC, awaited.ranks):
+            awaited.ranks.remove(came.sender)
         return not awaited.ranks
 
     def steps() -> Steps[None]:
         for rank in ranks:
-            signals.send(rank, Kind.SYNC)
+            channel.send(rank, Kind.SYNC)
         yield all_came
 
     sync_windows()
     turns = nodes._context.service(_turns_by_thread).setdefault(threading.current_thread(), Turns())
-    turns.check_peers = lambda _, subject: signals.require_present(awaited.ranks, subject)
+    turns.check_peers = lambda _, subject: channel.require_present(awaited.ranks, subject)
     turns.run(sorted(ranks), steps(), awaited)
     sync_windows()
 
@@ -85,7 +84,7 @@ def post(node: int | Target, tag: int = 0, on: Target | None = None) -> None:
     nodes, rank = _one_rank("post", node, on)
     tag = _checked_tag(tag)
     sync_windows()
-    nodes._context.service(Signals).send(rank, Kind.POST, tag)
+    nodes._context.channel.send(rank, Kind.POST, tag)
 
 
 def wait(
@@ -102,21 +101,15 @@ def wait(
         nodes, rank = _one_rank("wait", node, on)
         senders, whom = (rank,), f"rank {rank}"
     tag = None if tag is None else _checked_tag(tag)
-    signals, taken = nodes._context.service(Signals), []
-
-    def came() -> bool:
-        if found := signals.take(Kind.POST, senders, tag):
-            taken.append(found)
-        return found is not None
-
+    channel = nodes._context.channel
     subject = f"wait for a post{'' if tag is None else f' with tag {tag}'} waiting for {whom}"
     # The request stands for the wait in its checks only, so that an interrupted wait takes no post.
     awaited = Composite(
-        each_of([]), subject, check_peers=lambda: signals.require_present(senders or (), subject)
+        each_of([]), subject, check_peers=lambda: channel.require_present(senders or (), subject)
     )
-    _core.wait_until(came, awaited)
+    sender, (found,), _ = channel.wait_for(Kind.POST, senders, tag, awaited)
     sync_windows()
-    (sender, found), ranks = taken[0], nodes._grid.ranks
+    ranks = nodes._grid.ranks
     return ranks.index(sender) if sender in ranks else None, found
 
 

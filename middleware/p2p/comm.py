@@ -8,7 +8,7 @@ from typing import Any, Self
 from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
-from ..context.context import Context, context_of, ready_duplicates
+from ..context.context import Context, context_of
 from ..context.journal import Journal, once
 from ..context.reclaiming import LimitError, naming_the_limit
 from ..geometry.arguments import flag
@@ -23,11 +23,8 @@ from .messaging import Messaging, unless_plain
 from .neighbours import make_tori, make_tori_together, mend_all_to_alls
 from .nonblocking import track_neighbourhoods
 from .partitioned.init import precv_init, psend_init
-from .partitioned.office import Office
 from .partitioned.receive import Receive
 from .partitioned.send import Send
-
-DUPLICATES_PER_CONNECT = 2  # the context's, and the one for partitioned traffic
 
 
 @contextmanager
@@ -106,7 +103,7 @@ class Comm(Messaging):
             if self._local:
                 deliver_copies_at_exit()
             else:
-                self._context.service(Office)
+                self._context.channel.is_wrapped = True
 
     @property
     def _context(self) -> Context:
@@ -168,8 +165,8 @@ class Comm(Messaging):
 
 
 def _duplication(original: MPI.Intracomm, made: Comm, request: MPI.Request) -> Steps[None]:
-    """An `Idup`, with those that let the new communicator be connected without waiting for any rank."""
-    ahead = [original.Idup() for _ in range(0 if made._local else DUPLICATES_PER_CONNECT)]
+    """An `Idup`, with a second that lets the new communicator be connected without waiting for any rank."""
+    ahead = [] if made._local else [original.Idup()]
     ready = [copy for copy, _ in ahead]
     outcomes = [MPI.Status() for _ in range(1 + len(ahead))]
     with _freed_at_the_limit(made, *ready), naming_the_limit():
@@ -179,11 +176,9 @@ def _duplication(original: MPI.Intracomm, made: Comm, request: MPI.Request) -> S
             for copy, outcome in zip([made, *ready], outcomes, strict=True):
                 if outcome.error:  # MPI has taken it back
                     overwrite_handle(copy, MPI.COMM_NULL)
-    token = ready_duplicates.set(ready)
-    try:
-        made._connect()
-    finally:
-        ready_duplicates.reset(token)
+    for private in ready:
+        context_of(made, private)
+    Comm._connect(made)  # not a Cartcomm's, which waits, and which the original has done
 
 
 # mpi4py's class comes first, as it decides the memory layout. `Comm` still precedes `MPI.Intracomm`.

@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from ..compat.neighbours import axes_by_neighbour, block_order, free_tori, torus
 from ..context.agreement import agreeing
-from ..context.context import Context, ready_duplicates
+from ..context.context import Context
 from ..context.reclaiming import naming_the_limit, with_room
 from ..requests.lifetime import Stage, at_shutdown, require_mpi
 from .buffers import parse_buffer
@@ -24,10 +24,9 @@ def make_tori(comm: MPI.Cartcomm) -> None:
 
 def make_tori_together(context: Context) -> None:
     """A service of a Cartesian communicator's context, whose duplicate has the same topology."""
-    comm = MPI.Cartcomm(context.comm)
-    is_idup = ready_duplicates.get(None) is not None  # which must not wait, and whose original has made them
-    if axes_by_neighbour(comm) and not is_idup:
-        with agreeing(context.comm, "wrapping a Cartesian communicator"):
+    comm = MPI.Cartcomm(context.channel.comm)
+    if axes_by_neighbour(comm):
+        with agreeing(context.channel.comm, "wrapping a Cartesian communicator"):
             make_tori(comm)
 
 

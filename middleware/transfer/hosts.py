@@ -2,19 +2,27 @@
 
 import warnings
 from collections.abc import Callable
-from itertools import cycle
+from itertools import count
 
 import numpy as np
 from mpi4py import MPI
 
 from ..binding import _core
 from ..context.agreement import gathering
-from ..context.context import Context
+from ..context.context import Context, connect_arrays
 from ..context.interrupts import run_step
-from ..context.reclaiming import with_room
-from ..context.segments import ADDRESSES, PAGES, Shortage, free_pages, shares_memory, sharing, shortage_of
+from ..context.segments import (
+    ADDRESSES,
+    PAGES,
+    Shortage,
+    free_pages,
+    host_id,
+    ranks_of_host,
+    sharing,
+    shortage_of,
+)
+from ..context.tags import tag_ranges
 from ..requests.composite import Steps
-from ..requests.failures import revoke
 from ..requests.lifetime import Stage, at_shutdown
 from ..requests.native import NativeOperation
 from .messages import Message, bytes_type
@@ -25,15 +33,9 @@ _PAGE = 1 << 16
 _ADDRESSES_PER_BYTE = 4
 # Of the addresses that are left to the process, so that later communicators get some too.
 _SHARE_OF_ONE_MAILBOX = 4
-_SETTING_UP = "set-up of shared memory waiting for the other ranks of this host"
+_SETTING_UP = "set-up of shared memory waiting for the other ranks"
 
 _warned = False
-
-
-def _host_comm(context: Context) -> MPI.Intracomm:
-    """Every rank splits, whatever its setting, so that ranks that differ in it cannot hang."""
-    comm = with_room(lambda: context.comm.Split_type(MPI.COMM_TYPE_SHARED, context.rank), context.comm)
-    return context.own(MPI.Intracomm(comm))
 
 
 class Host:
@@ -41,20 +43,20 @@ class Host:
 
     def __init__(self, context: Context) -> None:
         self.mailbox: _core.Mailbox | None = None
-        self._neighbours: dict[int, int] = {}
+        self._ranks: list[int] = []
         self._room, self._shortage = 0, PAGES
-        self._tags = cycle(range(32768))
+        context.service(connect_arrays)
+        self._comm, self._tags, self._spills = context.comm, tag_ranges(context.tag_ub).spills, count()
         if context.size > 1:
-            self._comm = context.service(_host_comm)
-            if self._comm.size > 1:
-                opened = run_step(self._comm, "mailbox", _opening(self._comm, context.rank), _SETTING_UP)
-                self.mailbox, self._neighbours, self._room, self._shortage = opened
+            opened = run_step(self._comm, "mailbox", _opening(self._comm), _SETTING_UP)
+            if opened:
+                self.mailbox, self._ranks, self._room, self._shortage = opened
+        self._neighbours = {rank: place for place, rank in enumerate(self._ranks)}
 
     def revoke(self) -> None:
-        """End every exchange that waits for a rank of this host."""
+        """End every exchange that waits for the mailbox."""
         if self.mailbox:
             self.mailbox.revoke()
-            revoke([self._comm])
 
     def neighbour(self, peer: int, nbytes: int) -> int | None:
         """The peer's place in the mailbox, or None if the message goes by MPI. Both ends answer alike."""
@@ -72,39 +74,40 @@ class Host:
         Nothing waits for this send: the receiver learns of it only in a test or wait of ours.
         """
         _warn_once(self._shortage, f"has no room left for a message of {nbytes} bytes")
-        buffer, tag = np.empty(nbytes, np.uint8), next(self._tags)
+        buffer, tag = np.empty(nbytes, np.uint8), self._tags[next(self._spills) % len(self._tags)]
         pack(buffer)
-        with bytes_type(nbytes) as (count, datatype):
-            SpilledSend(self._comm.Isend((buffer, count, datatype), neighbour, tag)).Free()
+        with bytes_type(nbytes) as (items, datatype):
+            SpilledSend(self._comm.Isend((buffer, items, datatype), self._ranks[neighbour], tag)).Free()
         return tag
 
     def fetch(self, neighbour: int, nbytes: int, tag: int) -> Message:
         buffer = np.empty(nbytes, np.uint8)
-        with bytes_type(nbytes) as (count, datatype):
-            return Message.of(self._comm.Irecv((buffer, count, datatype), neighbour, tag), buffer)
+        with bytes_type(nbytes) as (items, datatype):
+            return Message.of(
+                self._comm.Irecv((buffer, items, datatype), self._ranks[neighbour], tag), buffer
+            )
 
 
-def _opening(
-    comm: MPI.Intracomm, rank: int
-) -> Steps[tuple[_core.Mailbox | None, dict[int, int], int, Shortage]]:
-    """The mailbox, each rank's place in it, the bytes that each may fill, and what limits those."""
+def _opening(comm: MPI.Intracomm) -> Steps[tuple[_core.Mailbox, list[int], int, Shortage] | None]:
+    """The mailbox, its ranks, the bytes that each may fill, and what limits those."""
     try:
-        mine = _room_per_rank(comm.size)
+        host = host_id()
     except OSError as error:
-        mine = 0, PAGES
+        host = 0
         _warn_once(PAGES, f"cannot be used ({error})")
-    offers = yield from gathering(comm, (rank, mine))
-    room, shortage = min(offer for _, offer in offers)
-    if not room:
-        return None, {}, 0, shortage
-    nbytes = comm.size * room * _ADDRESSES_PER_BYTE
+    if not (ranks := (yield from ranks_of_host(comm, host))):
+        return None
+    size, place = len(ranks), ranks.index(comm.rank)
+    room, shortage = min(
+        (yield from gathering(comm, _room_per_rank(size) if size > 1 else (0, PAGES), ranks))
+    )
+    nbytes = size * room * _ADDRESSES_PER_BYTE
     made = yield from sharing(
-        comm, nbytes, lambda _, segment: _core.Mailbox(segment, comm.rank, comm.size, room)
+        comm, ranks, nbytes, lambda _, segment: _core.Mailbox(segment, place, size, room)
     )
     if isinstance(made, OSError):
         _warn_once(shortage_of(made), f"cannot hold one more communicator's mailbox ({made})")
-        return None, {}, 0, shortage
-    return made, {other: place for place, (other, _) in enumerate(offers)}, room, shortage
+    return (made, ranks, room, shortage) if isinstance(made, _core.Mailbox) else None
 
 
 class SpilledSend(NativeOperation):
@@ -124,8 +127,6 @@ def _finish_spilled_sends() -> None:
 
 def _room_per_rank(ranks: int) -> tuple[int, Shortage]:
     """All mailboxes of this process share its part of the folder."""
-    if not shares_memory():
-        return 0, PAGES
     pages = free_pages() // ranks + _core.reserved_bytes() // 2
     _core.limit_reserved_bytes(max(pages, _core.reserved_bytes() + _PAGE))
     addresses = _core.addresses_left() // (_SHARE_OF_ONE_MAILBOX * ranks * _ADDRESSES_PER_BYTE)

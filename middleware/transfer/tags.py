@@ -1,8 +1,4 @@
-"""The MPI tags of exchanges. MPI promises only 32,768, so they are laid out rather than hashed.
-
-The first quarter is for streams of one array, the second for streams of several, and the upper half is
-reserved in blocks for the slabs of partitioned reflects.
-"""
+"""The MPI tags of exchanges. MPI promises only 32,768, so they are laid out rather than hashed."""
 
 import gc
 from collections.abc import Hashable
@@ -12,6 +8,7 @@ from mpi4py import MPI
 
 from ..context.agreement import agree, digest
 from ..context.context import Context
+from ..context.tags import tag_ranges
 from ..requests.errors import Error
 
 
@@ -21,12 +18,13 @@ class Serial(int):
 
 def tag_of(stream: Hashable, tag_ub: int) -> int:
     serials: list[int] = []
-    rest, quarter = _without_serials(stream, serials), (tag_ub + 1) // 4
-    count = quarter - 1  # odd, so that evenly spaced serials do not repeat a tag early
+    rest, ranges = _without_serials(stream, serials), tag_ranges(tag_ub)
+    tags = ranges.one_array if len(serials) == 1 else ranges.several_arrays
+    count = len(tags) - 1  # odd, so that evenly spaced serials do not repeat a tag early
     number = 0
     for serial in serials:
         number = number * isqrt(count) + serial
-    return (len(serials) != 1) * quarter + (digest(rest) + number) % count
+    return tags[(digest(rest) + number) % count]
 
 
 def _without_serials(value: object, serials: list[int]) -> object:
@@ -40,7 +38,7 @@ class Reservations:
     """The blocks of tags that this rank holds in a context."""
 
     def __init__(self, context: Context) -> None:
-        self._tags = range((context.tag_ub + 1) // 2, context.tag_ub + 1)
+        self._tags = tag_ranges(context.tag_ub).slabs
         self._held: set[range] = set()
 
     def reserve(self, comm: MPI.Intracomm, count: int, operation: str) -> range:

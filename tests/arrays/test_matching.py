@@ -40,7 +40,7 @@ def test_thousands_of_slabs_in_any_order(nodes):
 
 
 def test_slabs_past_the_last_tag_are_refused_at_init_until_some_are_freed(nodes):
-    nodes._context.tag_ub = 63
+    nodes._context.tag_ub = 127
     u = rows(nodes, 16)
     kept = [mw.partitioned_reflect_init(u, 16, axis=1) for _ in range(2)]
     kept[RANK % 2].Free()  # each block is still held on some rank

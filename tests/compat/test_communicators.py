@@ -16,6 +16,11 @@ def test_rounds_of_dup_use_and_free_leave_nothing(mpiexec, shared):
     assert (job.returncode, job.stderr) == (0, "")
 
 
+def test_a_communicator_takes_one_private_one_and_arrays_a_second(mpiexec):
+    job = mpiexec(2, "-m", "support.scarcity", "private_communicators", cwd=TESTS)
+    assert (job.returncode, job.stderr) == (0, "")
+
+
 @pytest.mark.skipif(MPI.get_vendor()[0] == "Open MPI", reason="Open MPI has too many to take them all")
 def test_every_call_names_the_limit_and_works_once_there_is_room(mpiexec):
     job = mpiexec(2, "-m", "support.scarcity", "limit", env={"MIDDLEWARE_SHARED_MEMORY": "0"}, cwd=TESTS)

@@ -111,10 +111,42 @@ def rounds(many):
     assert all(after[name] <= before[name] + allowed.get(name, 0) for name in before), (before, after)
 
     used = communicators_in_use()
-    comm = WORLD.Dup()
+    comm = mw.Comm(WORLD.Dup())
     array(comm)
     comm.Free()
     assert communicators_in_use() <= used + 1, "all go at once, but the one that must first be drained"
+
+
+def private_communicators():
+    """Counts what each kind of use takes, beside the user's own communicator."""
+
+    def tape(comm):
+        made = mw.Tape(comm)
+        made.Allreduce(MPI.IN_PLACE, x := made.active(np.ones(1)), MPI.PROD)
+        made.Sendrecv_replace(x, (comm.rank + 1) % comm.size, 0, (comm.rank - 1) % comm.size)
+        made.reverse()
+        return made
+
+    def free_numbers():
+        """MPICH runs out of them. Open MPI gives each new communicator the lowest."""
+        taken = [MPI.COMM_SELF.Dup() for _ in range(200)] if IS_OPEN_MPI else all_that_are_left()
+        left = sum(comm.py2f() < 200 for comm in taken) if IS_OPEN_MPI else len(taken)
+        for comm in taken:
+            comm.Free()
+        return left
+
+    kept = [array(WORLD)]
+    for expected, uses in [
+        (1, [mw.Comm, partitioned, tape, mw.Tangent]),
+        (2, [array]),
+        (2, [mw.Comm, array, tape, partitioned, mw.Tangent]),
+        (2, [tape, array]),
+        (2, [lambda comm: mw.Tangent(comm, mode="shadow")]),
+    ]:
+        comm = WORLD.Dup()
+        before = free_numbers()
+        kept += [comm, *(use(comm) for use in uses)]
+        assert before - free_numbers() == expected, uses
 
 
 def idup(comm):
@@ -162,7 +194,7 @@ def limit():
     kept = []
     for make in makers:
         kept.append(made := until_it_succeeds(make))
-        assert made[1] == 3 and made[0].allgather(1) == [1] * WORLD.size, (make, made)
+        assert made[1] == 2 and made[0].allgather(1) == [1] * WORLD.size, (make, made)
     for use in uses:
         kept.append(made := until_it_succeeds(use, WORLD.Dup()))
         assert made[1], use

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
+from ...requests.lifetime import Stage, at_shutdown
+
 TICK_SECONDS = 0.002
 
 _tasks: set[Callable[[], bool]] = set()
@@ -24,7 +26,7 @@ def watch(task: Callable[[], bool]) -> None:
         _thread.start()
 
 
-def stop() -> None:
+def _stop() -> None:
     _stopped.set()
     _wake.set()
     if _thread.is_alive():
@@ -49,3 +51,4 @@ def _sweep() -> None:
 
 
 _thread = threading.Thread(target=_run, name="middleware sweeper", daemon=True)
+at_shutdown(Stage.DELIVER, _stop)

@@ -13,7 +13,7 @@ from ...requests.request import Prequest
 from ...requests.settings import settings
 from ..buffers import Buffer
 from ..envelope import checked_message, describe_message
-from .office import Office
+from .link import link_to
 from .pairing import Pairing, Terms
 from .staging import Staging
 
@@ -93,8 +93,8 @@ class Connected(Buffered):
         return self._pairing.serial if self._terms.sends else self._pairing.their_serial
 
     def _connect(self, comm: Any, wanted_groups: int = 0) -> None:
-        self._office: Office = comm._context.service(Office)
-        self._link, self._place = self._office.link(self._peer), self._office.place
+        self._context = comm._context  # keeps this rank from leaving the channel
+        self._link, self._place = link_to(self._context, self._peer), comm._place
         self._pairing = self._link.open(self._terms, wanted_groups)
         self._pairing.request = weakref.ref(self)
         self._pairing.datatypes += self._staging.datatypes
@@ -130,7 +130,7 @@ class Connected(Buffered):
     def _release(self) -> None:
         self._link.close(self._pairing, self._round)
         super()._release()
-        del self._office
+        del self._context
 
     def __del__(self) -> None:
         if self:

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from .wire import Note
-
 
 class Terms(NamedTuple):
     """One side's half of the handshake."""
@@ -39,13 +37,15 @@ class Pairing:
     mine: Terms | None = None
     theirs: Terms | None = None
     request: Callable[[], Any] | None = None  # a weak reference to ours
-    serial: int = 0  # names our side in notes
+    serial: int = 0  # names our side in control messages
     their_serial: int = 0
     my_rounds: int | None = None  # once that side is freed
     their_rounds: int | None = None
     error: Exception | None = None
     lane: tuple[int, ...] = ()  # on offer to the receiver
-    pieces: deque[Note] = field(default_factory=deque)  # that the receiver has yet to copy out
+    pieces: deque[tuple[tuple[int, ...], memoryview]] = field(
+        default_factory=deque
+    )  # that the receiver has yet to copy out
     groups: list[MPI.Prequest] = field(default_factory=list)
     closers: list[MPI.Request] = field(default_factory=list)
     datatypes: list[MPI.Datatype] = field(default_factory=list)

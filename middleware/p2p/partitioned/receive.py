@@ -7,11 +7,11 @@ from typing import Any
 from mpi4py import MPI
 
 from ...binding import _core
+from ...context.tags import CONTROL_TAG
 from ...requests.errors import Error
 from ...requests.lifetime import require_mpi
 from .base import Buffered, Connected
 from .pairing import Terms
-from .wire import NOTE_TAG
 
 
 class Receive(_core.Precv, Buffered):
@@ -97,18 +97,18 @@ class ConnectedReceive(Receive, Connected):
 
     def _begin(self) -> None:
         """From the second round on, we know the sender's groups, and MPI can receive them by itself."""
-        pairing, sender, wire = self._pairing, self._pairing.theirs, self._link.wire
+        pairing, sender, peer = self._pairing, self._pairing.theirs, self._link.peer
         if self._round == 0 or sender is None or self._link.failure(pairing, self._round + 1):
             return
-        self._make_groups(sender, wire.comm.Recv_init)
+        self._make_groups(sender, peer.comm.Recv_init)
         start_all = partial(MPI.Prequest.Startall, pairing.groups)
         test_any = partial(MPI.Request.Testany, pairing.groups, status := MPI.Status())
-        probe = partial(wire.comm.Iprobe, self._peer, NOTE_TAG)
-        tools = start_all, test_any, status, probe, pairing.pieces, wire.arriving
+        probe = partial(peer.comm.Iprobe, self._peer, CONTROL_TAG)
+        tools = start_all, test_any, status, probe, pairing.pieces, peer.incoming
         self._use_groups(len(pairing.groups), sender.group_bytes, tools)
 
     def _poll(self) -> bool:
-        """Read the sender's notes. The compiled part sees for itself when the round is over."""
+        """Read the sender's control messages. The compiled part sees for itself when the round is over."""
         self._check_peer()
         if sender := self._pairing.theirs:
             self._collect_pieces(sender)

@@ -15,14 +15,14 @@ from typing import Any
 from mpi4py import MPI
 
 from ...binding import _core
+from ...context.channel import LARGE_MESSAGE, NOTHING
 from . import background
 from .base import Buffered, Connected
-from .link import LARGEST_PIECE, Kind
+from .link import Topic
 from .marking import Marking
 
 MOST_GROUPS = 1024  # MPI searches posted receives one by one
-MOST_NOTES_LEAVING = 1024  # beyond that the receiver is not reading, so partitions may as well gather here
-_NOTHING = (None, 0, MPI.BYTE)
+MOST_OUTGOING = 1024  # beyond that the receiver is not reading, so partitions may as well gather here
 
 
 class Send(Marking, Buffered):
@@ -65,7 +65,7 @@ class ConnectedSend(Send, Connected):
         if self._link.failure(self._pairing, self._round + 1):
             return
         self._offer_shared_memory()
-        self._make_groups(self._terms, self._link.wire.comm.Send_init)
+        self._make_groups(self._terms, self._link.peer.comm.Send_init)
         groups, size = self._pairing.groups, self._terms.per_group
         starts: list[Callable[[], object]] = [group.Start for group in groups]
         if self._staging.packs:
@@ -89,7 +89,7 @@ class ConnectedSend(Send, Connected):
 
     def _flush(self) -> None:
         with self._lock:
-            if self._unready and len(self._link.wire.leaving) > MOST_NOTES_LEAVING:
+            if self._unready and len(self._link.peer.outgoing) > MOST_OUTGOING:
                 return
             loose, closed = self._take_held()
             if not loose or self._link.failure(self._pairing, self._round):
@@ -108,23 +108,23 @@ class ConnectedSend(Send, Connected):
                 self._staging.pack(first, stop)
         unit, data = self._each or 1, self._staging.data
         for piece in _pieces((first * unit, stop * unit) for first, stop in runs):
-            words = [Kind.PIECE, self._pairing.serial, self._round, *(end for run in piece for end in run)]
-            self._link.wire.send(words, [data[begin:end] for begin, end in piece])
+            words = [self._round, *(end for run in piece for end in run)]
+            self._link.tell(self._pairing, Topic.PIECE, words, [data[begin:end] for begin, end in piece])
 
     def _close(self, groups: list[int]) -> None:
         """An empty message ends the receive of a group that left in pieces.
 
         It is synchronous, so that a sender cannot pile up copies by running rounds ahead.
         """
-        send, tags = self._link.wire.comm.Issend, self._terms.group_tags
-        self._pairing.closers += [send(_NOTHING, self._peer, tags[group]) for group in groups]
+        send, tags = self._link.peer.comm.Issend, self._terms.group_tags
+        self._pairing.closers += [send(NOTHING, self._peer, tags[group]) for group in groups]
 
     def _poll(self) -> bool:
         """Whether the handshake and the round's pieces are done with."""
         pairing = self._pairing
         if self._held:
             self._flush()
-        if pairing.theirs is None or self._link.wire.leaving:
+        if pairing.theirs is None or self._link.peer.outgoing:
             self._check_peer()
         if self._unready or pairing.theirs is None:
             self._raise_failure()
@@ -144,7 +144,7 @@ class ConnectedSend(Send, Connected):
         secret = secrets.randbits(63)
         if lane := _core.open_lane(self._terms.nbytes, self._partitions, secret):
             self._offer_lane(lane)
-            self._link.tell(self._pairing, Kind.LANE, secret, lane.segment)
+            self._link.tell(self._pairing, Topic.LANE, (secret, lane.segment))
 
     def _leave_messages(self) -> None:
         self._use_groups()
@@ -186,8 +186,8 @@ def _runs(partitions: list[int]) -> Iterator[tuple[int, int]]:
 
 
 def _pieces(runs: Iterable[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
-    """Byte ranges, cut and bundled so that each bundle but the last has `LARGEST_PIECE` bytes."""
-    piece, room = [], LARGEST_PIECE
+    """Byte ranges, cut and bundled so that each bundle but the last has `LARGE_MESSAGE` bytes."""
+    piece, room = [], LARGE_MESSAGE
     for begin, end in runs:
         while begin < end:
             length = min(end - begin, room)
@@ -195,6 +195,6 @@ def _pieces(runs: Iterable[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
             begin, room = begin + length, room - length
             if not room:
                 yield piece
-                piece, room = [], LARGEST_PIECE
+                piece, room = [], LARGE_MESSAGE
     if piece:
         yield piece

@@ -7,8 +7,9 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.context import channel
 from middleware.context.context import context_of
-from middleware.p2p.partitioned import office
+from middleware.p2p.partitioned.link import link_to
 from support.memory import live_blocks
 from support.partitioned import ROUNDS, Transfer, poll_until, values
 
@@ -22,10 +23,6 @@ def narrow_comm():
     context_of(plain).tag_ub = 32767
     yield mw.Comm(plain)
     plain.Free()
-
-
-def link_to_last(comm):
-    return comm._context.service(office.Office).link(comm.size - 1)
 
 
 def test_requests_with_one_tag_pair_in_the_order_of_init_not_of_start():
@@ -114,7 +111,7 @@ def test_tags_stay_under_the_smallest_upper_bound(narrow_comm):
         transfers.append(stack.enter_context(Transfer(65536, 65536, 1, 8, narrow_comm, tag=32767)))
         if narrow_comm.rank == 0:
             tags = [tag for t in transfers for tag in t.send._terms.group_tags]
-            assert len(set(tags)) == len(tags) > 16000 and max(tags) <= 32767
+            assert len(set(tags)) == len(tags) > 12000 and max(tags) <= 32767
         for t in transfers[0], transfers[-2], transfers[-1]:
             for _ in range(2):
                 t.start()
@@ -126,12 +123,12 @@ def test_tags_stay_under_the_smallest_upper_bound(narrow_comm):
 
 def test_running_out_of_tags_raises_until_some_are_freed():
     plain = MPI.COMM_SELF.Dup()
-    context_of(plain).tag_ub = 4
+    context_of(plain).tag_ub = 15
     comm = mw.Comm(plain)
     with ExitStack() as stack:
-        for _ in range(4):
+        for _ in range(12):
             stack.enter_context(Transfer(4, 1, comm=comm, tag=0))
-        with pytest.raises(MPI.Exception, match="all 4 tags"):
+        with pytest.raises(MPI.Exception, match="all 12 tags"):
             comm.Psend_init(np.zeros(4), 1, 0)
     with Transfer(4, 2, comm=comm, tag=0) as t:
         t.run(2)
@@ -148,17 +145,17 @@ def test_init_and_free_cycles_leave_memory_and_tags_level(narrow_comm):
     before, after = cycles(range(101)), cycles(range(101, 1101))
     assert after - before < 500
     if narrow_comm.rank == 0:
-        link = link_to_last(narrow_comm)
-        poll_until(lambda: link.poll() or link.tags.in_use == 0)
-        assert link.tags.take() < 200
+        link = link_to(narrow_comm._context, narrow_comm.size - 1)
+        poll_until(lambda: link.poll() or link.tags_left == len(link._tags))
+        assert len(link._returned_tags) < 200
 
 
 def test_freed_communicators_are_returned_and_leave_no_message_behind():
-    live = len(office._live)
+    live = len(channel._channels)
     for _ in range(60):
         comm = mw.Comm(MPI.COMM_WORLD.Dup())
         assert not comm.Iprobe()
         with Transfer(8, 2, comm=comm) as t:
             t.run()
         comm.Free()
-    assert len(office._live) < live + 20
+    assert len(channel._channels) < live + 20

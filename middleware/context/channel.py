@@ -1,0 +1,364 @@
+"""A context's control messages: sent without waiting, sorted by kind as they arrive, and all read at the end.
+
+A rank leaves a channel when it exits, or has no more use for the context:
+
+1. It tells each *peer*, a rank that it has written to or heard from, that it is LEAVING, and then GOODBYE.
+2. Once its goodbyes are received and answered, it joins a meeting of all ranks. It still answers new peers.
+3. When the meeting ends, all control messages are read, and the communicator is drained and freed. MPI would
+   hand an unread message to the next communicator that gets the same number.
+"""
+
+import struct
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from mpi4py import MPI
+
+from ..binding import _core
+from ..requests.composite import Composite, each_of
+from ..requests.diagnosis import name_ranks
+from ..requests.errors import Error
+from ..requests.failures import SURVIVABLE, failed_ranks
+from ..requests.lifetime import Stage, at_shutdown, stay_until
+from ..requests.native import NativeOperation
+from .interrupts import Turns
+from .tags import CONTROL_TAG, MEETING_TAG
+
+LARGE_MESSAGE = 4 << 20
+MOST_RANKS_ASKED = 64
+SECONDS_FOR_STRAGGLERS = 0.5  # data that a rank sent before its goodbye, but by another way
+NOTHING = (None, 0, MPI.BYTE)
+
+
+class Kind(IntEnum):
+    POST = 0
+    SYNC = 1
+    BARRIER = 2
+    COMPARISON = 3
+    MANIFEST = 4
+    ADJOINT = 5  # one for which no tag was left
+    PARTITIONED = 6
+    ASK = 7  # only makes the sender a peer, who will be told when this rank leaves
+    LEAVING = 8
+    GOODBYE = 9  # then, for each set of nodes, its digest and how many collective calls the sender began
+
+
+class ControlMessage(NamedTuple):
+    sender: int
+    words: tuple[int, ...]
+    payload: memoryview
+
+
+class Listener(Protocol):
+    """Reads a peer's PARTITIONED messages as they arrive."""
+
+    def read(self, message: ControlMessage) -> None: ...
+
+    def close_all(self) -> None:
+        """This rank is about to leave."""
+
+
+class Peer:
+    """The messages to and from one rank, which keep their order."""
+
+    def __init__(self, comm: MPI.Intracomm, rank: int) -> None:
+        self.comm, self.rank = comm, rank
+        self.listener: Listener | None = None
+        self.error: MPI.Exception | None = None  # of a message under way, such as one to a failed rank
+        self.outgoing: deque[tuple[MPI.Request, bytes]] = deque()
+        self.incoming: deque[tuple[MPI.Request, memoryview]] = deque()
+        self.is_leaving = self.knows_we_leave = False
+        self.our_goodbye: tuple[MPI.Request, bytes] | None = None
+        self.gone_at: float | None = None  # shortly after its goodbye
+        self.calls_begun: dict[int, int] = {}
+        self._testing = threading.Lock()
+
+    def send(self, kind: Kind, words: Sequence[int], payload: Iterable[Any] = ()) -> bool:
+        """Send a copy of `words` and the buffers of `payload`; then as `advance`. Safe from any thread."""
+        data = _encode(kind, words, payload)
+        self.outgoing.append((self.comm.Isend((data, MPI.BYTE), self.rank, CONTROL_TAG), data))
+        return self.advance()
+
+    def advance(self) -> bool:
+        """Test the messages on their way out, and say whether any are left. Safe from any thread."""
+        if self._testing.acquire(blocking=False):
+            try:
+                while self.outgoing and self.outgoing[0][0].Test():
+                    self.outgoing.popleft()
+            except MPI.Exception as error:
+                self.error = error
+                self.outgoing.popleft()
+            finally:
+                self._testing.release()
+        return bool(self.outgoing)
+
+    def say_goodbye(self, words: Sequence[int]) -> None:
+        """The send is synchronous, so that its end proves that all earlier messages have been matched."""
+        data = _encode(Kind.GOODBYE, words)
+        self.our_goodbye = self.comm.Issend((data, MPI.BYTE), self.rank, CONTROL_TAG), data
+
+    def has_parted(self) -> bool:
+        return bool(not self.advance() and self.gone_at and self.our_goodbye and self.our_goodbye[0].Test())
+
+    def abandon(self) -> None:
+        """MPI may still touch unfinished messages, and Open MPI aborts if one is freed and then fails."""
+        for message in filter(None, [*self.outgoing, *self.incoming, self.our_goodbye]):
+            with suppress(MPI.Exception):
+                if not message[0].Test():
+                    _core.keep_forever(message)
+
+
+def _encode(kind: Kind, words: Sequence[int], payload: Iterable[Any] = ()) -> bytes:
+    return b"".join([struct.pack(f"{len(words) + 2}q", kind, len(words), *words), *payload])
+
+
+class Channel:
+    """It outlives its context until all ranks have left it. All its calls are local."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm, self.lock = comm, threading.RLock()
+        self.inbox: dict[int, deque[ControlMessage]] = defaultdict(deque)
+        self.is_wrapped = False
+        """By a `Comm`, whose sends may need this rank's full attention while it waits to exit."""
+        self.is_spoiled = False
+        """A data message may never be received, so the communicator must not be freed before exit."""
+        self._peers: dict[int, Peer] = {}
+        self._receiving: set[Peer] = set()
+        self._status = MPI.Status()
+        self._turns: dict[int, Turns] = {}
+        self._meeting: list[MPI.Request] = []
+        self._meeting_distance = 1
+        self._has_left = False
+        _channels.add(self)
+
+    def peer(self, rank: int) -> Peer:
+        return self._peers.get(rank) or self._peers.setdefault(rank, Peer(self.comm, rank))
+
+    def send(self, rank: int, kind: Kind, label: int = 0, payload: bytes = b"") -> None:
+        self.peer(rank).send(kind, (label,), (payload,))
+
+    def receive(self, source: int = MPI.ANY_SOURCE) -> None:
+        """Sort what has come. Only a named `source` can still be heard after another rank has failed."""
+        with self.lock:
+            if self._has_left:
+                return
+            if self._receiving and source in [self._sort_arrived(peer) for peer in list(self._receiving)]:
+                return  # let the reader copy a large message out before the next piles up
+            while (message := self.comm.Improbe(source, CONTROL_TAG, self._status)) is not None:
+                peer, data = self.peer(self._status.source), np.empty(self._status.count, np.uint8).data
+                self._receiving.add(peer)
+                peer.incoming.append((message.Irecv((data, MPI.BYTE)), data))
+                self._sort_arrived(peer)
+                if len(data) >= LARGE_MESSAGE:
+                    return
+
+    def _sort_arrived(self, peer: Peer) -> int:
+        """Returns the peer's rank."""
+        try:
+            while peer.incoming and peer.incoming[0][0].Test():
+                self._sort(peer, peer.incoming.popleft()[1])
+        except MPI.Exception as error:
+            peer.error = error
+            peer.incoming.clear()
+        if not peer.incoming:
+            self._receiving.remove(peer)
+        return peer.rank
+
+    def _sort(self, peer: Peer, data: memoryview) -> None:
+        kind, count = struct.unpack_from("2q", data)
+        words = struct.unpack_from(f"{count}q", data, 16)
+        message = ControlMessage(peer.rank, words, data[16 + 8 * count :])
+        if kind == Kind.LEAVING:
+            peer.is_leaving = True
+        elif kind == Kind.GOODBYE:
+            peer.calls_begun = dict(zip(words[::2], words[1::2], strict=True))
+            peer.gone_at = time.monotonic() + SECONDS_FOR_STRAGGLERS
+        elif kind == Kind.PARTITIONED and peer.is_leaving:
+            pass  # a late piece of a transfer that it has closed
+        elif kind == Kind.PARTITIONED and peer.listener:
+            peer.listener.read(message)
+        else:
+            self.inbox[kind].append(message)
+
+    def take(self, kind: Kind, ranks: Container[int] | None, label: int | None = 0) -> ControlMessage | None:
+        """The oldest message that matches, if one has come. None matches any rank or label."""
+        with self.lock:
+            self.receive()
+            for place, message in enumerate(waiting := self.inbox[kind]):
+                if (ranks is None or message.sender in ranks) and label in (None, message.words[0]):
+                    del waiting[place]
+                    return message
+        return None
+
+    def wait_for(
+        self, kind: Kind, ranks: Container[int] | None, label: int | None, subject: object
+    ) -> ControlMessage:
+        """`take`, in our wait loop. A wait that is interrupted takes nothing."""
+        taken: list[ControlMessage] = []
+
+        def has_come() -> bool:
+            taken.extend(filter(None, [self.take(kind, ranks, label)]))
+            return bool(taken)
+
+        _core.wait_until(has_come, subject)
+        return taken[0]
+
+    def listen(self, rank: int, listener: Listener) -> None:
+        """Give `listener` that rank's PARTITIONED messages, beginning with those that have come."""
+        with self.lock:
+            self.peer(rank).listener, waiting = listener, self.inbox.pop(Kind.PARTITIONED, ())
+            for message in waiting:
+                (listener.read if message.sender == rank else self.inbox[Kind.PARTITIONED].append)(message)
+
+    def barrier(self, ranks: Sequence[int], label: int) -> Iterator[Callable[[], object]]:
+        """Conditions to await in turn. Unlike MPI's, barriers with different labels start in any order."""
+        me, distance = ranks.index(self.comm.rank), 1
+        while distance < len(ranks):
+            self.send(ranks[(me + distance) % len(ranks)], Kind.BARRIER, label)
+            yield partial(self.take, Kind.BARRIER, (ranks[me - distance],), label)
+            distance *= 2
+
+    def require_present(self, ranks: Iterable[int], subject: object) -> None:
+        """For a wait that stands still: raise if one of the `ranks` that it needs has exited."""
+        _refuse_to_wait(self._gone_among(ranks), subject)
+
+    def watch(self, turns: Turns, ranks: Sequence[int], key: int) -> None:
+        """Have the collective calls of `ranks` raise if one has exited. All of them give the same `key`."""
+        self._turns[key] = turns
+        turns.check_peers = partial(self._require_members, ranks, key)
+
+    def _require_members(self, ranks: Sequence[int], key: int, number: int, subject: object) -> None:
+        """A rank may leave a collective call before the others, but not before it has begun it."""
+        me = ranks.index(self.comm.rank)
+        gone = self._gone_among(ranks[me - k] for k in range(1, min(len(ranks), MOST_RANKS_ASKED)))
+        _refuse_to_wait([peer for peer in gone if peer.calls_begun.get(key, 0) <= number], subject)
+
+    def _gone_among(self, ranks: Iterable[int]) -> list[Peer]:
+        others = set(ranks) - {self.comm.rank}
+        with suppress(MPI.Exception):  # a failed rank is reported by the wait itself
+            for rank in others - self._peers.keys():
+                self.send(rank, Kind.ASK)
+            self.receive()
+        return [peer for peer in map(self.peer, others) if peer.gone_at and time.monotonic() > peer.gone_at]
+
+    def leave(self) -> bool:
+        """Take a step towards leaving, without waiting. True once no rank needs this one any more."""
+        with self.lock:
+            if not self._has_left and self._step_out():
+                self._has_left = True
+                for peer in self._peers.values():
+                    peer.abandon()
+        return self._has_left
+
+    def _step_out(self) -> bool:
+        with suppress(MPI.Exception):
+            self.receive()
+        peers = list(self._peers.values())
+        self._say_goodbye([peer for peer in peers if not peer.our_goodbye])
+        with suppress(MPI.Exception):
+            if not (SURVIVABLE and (self.comm.Is_revoked() or failed_ranks(self.comm))):
+                return bool(self._meeting or all(peer.has_parted() for peer in peers)) and self._meet()
+        # A rank has failed, so there is no meeting; but the others may still await what we have sent.
+        for peer in peers:
+            with suppress(MPI.Exception):
+                self.receive(peer.rank)
+        return not any(peer.advance() and not (peer.is_leaving or peer.error) for peer in peers)
+
+    def _say_goodbye(self, peers: list[Peer]) -> None:
+        """But not yet to a rank that is at work, and whose data is on its way from or to this one."""
+        exchanges = [each for each in _core.in_flight() if isinstance(each, _core.Exchange)] if peers else []
+        busy = {rank for exchange in exchanges for rank in exchange._awaited()}
+        for peer in peers:
+            with suppress(MPI.Exception):
+                if not peer.knows_we_leave:
+                    peer.knows_we_leave = True
+                    if peer.listener:
+                        peer.listener.close_all()
+                    peer.send(Kind.LEAVING, ())
+                if peer.is_leaving or peer.rank not in busy:
+                    turns = self._turns.items()
+                    peer.say_goodbye([word for key, each in turns for word in (key, each.begun)])
+
+    def _meet(self) -> bool:
+        """A barrier of plain messages: MPI's could match a collective call of a rank still at work."""
+        comm = self.comm
+        while MPI.Request.Testall(self._meeting):
+            if (distance := self._meeting_distance) >= comm.size:
+                return True
+            self._meeting = [
+                comm.Irecv(NOTHING, (comm.rank - distance) % comm.size, MEETING_TAG),
+                comm.Isend(NOTHING, (comm.rank + distance) % comm.size, MEETING_TAG),
+            ]
+            self._meeting_distance *= 2
+        return False
+
+    def drain_and_free(self) -> None:
+        """What is left are data messages that nobody took, such as the adjoints of a reverse that failed."""
+        with suppress(MPI.Exception):
+            while (message := self.comm.Improbe(status=self._status)) is not None:
+                NativeOperation(message.Irecv(bytearray(self._status.count)), "an unread message").Free()
+        self.comm.free()
+
+    def retire(self) -> None:
+        """The context is gone. Safe in a finalizer."""
+        _retiring.append(self)
+
+
+def _refuse_to_wait(gone: list[Peer], subject: object) -> None:
+    if gone:
+        raise Error(
+            MPI.ERR_REQUEST,
+            f"{subject}: {name_ranks(peer.rank for peer in gone)} exited without making this call. Let every "
+            "rank reach it, or end the job with an exception or comm.Abort() where it now calls sys.exit",
+        )
+
+
+_channels: set[Channel] = set()
+_retiring: deque[Channel] = deque()
+
+
+def free_retired_channels() -> None:
+    """Take a step towards leaving each channel whose context is gone, and free those that all have left."""
+    with suppress(IndexError):  # another thread may take the last
+        for _ in range(len(_retiring)):
+            channel = _retiring.popleft()
+            if not channel.leave():
+                _retiring.append(channel)
+            elif not channel.is_spoiled:
+                _channels.discard(channel)
+                channel.drain_and_free()
+
+
+def free_all_channels() -> None:
+    while _channels:
+        _channels.pop().comm.free()
+
+
+def _leave_all() -> None:
+    """Every wait of the later stages then answers new peers, and keeps MPI moving the data that we owe."""
+    staying, began = set(_channels), time.monotonic()
+
+    def have_all_left() -> bool:
+        staying.difference_update([channel for channel in list(staying) if channel.leave()])
+        return not staying
+
+    def has_ended() -> bool:
+        is_quiet = len(_core.in_flight()) == 1 and not any(channel.is_wrapped for channel in list(staying))
+        if is_quiet and time.monotonic() > began + 1:
+            time.sleep(0.002)  # nothing else is moving, so leave the core to the ranks that are at work
+        return leaving.is_over()
+
+    leaving = Composite(each_of([have_all_left]), "exit waiting for the other ranks").begin()
+    leaving._drive()
+    at_shutdown(Stage.MEET, partial(stay_until, has_ended, leaving))
+    leaving.Free()
+
+
+at_shutdown(Stage.SAY_GOODBYE, _leave_all)

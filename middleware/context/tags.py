@@ -1,0 +1,33 @@
+"""Who may use which tags of a context's two private communicators.
+
+MPI promises only 32,768 tags, so each user gets quarters of however many there are:
+
+| Quarter | The channel's communicator | The arrays' communicator |
+|---|---|---|
+| 1 | The fixed tags, then adjoints | Exchanges of one array |
+| 2 | Groups of partitioned sends | Exchanges of several arrays |
+| 3 | The same | Slabs of partitioned reflects |
+| 4 | The same | Messages that found no room in the mailbox |
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+FIXED_TAGS = 4
+CONTROL_TAG, MEETING_TAG, PRODUCT_TAG, VOTE_TAG = range(FIXED_TAGS)
+
+
+class TagRanges(NamedTuple):
+    adjoints: range
+    groups: range
+    one_array: range
+    several_arrays: range
+    slabs: range
+    spills: range
+
+
+@cache
+def tag_ranges(tag_ub: int) -> TagRanges:
+    quarter = (tag_ub + 1) // 4
+    of_arrays = (range(k * quarter, (k + 1) * quarter) for k in range(4))
+    return TagRanges(range(FIXED_TAGS, quarter), range(quarter, 4 * quarter), *of_arrays)
