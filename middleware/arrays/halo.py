@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from operator import attrgetter
 
 from ..geometry.halo import reflect_plan
 from ..geometry.halo_options import HaloOptions, halo_options
@@ -17,6 +18,7 @@ from .share import Share
 from .tasks import require_members
 
 REFLECT, REDUCE_SHADOW = "reflect", "reduce_shadow"
+_IDENTITY = attrgetter("identity")
 
 
 def checked_options(
@@ -25,7 +27,7 @@ def checked_options(
     """Each array's (width, periodic, orthogonal, wall). In check mode, the other ranks learn of an error."""
     for share in shares:
         require_members(operation, share.nodes)
-    stream, options = tuple([share.identity for share in shares]), []
+    stream, options = tuple(map(_IDENTITY, shares)), []
     with sharing_errors(shares[0].nodes, operation, stream, blocking) if settings().check else nullcontext():
         for share in shares:
             if (dtype := share.padded.dtype).kind not in "iufcm" and operation == REDUCE_SHADOW:
@@ -37,7 +39,8 @@ def checked_options(
 
 
 def halo_plan(operation: str, rank: int, *arrays: tuple[Layout, HaloOptions, str]) -> Plan:
-    plan = Plan.join([reflect_plan(layout, rank, options, order) for layout, options, order in arrays])
+    plans = [reflect_plan(layout, rank, options, order) for layout, options, order in arrays]
+    plan = Plan.join(plans) if len(plans) > 1 else plans[0]
     return plan.transposed() if operation == REDUCE_SHADOW else plan
 
 
@@ -51,24 +54,19 @@ def halo_work(
     disjoint: bool = True,
 ) -> Work:
     """For several arrays, each with its own options. Wall values are operands, so they share a binding."""
-    context, pairs = shares[0].nodes._context, list(zip(shares, options, strict=True))
-    planner = (
-        plan,
-        operation,
-        context.rank,
-        *[(share.layout, own.zeroed(), share.order) for share, own in pairs],
-    )
-    arrays, operands = (
-        [share.padded for share in shares],
-        [own.operands(share.padded.dtype) for share, own in pairs],
-    )
+    context, arrays, operands, plan_arguments = shares[0].nodes._context, [], [], []
+    for share, own in zip(shares, options, strict=True):
+        arrays.append(share.padded)
+        operands.append(own.operands(share.padded.dtype))
+        plan_arguments.append((share.layout, own.zeroed(), share.order))
+    planner = plan, operation, context.rank, *plan_arguments
     label, adds = label or halo_label(operation, shares, options), adds or operation == REDUCE_SHADOW
     return Work(context, label, planner, arrays, arrays, operands, adds, disjoint, owners=shares)
 
 
 def halo_label(operation: str, shares: Sequence[Share], options: Sequence[HaloOptions]) -> Label:
-    subject = " and ".join([share.subject for share in shares])
-    return Label(operation, subject, tuple([share.identity for share in shares]), tuple(options))
+    subject = " and ".join(map(attrgetter("subject"), shares))
+    return Label(operation, subject, tuple(map(_IDENTITY, shares)), tuple(options))
 
 
 def halo_checks(

@@ -56,7 +56,9 @@ def executing(nodes: Nodes) -> Nodes:
 def require_members(operation: str, nodes: Nodes) -> None:
     """Refuse a collective call on `nodes` that they would not all make, or that this rank should skip."""
     require_mpi(operation)
-    if open_tasks and not open_tasks[-1].is_member:
+    if not open_tasks:
+        return
+    if not open_tasks[-1].is_member:
         raise ValueError(
             f"{operation}: rank {open_tasks[-1]._context.rank} is outside the task on {open_tasks[-1]}; "
             "write `with mw.task(...) as member:` and put the block under `if member:`"

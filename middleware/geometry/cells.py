@@ -1,6 +1,7 @@
 """Where a section lies in memory. Programs, kernels, views and datatypes all start from this."""
 
 from math import prod
+from operator import ge, mul
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -26,20 +27,18 @@ class Cells(NamedTuple):
     @classmethod
     def of(cls, section: Section, array: Any, first_slot: int = 0) -> "Cells":
         """Only the shape, strides and dtype of `array` count. A section that leaves it is refused."""
-        origin, shape, strides = section.origin, array.shape, array.strides
-        if len(origin) != len(shape) or any(step and axis >= len(shape) for axis, step, _ in section.loops):
-            raise ValueError(f"{section} does not have the axes of its array")
-        low, high = list(origin), list(origin)
+        shape, strides = array.shape, array.strides
+        low, high, steps = list(section.origin), list(section.origin), []
         for axis, step, length in section.loops:
-            if length < 1:
-                raise ValueError(f"{section} is empty")
+            if length < 1 or (step and axis >= len(low)):
+                raise ValueError(f"{section} is empty, or lacks one of its own axes")
             if step:
                 (low if step < 0 else high)[axis] += step * (length - 1)
-        if min(low, default=0) < 0 or any(index >= extent for index, extent in zip(high, shape, strict=True)):
-            raise IndexError(f"{section} reaches outside its array")
-        offset = sum(index * stride for index, stride in zip(origin, strides, strict=True))
-        steps = tuple(step and step * strides[axis] for axis, step, _ in section.loops)
-        return cls(first_slot + section.slot, array.dtype, offset, section.shape, steps, section)
+            steps.append(step and step * strides[axis])
+        if len(low) != len(shape) or min(low, default=0) < 0 or any(map(ge, high, shape)):
+            raise IndexError(f"{section} reaches outside its array, of shape {shape}")
+        offset = sum(map(mul, section.origin, strides))
+        return cls(first_slot + section.slot, array.dtype, offset, section.shape, tuple(steps), section)
 
     @classmethod
     def packed(cls, slot: int, dtype: np.dtype[Any], offset: int, shape: tuple[int, ...]) -> "Cells":

@@ -1,15 +1,32 @@
-"""Plans that fill shadows. Transposed and run with addition, they fold shadows back onto their sources."""
+"""Plans that fill shadows: `padded[i] = whole[source(i)]`, where `source` folds an index as `np.pad` does.
+
+Each axis is worked out by itself, and the array's moves are the products of its axes' pieces.
+Transposed and run with addition, a plan folds shadows back onto their sources.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import NamedTuple
 
-from .halo_axis import AxisHalo, Indices, Piece
-from .halo_options import HaloOptions
-from .layout import Layout
+from .axis import Axis
+from .halo_options import Beyond, Constant, HaloOptions
+from .layout import Layout, Width
 from .plan import Fill, Loop, Move, Plan, Section
 
-# For each axis, the pieces exchanged with each coord along it.
-Partners = list[dict[int, list[Piece]]]
+
+class Indices(NamedTuple):
+    """Padded indices along one axis: from `origin`, by nested loops of (step, length)."""
+
+    origin: int
+    loops: tuple[tuple[int, int], ...]
+
+
+class Piece(NamedTuple):
+    """`source` cells of an owner fill `target` cells of a receiver: its shadow, or else what it owns."""
+
+    source: Indices
+    target: Indices
+    is_shadow: bool
 
 
 def reflect_plan(layout: Layout, rank: int, options: HaloOptions, order: str = "C") -> Plan:
@@ -21,48 +38,164 @@ def reflect_plan(layout: Layout, rank: int, options: HaloOptions, order: str = "
     coords = layout.grid.coords_of(rank)
     if coords is None:
         return Plan()
-    halos = [AxisHalo(axis, options.width[k], options.beyond(k)) for k, axis in enumerate(layout.axes)]
-    mine = [axis.coord(coords) for axis in layout.axes]
-    owners: Partners = []
-    receivers: Partners = []
-    for halo, coord in zip(halos, mine, strict=True):
-        nearby = halo.nearby(coord)
-        owners.append({other: pieces for other in nearby if (pieces := halo.pieces(other, coord))})
-        receivers.append({other: pieces for other in nearby if (pieces := halo.pieces(coord, other))})
-    incoming = list(_moves(layout, coords, owners, options.orthogonal, order))
-    outgoing = _moves(layout, coords, receivers, options.orthogonal, order)
-    return Plan(
-        sends=tuple(move for move in outgoing if move.peer != rank),
-        receives=tuple(move for move in incoming if move.peer != rank),
-        copies=tuple(move for move in incoming if move.peer == rank),
-        fills=tuple(_fills(halos, mine, options.orthogonal, order)),
-    )
-
-
-def _moves(
-    layout: Layout, coords: tuple[int, ...], partners: Partners, orthogonal: bool, order: str
-) -> Iterator[Move]:
-    for parts in product(*partners):
-        peer = layout.rank_at(parts, near=coords)
-        for pieces in product(*(along[part] for along, part in zip(partners, parts, strict=True))):
-            sources, targets, shadows = zip(*pieces, strict=True)
-            if sum(shadows) == 1 or (any(shadows) and not orthogonal):
-                yield Move(peer, _section(sources, order), _section(targets, order))
-
-
-def _fills(halos: list[AxisHalo], mine: list[int], orthogonal: bool, order: str) -> Iterator[Fill]:
-    """Where two constant walls meet, the later axis has the corner, as in `np.pad`."""
+    halos = [
+        AxisHalo(axis, axis.coord(coords), width, ("wrap", "wrap") if wraps else wall)
+        for axis, width, wraps, wall in zip(
+            layout.axes, options.width, options.periodic, options.wall, strict=True
+        )
+    ]
+    sends: list[Move] = []
+    receives: list[Move] = []
+    copies: list[Move] = []
+    for moves in sends, receives:
+        for partners in product(*[(halo.gives if moves is sends else halo.takes).items() for halo in halos]):
+            parts, pieces_by_axis = zip(*partners, strict=True)
+            peer = layout.rank_at(parts, near=coords)
+            for pieces in () if peer == rank and moves is sends else product(*pieces_by_axis):
+                sources, targets, shadows = zip(*pieces, strict=True)
+                if sum(shadows) == 1 or (any(shadows) and not options.orthogonal):
+                    move = Move(peer, _section(sources, order), _section(targets, order))
+                    (copies if peer == rank else moves).append(move)
+    fills = []
     for k, wall in enumerate(halos):
-        for cells, side in wall.constants(mine[k]):
+        for side, cells in wall.constants.items():
+            # Where two constant walls meet, the later axis has the corner, as in `np.pad`.
             spans = [
-                halo.owned(coord) if orthogonal else halo.held(coord, constants=j < k)
-                for j, (halo, coord) in enumerate(zip(halos, mine, strict=True))
+                halo.owned(halo.coord) if options.orthogonal else halo.held(j < k)
+                for j, halo in enumerate(halos)
             ]
             spans[k] = [cells]
-            yield from (Fill(_section(box, order), 2 * k + side) for box in product(*spans))
+            fills += [Fill(_section(box, order), 2 * k + side) for box in product(*spans)]
+    return Plan(tuple(sends), tuple(receives), tuple(copies), tuple(fills))
+
+
+class AxisHalo:
+    """What the node at `coord` along one axis gives and takes, by the coord of each partner."""
+
+    def __init__(self, axis: Axis, coord: int, width: Width, beyond: tuple[Beyond, Beyond]) -> None:
+        self._axis, self.coord, self._width, self._beyond = axis, coord, width, beyond
+        window, shift = self._window(coord)
+        partners = set(range(axis.parts) if width == "full" else [coord])
+        if window and width != "full":
+            # A wall mirrors cells from no further away than the shadow reaches.
+            block, reach, size = axis.block(coord), max(width), axis.size
+            for lap in (-size, 0, size) if beyond[0] == "wrap" else (0,):
+                partners.update(
+                    axis.owners(range(max(block.start - reach + lap, 0), min(block.stop + reach + lap, size)))
+                )
+        self.gives: dict[int, list[Piece]] = {}
+        self.takes: dict[int, list[Piece]] = {}
+        for other in sorted(partners):
+            self.gives[other], self.takes[other] = self._pieces(coord, other), self._pieces(other, coord)
+        self.constants: dict[int, Indices] = {}
+        """The cells beyond each constant wall, by its side: 0 or 1."""
+        for side, outside in enumerate([range(window.start, 0), range(axis.size, window.stop)]):
+            if outside and isinstance(beyond[side], Constant):
+                self.constants[side] = _run(outside.start + shift, len(outside))
+
+    def owned(self, coord: int) -> list[Indices]:
+        if not self._axis.contiguous:
+            return [
+                _repeated(_run(each.position, each.length), each.stride, each.repeats)
+                for each in self._axis.runs(coord)
+            ]
+        block = self._axis.block(coord)
+        return [_run(block.start if self._axis.full else self._axis.lo, len(block))] if block else []
+
+    def held(self, with_constants: bool) -> list[Indices]:
+        """The cells that are owned or get a value."""
+        (window, shift), size = self._window(self.coord), self._axis.size
+        if not window:
+            return [_run(0, size)] if self._width == "full" and size else self.owned(self.coord)
+        lo, hi = (isinstance(side, str) or (with_constants and side is not None) for side in self._beyond)
+        start, stop = (
+            window.start if lo else max(window.start, 0),
+            window.stop if hi else min(window.stop, size),
+        )
+        return [_run(start + shift, stop - start)]
+
+    def _window(self, coord: int) -> tuple[range, int]:
+        """The global indices of a block with its selected layers, and what makes them padded indices.
+
+        It is empty where there are no layers, or nothing is owned.
+        """
+        axis, width = self._axis, self._width
+        if width == "full" or width == (0, 0) or not (block := axis.block(coord)):
+            return range(0), 0
+        start, stop = block.start - width[0], block.stop + width[1]
+        return (
+            (range(max(start, 0), min(stop, axis.size)), 0)
+            if axis.full
+            else (range(start, stop), axis.lo - block.start)
+        )
+
+    def _pieces(self, owner: int, receiver: int) -> list[Piece]:
+        """What `receiver` holds of `owner`'s cells. Both ends compute the same list."""
+        pieces = []
+        for cells in self.owned(owner) if owner == receiver or self._width == "full" else ():
+            pieces.append(Piece(cells, cells, owner != receiver))
+        (window, here), there, shadows = self._window(receiver), self._window(owner)[1], []
+        if not window:
+            return pieces
+        given, kept = self._axis.block(owner), self._axis.block(receiver)
+        for layers in range(window.start, kept.start), range(kept.stop, window.stop):
+            for targets, source, step in _folded(layers, self._beyond, self._axis.size):
+                if step:  # keep those whose sources lie in the owner's block
+                    near, far = (given.start, given.stop) if step > 0 else (given.stop - 1, given.start - 1)
+                    first = max((near - source) * step, 0)
+                    targets, source = targets[first : max((far - source) * step, 0)], source + first * step
+                if targets and source in given:
+                    count = len(targets)
+                    shadows.append(
+                        Piece(_run(source + there, count, step), _run(targets.start + here, count), True)
+                    )
+        return pieces + _merged(shadows)
+
+
+def _folded(indices: range, beyond: tuple[Beyond, Beyond], size: int) -> Iterator[tuple[range, int, int]]:
+    """Runs of `indices` that have sources, each with its first source and their step."""
+    while indices:
+        start = indices.start
+        mode = "wrap" if 0 <= start < size else beyond[start >= size]
+        if not isinstance(mode, str) or mode == "edge" or (size == 1 and start):
+            run, source, step = indices[: -start if start < 0 else None], 0 if start < 0 else size - 1, 0
+        else:
+            laps, into = divmod(start, lap := size - 1 if mode == "reflect" else size)
+            run = indices[: lap - into]
+            source, step = (size - 1 - into, -1) if mode != "wrap" and laps % 2 else (into, 1)
+        if isinstance(mode, str):
+            yield run, source, step
+        indices = indices[len(run) :]
+
+
+def _merged(pieces: list[Piece]) -> list[Piece]:
+    """Evenly spaced pieces of one shape become one: both sides of a block, or the laps of a wide shadow."""
+    rows: list[list[int]] = []  # each has the number of its first piece, its length, and the two gaps
+    latest: dict[object, list[int]] = {}
+    for k, (source, target, _) in enumerate(pieces):
+        if row := latest.get(source.loops):
+            first, count = pieces[row[0]], row[1]
+            gaps = [source.origin - first.source.origin, target.origin - first.target.origin]
+            if count == 1 or gaps == [count * row[2], count * row[3]]:
+                row[1:] = count + 1, gaps[0] // count, gaps[1] // count
+                continue
+        rows.append([k, 1, 0, 0])
+        latest[source.loops] = rows[-1]
+    return [
+        Piece(_repeated(pieces[k].source, of, count), _repeated(pieces[k].target, to, count), True)
+        for k, count, of, to in rows
+    ]
+
+
+def _run(origin: int, length: int, step: int = 1) -> Indices:
+    return Indices(origin, ((step if length > 1 else 1, length),))
+
+
+def _repeated(indices: Indices, step: int, times: int) -> Indices:
+    return Indices(indices.origin, ((step, times), *indices.loops)) if times > 1 else indices
 
 
 def _section(box: Sequence[Indices], order: str) -> Section:
     axes = range(len(box)) if order == "C" else reversed(range(len(box)))
     loops = tuple(Loop(axis, step, length) for axis in axes for step, length in box[axis].loops)
-    return Section(0, tuple(cells.origin for cells in box), loops)
+    return Section(0, next(zip(*box, strict=True)), loops)

@@ -47,9 +47,6 @@ class HaloOptions(NamedTuple):
     orthogonal: bool
     wall: tuple[tuple[Beyond, Beyond], ...]
 
-    def beyond(self, axis: int) -> tuple[Beyond, Beyond]:
-        return ("wrap", "wrap") if self.periodic[axis] else self.wall[axis]
-
     def operands(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         """A cell for each side of each axis: its constant, or else zero."""
         zero = bytes(dtype.itemsize)
@@ -58,14 +55,11 @@ class HaloOptions(NamedTuple):
 
     def zeroed(self) -> "HaloOptions":
         """With every constant at zero. That leaves the plan as it is, and is the linear part of a reflect."""
-        wall = [
-            [
-                Constant(bytes(len(side.raw)), side.dtype) if isinstance(side, Constant) else side
-                for side in sides
-            ]
-            for sides in self.wall
-        ]
-        return self._replace(wall=tuple((lo, hi) for lo, hi in wall))
+        return self._replace(wall=tuple([(_zeroed(lo), _zeroed(hi)) for lo, hi in self.wall]))
+
+
+def _zeroed(side: Beyond) -> Beyond:
+    return Constant(bytes(len(side.raw)), side.dtype) if isinstance(side, Constant) else side
 
 
 def halo_options(
@@ -76,11 +70,11 @@ def halo_options(
     orthogonal: object = False,
     wall: object = None,
 ) -> HaloOptions:
-    wraps = flags("periodic", periodic, layout.ndim)
-    walls = []
-    for entry, wrap in zip(per_axis("wall", wall, layout.ndim), wraps, strict=True):
-        lo, hi = (_wall(side, dtype) for side in per_side("wall", entry))
-        walls.append((None, None) if wrap else (lo, hi))
+    wraps = flags("periodic", periodic, len(layout.axes))
+    walls: list[tuple[Beyond, Beyond]] = [(None, None)] * len(wraps)
+    for k, entry in enumerate(() if wall is None else per_axis("wall", wall, len(walls))):
+        lo, hi = map(_wall, per_side("wall", entry), (dtype, dtype))
+        walls[k] = (None, None) if wraps[k] else (lo, hi)
     return HaloOptions(selected_widths(layout, width), wraps, flag("orthogonal", orthogonal), tuple(walls))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from .arguments import extents, integer, per_axis, per_side
@@ -110,15 +111,15 @@ class Layout:
             axes.append(replace(axis, lo=lo, hi=hi, full=width == "full"))
         return Layout(self.grid, tuple(axes))
 
-    @property
+    @cached_property
     def ndim(self) -> int:
         return len(self.axes)
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
 
-    @property
+    @cached_property
     def shadow(self) -> tuple[Width, ...]:
         return tuple("full" if axis.full else (axis.lo, axis.hi) for axis in self.axes)
 

@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple, Self
+
+_LENGTH = attrgetter("length")
 
 
 class Loop(NamedTuple):
@@ -26,7 +29,7 @@ class Section(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(loop.length for loop in self.loops)
+        return tuple(map(_LENGTH, self.loops))
 
     @property
     def size(self) -> int:
@@ -46,9 +49,8 @@ class Move(NamedTuple):
     def transposed(self) -> "Move":
         return Move(self.peer, self.target, self.source)
 
-    def shifted(self, sources: int, targets: int) -> "Move":
-        source = self.source._replace(slot=self.source.slot + sources)
-        return Move(self.peer, source, self.target._replace(slot=self.target.slot + targets))
+    def in_slot(self, slot: int) -> "Move":
+        return Move(self.peer, self.source._replace(slot=slot), self.target._replace(slot=slot))
 
 
 class Fill(NamedTuple):
@@ -88,9 +90,9 @@ class Plan:
         """One plan for several that each use slot 0 alone. The k-th gets slot k."""
         numbered = list(enumerate(plans))
         return cls(
-            sends=tuple(move.shifted(k, k) for k, plan in numbered for move in plan.sends),
-            receives=tuple(move.shifted(k, k) for k, plan in numbered for move in plan.receives),
-            copies=tuple(move.shifted(k, k) for k, plan in numbered for move in plan.copies),
+            sends=tuple(move.in_slot(k) for k, plan in numbered for move in plan.sends),
+            receives=tuple(move.in_slot(k) for k, plan in numbered for move in plan.receives),
+            copies=tuple(move.in_slot(k) for k, plan in numbered for move in plan.copies),
             fills=tuple(
                 Fill(fill.target._replace(slot=k), fill.operand)
                 for k, plan in numbered

@@ -3,7 +3,7 @@
 A binding holds offsets, and no address, peer's channel or state. So all arrays of that layout share it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ Arrays = Sequence[NDArray[Any]]
 Planner = tuple[Any, ...]
 """A function and its arguments, which stand for its plan in the cache."""
 
+_PEER = attrgetter("peer")
 STAGE_BYTES = 1 << 18
 BYTES_PER_STEP = 1500  # its box, and its move in the plan
 
@@ -50,16 +51,16 @@ class Binding:
         self._store = Operation.ADD if adds else Operation.COPY
         self._on_host = not any(map(on_device, (*sources, *targets)))
         # A strided face is beyond the cache before a second pass, so cells are zeroed as they are read.
-        self._drained = {
-            fill.target
-            for fill in plan.fills
-            if isinstance(fill, Drain) and self._on_host and can_drain(targets[fill.target.slot].dtype)
-        } & {move.source for move in (*plan.sends, *plan.copies)}
-        self.legs = [
-            self._leg(peer, list(moves), is_send)
-            for is_send, listed in ((True, plan.sends), (False, plan.receives))
-            for peer, moves in groupby(sorted(listed, key=attrgetter("peer")), attrgetter("peer"))
-        ]
+        self._drained: set[Section] = set()
+        if adds and self._on_host:
+            zeroed = {fill.target for fill in plan.fills if isinstance(fill, Drain)}
+            read = {move.source for move in (*plan.sends, *plan.copies)}
+            self._drained = {each for each in zeroed & read if can_drain(targets[each.slot].dtype)}
+        self.legs: list[Leg] = []
+        for is_send, listed in (True, plan.sends), (False, plan.receives):
+            for peer, moves in groupby(sorted(listed, key=_PEER), _PEER):
+                nbytes, steps = self._through_buffer(moves, is_send)
+                self.legs.append(Leg(peer, nbytes, is_send, steps, build_program(steps)))
         self.staging_bytes = 0
         self.at_start: list[Step] = []
         self.before_unpacking: list[Step] = []
@@ -80,11 +81,7 @@ class Binding:
     def _target(self, section: Section) -> Cells:
         return Cells.of(section, self._targets[section.slot], len(self._sources))
 
-    def _leg(self, peer: int, moves: Sequence[Move], is_send: bool) -> Leg:
-        nbytes, steps = self._through_buffer(moves, is_send)
-        return Leg(peer, nbytes, is_send, steps, build_program(steps))
-
-    def _through_buffer(self, moves: Sequence[Move], packs: bool) -> tuple[int, list[Step]]:
+    def _through_buffer(self, moves: Iterable[Move], packs: bool) -> tuple[int, list[Step]]:
         """The bytes that the moves take in a buffer, and the steps that put them in or take them out."""
         nbytes, steps = 0, []
         for _, source, target in moves:
