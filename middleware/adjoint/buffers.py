@@ -21,7 +21,7 @@ def flat(array: NDArray[Any]) -> Any:
     return array.reshape(-1) if array.flags.c_contiguous else array.flat
 
 
-class Cells(NamedTuple):
+class Buffer(NamedTuple):
     """Runs of cells, numbered in C order. A passive buffer has no derivative."""
 
     value: NDArray[Any]
@@ -62,15 +62,15 @@ class Cells(NamedTuple):
                 flat(self.derivative)[begin:end] = 0
         return taken
 
-    def part(self, begin: int, end: int) -> "Cells":
+    def part(self, begin: int, end: int) -> "Buffer":
         """Some cells of a single run."""
         first = self.runs[0][0]
         return self._replace(runs=((first + begin, first + end),))
 
-    def piece(self, k: int) -> "Cells":
+    def piece(self, k: int) -> "Buffer":
         return self._replace(runs=(self.runs[k],))
 
-    def nothing(self) -> "Cells":
+    def nothing(self) -> "Buffer":
         return self._replace(runs=())
 
 
@@ -84,7 +84,7 @@ def without_derivative(spec: Any) -> Any:
     return spec if active is None else active._value if spec is active else [active._value, *spec[1:]]
 
 
-def parse(owner: object, name: str, spec: Any, writable: bool, blocks: int = 1) -> Cells:
+def parse(owner: object, name: str, spec: Any, writable: bool, blocks: int = 1) -> Buffer:
     """`x`, `[x, count]` or `[x, (count, displacement)]`, perhaps with the datatype. A count is per block."""
     value, derivative, count, displacement = _split(owner, name, spec, writable, vector=False)
     first = integer(f"{name}: displacement", displacement or 0, 0)
@@ -94,10 +94,10 @@ def parse(owner: object, name: str, spec: Any, writable: bool, blocks: int = 1) 
             raise ValueError(f"{name}: its {value.size - first} cells do not divide by {blocks}; resize it")
     count = integer(f"{name}: count", count, 0)
     runs = [(first + k * count, first + (k + 1) * count) for k in range(blocks)]
-    return _within(name, Cells(value, derivative, runs))
+    return _within(name, Buffer(value, derivative, runs))
 
 
-def parse_vector(owner: object, name: str, spec: Any, writable: bool, blocks: int) -> Cells:
+def parse_vector(owner: object, name: str, spec: Any, writable: bool, blocks: int) -> Buffer:
     """As `parse`, with a count and a displacement for each rank. Defaults are mpi4py's."""
     value, derivative, counts, displacements = _split(owner, name, spec, writable, vector=True)
     if counts is None:
@@ -112,7 +112,7 @@ def parse_vector(owner: object, name: str, spec: Any, writable: bool, blocks: in
     filled = sorted(run for run in runs if run[0] < run[1])
     if writable and any(before[1] > after[0] for before, after in pairwise(filled)):
         raise ValueError(f"{name}: displacements={firsts} make its pieces overlap; move them apart")
-    return _within(name, Cells(value, derivative, runs))
+    return _within(name, Buffer(value, derivative, runs))
 
 
 def require_owner(owner: object, name: str, active: Active) -> None:
@@ -127,7 +127,7 @@ def _per_rank(name: str, entries: Any, blocks: int) -> list[int]:
     return [integer(name, entry, 0) for entry in entries]
 
 
-def _within(name: str, cells: Cells) -> Cells:
+def _within(name: str, cells: Buffer) -> Buffer:
     reach = max((end for begin, end in cells.runs if end > begin), default=0)
     if reach > cells.value.size:
         raise ValueError(f"{name}: its counts reach cell {reach} of {cells.value.size}; pass a larger buffer")

@@ -11,11 +11,11 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..context.agreement import agree, digest
-from ..context.channel import Kind
 from ..context.context import Context
 from ..context.journal import breaks_off, once
+from ..context.peer import Kind
 from ..requests.native import NativeOperation, wait_native
-from .buffers import Cells
+from .buffers import Buffer
 from .envelopes import Envelope
 from .manifests import Entry, Manifest, Route, census, fetch, pairs, swap
 from .private import AdjointNumbers
@@ -25,8 +25,8 @@ from .votes import Votes
 class Message:
     """One end of a message. Its adjoint travels in pieces, cut wherever either end deals with a part."""
 
-    def __init__(self, ledger: "Ledger", sends: bool, cells: Cells, envelope: Envelope) -> None:
-        self.ledger, self.sends, self.stream = ledger, sends, 0
+    def __init__(self, ledger: "Ledger", sends: bool, cells: Buffer, envelope: Envelope) -> None:
+        self.ledger, self.sends, self.pair = ledger, sends, 0
         self.cells, self.envelope = cells, envelope
         self.cuts: list[int] = []
         self.pieces: list[int] = []
@@ -88,7 +88,7 @@ class Ledger:
         self.messages: list[Message] = []
         self.leaving: deque[MPI.Request] = deque()
 
-    def add(self, sends: bool, cells: Cells, envelope: Envelope) -> Message:
+    def add(self, sends: bool, cells: Buffer, envelope: Envelope) -> Message:
         self.messages.append(Message(self, sends, cells, envelope))
         return self.messages[-1]
 
@@ -135,7 +135,7 @@ class Ledger:
             _, peer, tag, _ = message.envelope
             message.pieces, message.incoming = [], None
             if peer >= 0:  # else a receive that was cancelled or failed
-                mine[peer][not message.sends].setdefault((tag, message.stream), []).append(message)
+                mine[peer][not message.sends].setdefault((tag, message.pair), []).append(message)
         numbers = once(lambda: (self._numbers.first_unused, self._numbers.first_untagged()))
         own = {
             peer: Manifest(_entries(mine[peer][0]), _entries(mine[peer][1]), *numbers)

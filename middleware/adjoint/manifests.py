@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from ..context.channel import Channel, Kind
+from ..context.channel import Channel
 from ..context.journal import exchange, once
+from ..context.peer import Kind
 from .envelopes import Envelope, require_pairing
 
 Route = tuple[int, int]

@@ -15,7 +15,7 @@ from ..p2p.envelope import checked_message, describe_message
 from ..requests.composite import Composite, PersistentComposite
 from ..requests.request import Prequest, Request
 from ..requests.statuses import check_status, copy_status
-from .buffers import Cells, active_in, parse, without_derivative
+from .buffers import Buffer, active_in, parse, without_derivative
 from .envelopes import BOTH, PARTITIONED, Envelope, checked_pairing
 from .likeness import contents, place
 from .operations import Steps
@@ -37,7 +37,7 @@ def _sender(call: str) -> Callable[..., Any]:
 
 
 def _started(steps: Callable[[], Steps], description: str, **options: Any) -> Request:
-    return Composite(steps(), description, **options).begin()
+    return Composite(steps(), description, **options)._launch()
 
 
 def _receiving(start: Callable[[], Any], status: MPI.Status | None) -> None:
@@ -219,13 +219,13 @@ class Messaging:
             raise ValueError(f"buf of {call} is strided or in Fortran order; pass a C-contiguous array")
         return self._partitioned(cells, envelope._replace(paired_with=None), len(blocks.runs), init)
 
-    def _send(self, cells: Cells, envelope: Envelope) -> Steps:
+    def _send(self, cells: Buffer, envelope: Envelope) -> Steps:
         raise NotImplementedError
 
-    def _receive(self, cells: Cells, envelope: Envelope) -> Steps:
+    def _receive(self, cells: Buffer, envelope: Envelope) -> Steps:
         raise NotImplementedError
 
     def _partitioned(
-        self, cells: Cells, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
+        self, cells: Buffer, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
     ) -> Prequest:
         raise NotImplementedError

@@ -18,4 +18,4 @@ def Marker(at_wait: Callable[[], object], description: str, unfinished: MutableS
         yield OwnWait()
         at_wait()
 
-    return Composite(steps(), description, unfinished=unfinished).begin()
+    return Composite(steps(), description, unfinished=unfinished)._launch()

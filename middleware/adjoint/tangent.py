@@ -14,7 +14,7 @@ from ..context.journal import Journal, once
 from ..geometry.halo_options import HaloOptions
 from ..requests.request import Prequest
 from .active import Active, WithTangent, adopted, derivative_for, is_differentiable, value_of
-from .buffers import Cells
+from .buffers import Buffer
 from .communicator import Calls
 from .envelopes import Envelope
 from .likeness import contents, place
@@ -56,14 +56,14 @@ class Tangent(Calls):
             return is_differentiable(buf.dtype)
         return super()._handles(buf, receive)
 
-    def _send(self, cells: Cells, envelope: Envelope) -> Steps:
+    def _send(self, cells: Buffer, envelope: Envelope) -> Steps:
         return self._messages.send(self._comm, cells, envelope)
 
-    def _receive(self, cells: Cells, envelope: Envelope) -> Steps:
+    def _receive(self, cells: Buffer, envelope: Envelope) -> Steps:
         return self._messages.receive(self._comm, cells, envelope)
 
     def _partitioned(
-        self, cells: Cells, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
+        self, cells: Buffer, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
     ) -> Prequest:
         parts = [init(cells.read(cells.value)), init(cells.read(cells.derivative))]
         return Partitioned(parts, partitions, unobserved, self._unfinished)

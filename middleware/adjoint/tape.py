@@ -28,7 +28,7 @@ from ..transfer.cache import cache
 from ..transfer.holding import Held
 from ..transfer.work import Work
 from .active import Active, WithAdjoint, adopted, derivative_for, memory_of, value_of
-from .buffers import Cells
+from .buffers import Buffer
 from .collectives import barrier
 from .communicator import Calls
 from .envelopes import Envelope, fingerprint
@@ -233,7 +233,7 @@ class Tape(Calls):
             raise Error(MPI.ERR_REQUEST, message)
         _core.wait_until(lambda: not self._unfinished, f"{action} waiting for requests freed in flight")
 
-    def _send(self, cells: Cells, envelope: Envelope) -> Steps:
+    def _send(self, cells: Buffer, envelope: Envelope) -> Steps:
         data = cells.read(cells.value)
         data = data.copy() if envelope.call == "Sendrecv_replace" else data
         request = getattr(self._comm, envelope.nonblocking_call)(data, envelope.peer, envelope.tag)
@@ -246,7 +246,7 @@ class Tape(Calls):
         self.record(message.expect)
         return status
 
-    def _receive(self, cells: Cells, envelope: Envelope) -> Steps:
+    def _receive(self, cells: Buffer, envelope: Envelope) -> Steps:
         data = cells.read(cells.value)
         request = self._comm.Irecv(data, envelope.peer, envelope.tag)
         message = self._ledger.add(False, cells, envelope._replace(peer=MPI.PROC_NULL))
@@ -262,14 +262,14 @@ class Tape(Calls):
         return status
 
     def _partitioned(
-        self, cells: Cells, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
+        self, cells: Buffer, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
     ) -> Prequest:
         request = init(cells.read(cells.value))
         round = partial(self._partitioned_round, cells, envelope, partitions, request)
         return Partitioned([request], partitions, round, self._unfinished)
 
     def _partitioned_round(
-        self, cells: Cells, envelope: Envelope, partitions: int, request: Any
+        self, cells: Buffer, envelope: Envelope, partitions: int, request: Any
     ) -> tuple[Notice, Callable[[], None]]:
         """A partition is written up to its `Pready` and read from its arrival, so those are its places."""
         message = self._ledger.add(envelope.call == "Psend_init", cells, envelope)
@@ -282,7 +282,7 @@ class Tape(Calls):
                 self._record_part(message, int(run[0]) * length, int(run[-1] + 1) * length)
 
         def end() -> None:
-            message.stream = 1 + request._pair_number
+            message.pair = 1 + request._pair_number
             notice(list(unseen))  # for a send, those that another thread is just marking
             if message.sends:
                 self.record(message.expect)
@@ -371,11 +371,11 @@ def _left_behind(held: Held) -> RuntimeError:
     )
 
 
-def _adjoint_only(cells: Cells) -> Cells:
+def _adjoint_only(cells: Buffer) -> Buffer:
     """Lets go of the value, of which only the dtype is needed."""
     return cells._replace(value=np.empty(0, cells.value.dtype))
 
 
-def _reverse_transfer(source: Cells, target: Cells, pattern: Pattern, partials: Packed | None) -> None:
+def _reverse_transfer(source: Buffer, target: Buffer, pattern: Pattern, partials: Packed | None) -> None:
     adjoint = pattern.backward(once(target.take_derivative))
     source.write(source.derivative, adjoint if partials is None else adjoint * partials.conj(), add=True)

@@ -7,15 +7,15 @@ import numpy as np
 from mpi4py import MPI
 
 from ..geometry.arguments import integer
-from .buffers import Cells, parse, parse_vector
+from .buffers import Buffer, parse, parse_vector
 from .patterns import Pattern, Patterns, operator_name
 
 
 class Transfer(NamedTuple):
     """`pattern` takes `source` to `target`. In place, the source is some of the target."""
 
-    source: Cells
-    target: Cells
+    source: Buffer
+    target: Buffer
     pattern: Pattern
     agreed: dict[str, object]
     """What must be the same on every rank."""
@@ -94,11 +94,11 @@ class Planner:
         sent = [mine.size * (rank == root) for rank in range(self._size)]
         return Transfer(mine, pieces, pattern, {"root": int(root)}, (sent, pieces.counts or [0] * self._size))
 
-    def _blocks(self, name: str, spec: Any, vector: bool) -> Cells:
-        parser: Callable[..., Cells] = parse_vector if vector else parse
+    def _blocks(self, name: str, spec: Any, vector: bool) -> Buffer:
+        parser: Callable[..., Buffer] = parse_vector if vector else parse
         return parser(self._owner, name, spec, name == "recvbuf", self._size)
 
-    def _other(self, name: str, spec: Any, like: Cells) -> Cells:
+    def _other(self, name: str, spec: Any, like: Buffer) -> Buffer:
         if spec is MPI.IN_PLACE:
             return like
         cells = parse(self._owner, name, spec, writable=name == "recvbuf")
@@ -116,11 +116,11 @@ def _rooted(count: int, root: int | None) -> dict[str, object]:
     return {"count": count, "root": root and int(root)}
 
 
-def _require_same_dtype(one: Cells, other: Cells) -> None:
+def _require_same_dtype(one: Buffer, other: Buffer) -> None:
     if one.value.dtype != other.value.dtype:
         raise TypeError(f"the buffers hold {one.value.dtype} and {other.value.dtype}; give both one dtype")
 
 
-def _require_same_size(one: Cells, other: Cells) -> None:
+def _require_same_size(one: Buffer, other: Buffer) -> None:
     if one.size != other.size:
         raise ValueError(f"one buffer has {one.size} cells where the other has {other.size}; make them agree")

@@ -11,14 +11,15 @@ from typing import Any
 from mpi4py import MPI
 
 from ..binding import _core
+from ..compat.handles import address_of
 from ..context.agreement import agree, digest
 from ..context.context import Context
 from ..context.journal import once
 from ..context.tags import VOTE_TAG
 from ..requests.failures import clarified
-from ..requests.lifetime import on_drop
 from ..requests.request import Prequest
 from ..requests.settings import settings
+from ..requests.shutdown import on_drop
 
 MOST_RANKS_BY_MESSAGE = 8
 _FAILED = 0
@@ -99,7 +100,7 @@ class _Word(_core.Native, Prequest):
         self._require_present = require_present
         native, self._peer = init([cell, MPI.BYTE], peer, VOTE_TAG), peer
         on_drop(self, native.free)
-        self._attach(native.Start, native.Test, None, (MPI._addressof(native), 0))
+        self._attach(native.Start, native.Test, None, (address_of(native), 0))
         self._open(persistent=True, driven=False)
 
     def _check_peers(self) -> None:

@@ -7,7 +7,6 @@ from functools import partial
 from mpi4py import MPI
 
 from ..context.comparisons import Call, Comparison
-from ..context.signals import Signals
 from ..requests.async_ids import join_async
 from ..requests.composite import OwnWait, PersistentComposite, Steps
 from ..requests.request import Prequest, Request
@@ -21,7 +20,7 @@ class ArgumentCheck:
     """Compares a call among `nodes` with the next one that each of the others makes on the same arrays."""
 
     def __init__(self, nodes: Nodes, label: Label, arguments: Mapping[str, object]) -> None:
-        self._comparer = nodes._context.service(Signals).comparer
+        self._comparer = nodes._context.comparer
         ranks = nodes._grid.ranks if nodes.is_member else ()
         self._call = Call(ranks, label.stream, label.operation, str(label), dict(arguments))
 
@@ -37,7 +36,7 @@ def sharing_errors(nodes: Nodes, operation: str, stream: Hashable, blocking: boo
     except (TypeError, ValueError) as error:
         if nodes.is_member:
             call = Call(nodes._grid.ranks, stream, operation, operation, {}, error)
-            comparison = Comparison(nodes._context.service(Signals).comparer, call)
+            comparison = Comparison(nodes._context.comparer, call)
             (comparison.Wait if blocking else comparison.Free)()
         raise
 

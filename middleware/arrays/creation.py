@@ -11,7 +11,7 @@ from ..geometry.distributions import GBlock
 from ..geometry.layout import Layout, widths
 from ..gpu.devices import allocate, checked_device, device_of
 from ..requests.composite import Steps
-from ..transfer.tags import Serial
+from ..transfer.stream_tags import Serial
 from .memory import adopt, as_array, checked_array, checked_dtype, is_array, require_on, runs_fortran_way
 from .nodes import Nodes, as_nodes
 from .share import Share

@@ -6,7 +6,6 @@ from typing import Any
 from mpi4py import MPI
 
 from ..context.context import Context, context_of, duplicate
-from ..context.signals import Signals
 from ..context.subsets import subcomm
 from ..geometry.arguments import is_sequence
 from ..geometry.grid import Grid, Ranks, as_ranks
@@ -35,7 +34,6 @@ class Nodes:
         if not context.existing_service(Host):
             require_mpi("first use of a communicator")
         connect(context)
-        context.service(Signals)
         self._place(base, context, Grid.of(context.size).reshaped(shape))
 
     def _place(self, base: MPI.Comm, context: Context, grid: Grid) -> None:

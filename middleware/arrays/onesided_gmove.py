@@ -11,7 +11,6 @@ import numpy as np
 from ..binding import _core
 from ..context.agreement import agree, digest
 from ..context.context import Context
-from ..context.signals import Signals
 from ..context.window import Window
 from ..context.window_pool import sync_windows
 from ..geometry.assignment import plan_assignment
@@ -132,7 +131,7 @@ class OneSidedMove(PersistentComposite):
             sync_windows()
             # Moves of the same arrays share a tag, so they must enter the barrier in one order on all ranks.
             yield lambda: queue[0] is ticket
-            yield from nodes._context.service(Signals).barrier(nodes._grid.ranks, tag)
+            yield from nodes._context.channel.barrier(nodes._grid.ranks, tag)
         finally:
             queue.remove(ticket)
         yield OwnWait()

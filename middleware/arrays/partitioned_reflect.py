@@ -11,10 +11,10 @@ from ..geometry.cutting import slab_edges, slab_plans
 from ..geometry.halo_options import HaloOptions
 from ..geometry.plan import Plan
 from ..p2p.partitioned.marking import Marking
-from ..requests.lifetime import on_drop
 from ..requests.request import Prequest, Request
+from ..requests.shutdown import on_drop
 from ..transfer.exchange import Label
-from ..transfer.tags import Reservations
+from ..transfer.stream_tags import Reservations
 from ..transfer.work import Work
 from .array import Array
 from .halo import REFLECT, checked_options, halo_label, halo_plan

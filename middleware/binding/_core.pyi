@@ -199,7 +199,6 @@ def print_later(seconds: int, text: str, /) -> None:
     """Write to stderr if the process lives that long, even if Python has ended."""
 
 def keep_forever(value: object, /) -> None: ...
-def is_closed() -> bool: ...
 def is_running() -> bool:
     """Started, and not yet closed."""
 

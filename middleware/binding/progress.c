@@ -193,7 +193,6 @@ static PyObject *keep_forever(PyObject *module, PyObject *object) {
     Py_RETURN_NONE;
 }
 
-static PyObject *is_closed(PyObject *module, PyObject *unused) { return PyBool_FromLong(engine.closed); }
 static PyObject *is_running(PyObject *module, PyObject *unused) { return PyBool_FromLong(engine.poke && !engine.closed); }
 
 static PyMethodDef functions[] = {
@@ -204,7 +203,6 @@ static PyMethodDef functions[] = {
     {"every_request", every_request, METH_O, NULL},
     {"long_waits", list_long_waits, METH_NOARGS, NULL},
     {"keep_forever", keep_forever, METH_O, NULL},
-    {"is_closed", is_closed, METH_NOARGS, NULL},
     {"is_running", is_running, METH_NOARGS, NULL},
     {NULL},
 };

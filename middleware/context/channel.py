@@ -14,9 +14,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
-from enum import IntEnum
 from functools import partial
-from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from mpi4py import MPI
@@ -26,97 +24,17 @@ from ..requests.composite import Composite, each_of
 from ..requests.diagnosis import name_ranks
 from ..requests.errors import Error
 from ..requests.failures import SURVIVABLE, failed_ranks
-from ..requests.lifetime import Stage, at_shutdown, stay_until
 from ..requests.native import NativeOperation
+from ..requests.shutdown import Stage, at_shutdown, stay_until
 from .interrupts import Turns
+from .peer import ControlMessage, Kind, Listener, Peer
 from .tags import CONTROL_TAG, MEETING_TAG
 
 LARGE_MESSAGE = 4 << 20
 MOST_RANKS_ASKED = 64
 SECONDS_FOR_STRAGGLERS = 0.5  # data that a rank sent before its goodbye, but by another way
 NOTHING = (None, 0, MPI.BYTE)
-
-
-class Kind(IntEnum):
-    POST = 0
-    SYNC = 1
-    BARRIER = 2
-    COMPARISON = 3
-    MANIFEST = 4
-    ADJOINT = 5  # one for which no tag was left
-    PARTITIONED = 6
-    ASK = 7  # only makes the sender a peer, who will be told when this rank leaves
-    LEAVING = 8
-    GOODBYE = 9  # then, for each set of nodes, its digest and how many collective calls the sender began
-
-
-class ControlMessage(NamedTuple):
-    sender: int
-    words: tuple[int, ...]
-    payload: memoryview
-
-
-class Listener(Protocol):
-    """Reads a peer's PARTITIONED messages as they arrive."""
-
-    def read(self, message: ControlMessage) -> None: ...
-
-    def close_all(self) -> None:
-        """This rank is about to leave."""
-
-
-class Peer:
-    """The messages to and from one rank, which keep their order."""
-
-    def __init__(self, comm: MPI.Intracomm, rank: int) -> None:
-        self.comm, self.rank = comm, rank
-        self.listener: Listener | None = None
-        self.error: MPI.Exception | None = None  # of a message under way, such as one to a failed rank
-        self.outgoing: deque[tuple[MPI.Request, bytes]] = deque()
-        self.incoming: deque[tuple[MPI.Request, memoryview]] = deque()
-        self.is_leaving = self.knows_we_leave = False
-        self.our_goodbye: tuple[MPI.Request, bytes] | None = None
-        self.gone_at: float | None = None  # shortly after its goodbye
-        self.calls_begun: dict[int, int] = {}
-        self._testing = threading.Lock()
-
-    def send(self, kind: Kind, words: Sequence[int], payload: Iterable[Any] = ()) -> bool:
-        """Send a copy of `words` and the buffers of `payload`; then as `advance`. Safe from any thread."""
-        data = _encode(kind, words, payload)
-        self.outgoing.append((self.comm.Isend((data, MPI.BYTE), self.rank, CONTROL_TAG), data))
-        return self.advance()
-
-    def advance(self) -> bool:
-        """Test the messages on their way out, and say whether any are left. Safe from any thread."""
-        if self._testing.acquire(blocking=False):
-            try:
-                while self.outgoing and self.outgoing[0][0].Test():
-                    self.outgoing.popleft()
-            except MPI.Exception as error:
-                self.error = error
-                self.outgoing.popleft()
-            finally:
-                self._testing.release()
-        return bool(self.outgoing)
-
-    def say_goodbye(self, words: Sequence[int]) -> None:
-        """The send is synchronous, so that its end proves that all earlier messages have been matched."""
-        data = _encode(Kind.GOODBYE, words)
-        self.our_goodbye = self.comm.Issend((data, MPI.BYTE), self.rank, CONTROL_TAG), data
-
-    def has_parted(self) -> bool:
-        return bool(not self.advance() and self.gone_at and self.our_goodbye and self.our_goodbye[0].Test())
-
-    def abandon(self) -> None:
-        """MPI may still touch unfinished messages, and Open MPI aborts if one is freed and then fails."""
-        for message in filter(None, [*self.outgoing, *self.incoming, self.our_goodbye]):
-            with suppress(MPI.Exception):
-                if not message[0].Test():
-                    _core.keep_forever(message)
-
-
-def _encode(kind: Kind, words: Sequence[int], payload: Iterable[Any] = ()) -> bytes:
-    return b"".join([struct.pack(f"{len(words) + 2}q", kind, len(words), *words), *payload])
+_MISREAD = "a signal broke off the reading of a message from rank {}; end the job"
 
 
 class Channel:
@@ -151,10 +69,11 @@ class Channel:
                 return
             if self._receiving and source in [self._sort_arrived(peer) for peer in list(self._receiving)]:
                 return  # let the reader copy a large message out before the next piles up
-            while (message := self.comm.Improbe(source, CONTROL_TAG, self._status)) is not None:
+            while self.comm.Iprobe(source, CONTROL_TAG, self._status):
                 peer, data = self.peer(self._status.source), np.empty(self._status.count, np.uint8).data
                 self._receiving.add(peer)
-                peer.incoming.append((message.Irecv((data, MPI.BYTE)), data))
+                receives = map(self.comm.Irecv, [(data, MPI.BYTE)], [peer.rank], [CONTROL_TAG])
+                peer.incoming.extend(zip(receives, [data], strict=True))  # one call, which no signal splits
                 self._sort_arrived(peer)
                 if len(data) >= LARGE_MESSAGE:
                     return
@@ -163,7 +82,8 @@ class Channel:
         """Returns the peer's rank."""
         try:
             while peer.incoming and peer.incoming[0][0].Test():
-                self._sort(peer, peer.incoming.popleft()[1])
+                self._sort(peer, peer.incoming[0][1])
+                del peer.incoming[0]  # only now, so that a message that a signal broke off is sorted again
         except MPI.Exception as error:
             peer.error = error
             peer.incoming.clear()
@@ -180,12 +100,16 @@ class Channel:
         elif kind == Kind.GOODBYE:
             peer.calls_begun = dict(zip(words[::2], words[1::2], strict=True))
             peer.gone_at = time.monotonic() + SECONDS_FOR_STRAGGLERS
-        elif kind == Kind.PARTITIONED and peer.is_leaving:
+        elif kind == Kind.PARTITIONED and (peer.is_leaving or peer.is_misread):
             pass  # a late piece of a transfer that it has closed
         elif kind == Kind.PARTITIONED and peer.listener:
-            peer.listener.read(message)
+            try:
+                peer.listener.read(message)
+            except BaseException:
+                peer.is_misread, peer.error = True, Error(MPI.ERR_OTHER, _MISREAD.format(peer.rank))
+                raise
         else:
-            self.inbox[kind].append(message)
+            self.inbox[kind] += [message]  # a signal could follow a call, but not this
 
     def take(self, kind: Kind, ranks: Container[int] | None, label: int | None = 0) -> ControlMessage | None:
         """The oldest message that matches, if one has come. None matches any rank or label."""
@@ -353,9 +277,9 @@ def _leave_all() -> None:
         is_quiet = len(_core.in_flight()) == 1 and not any(channel.is_wrapped for channel in list(staying))
         if is_quiet and time.monotonic() > began + 1:
             time.sleep(0.002)  # nothing else is moving, so leave the core to the ranks that are at work
-        return leaving.is_over()
+        return leaving._is_over()
 
-    leaving = Composite(each_of([have_all_left]), "exit waiting for the other ranks").begin()
+    leaving = Composite(each_of([have_all_left]), "exit waiting for the other ranks")._launch()
     leaving._drive()
     at_shutdown(Stage.MEET, partial(stay_until, has_ended, leaving))
     leaving.Free()

@@ -17,7 +17,8 @@ from ..binding import _core
 from ..requests.diagnosis import indispensable, name_ranks
 from ..requests.request import Request
 from .agreement import blame, difference, digest, portable, precede_agreements, show
-from .channel import Channel, Kind
+from .channel import Channel
+from .peer import Kind
 
 # Another thread may yet make the missing call, so it is given time.
 SECONDS_UNTIL_STUCK, SECONDS_UNTIL_STUCK_WITH_THREADS = 0.2, 10.0

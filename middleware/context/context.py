@@ -11,7 +11,8 @@ from ..requests.composite import Steps
 from ..requests.diagnosis import name_ranks
 from ..requests.errors import Error
 from ..requests.failures import SURVIVABLE, Lifeline, failed_ranks, revoke
-from ..requests.lifetime import on_drop, require_mpi
+from ..requests.lifetime import require_mpi
+from ..requests.shutdown import on_drop
 from .agreement import digest
 from .channel import Channel, free_all_channels
 from .comparisons import Comparer

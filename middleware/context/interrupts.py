@@ -65,7 +65,7 @@ class _Pending(NamedTuple):
     is_whole: bool
 
     def can_resume(self) -> bool:
-        return bool(self.request) and not self.request.is_broken_off
+        return bool(self.request) and not self.request._is_broken_off
 
 
 class Turns:
@@ -94,7 +94,7 @@ class Turns:
         pending = self._pending
         if pending and pending.can_resume() and pending.call == call and pending.sent == sent():
             request = pending.request
-            request.deliver = deliver
+            request._deliver = deliver
         else:
             request = self._next(steps, subject, deliver)
         try:
@@ -106,7 +106,7 @@ class Turns:
         except BaseException as error:
             if request._is_active:
                 self._leave(_Pending(request, call, sent(), is_whole))
-                if request.is_broken_off:
+                if request._is_broken_off:
                     error.add_note(_BROKEN_OFF)
                 elif not isinstance(error, MPI.Exception):
                     say_pending(error, request if is_whole else None)
@@ -117,15 +117,15 @@ class Turns:
     ) -> Composite:
         """Start a call whose first step makes all its MPI calls, so that later calls need not wait for it."""
         if pending := self._pending:
-            Composite(self._leaving_behind(pending, subject), pending.request).begin().Wait()
+            Composite(self._leaving_behind(pending, subject), pending.request)._launch().Wait()
             self._pending = None
-        request = self._next(steps, subject, deliver).begin()
+        request = self._next(steps, subject, deliver)._launch()
         self.begun += 1
         return request
 
     def queue(self, steps: Steps[Any], subject: object) -> Composite:
         """Start a call that later ones wait behind, and which the caller completes."""
-        request = self._next(steps, subject, None).begin()
+        request = self._next(steps, subject, None)._launch()
         self.begun += 1
         self._leave(_Pending(request, object(), None, is_whole=True))
         return request
@@ -141,14 +141,14 @@ class Turns:
         return Composite(steps, subject, deliver, partial(self.check_peers, self.begun, subject))
 
     def _leaving_behind(self, pending: _Pending, subject: object) -> Steps[None]:
-        if pending.request.is_broken_off or not pending.is_whole:
+        if pending.request._is_broken_off or not pending.is_whole:
             raise Error(
                 MPI.ERR_OTHER,
                 f"{subject}: this rank was interrupted in another call ({pending.request}), so the ranks are "
                 "out of step. Repeat that call; if this is it, it was too far along, so end the job",
             )
-        pending.request.deliver = None
-        return each_of([pending.request.is_over])
+        pending.request._deliver = None
+        return each_of([pending.request._is_over])
 
 
 def in_turn(first: Steps[Any], second: Steps[Any]) -> Steps[Any]:

@@ -19,8 +19,9 @@ from ..geometry.grid import Ranks
 from ..geometry.plan import Section
 from ..requests.composite import Composite, Steps, each_of
 from ..requests.errors import Error
-from ..requests.lifetime import on_drop, require_mpi
+from ..requests.lifetime import require_mpi
 from ..requests.request import Request
+from ..requests.shutdown import on_drop
 from .agreement import agree, agreeing, gather_objects
 from .context import Context
 from .footprints import Footprint, Place
@@ -131,7 +132,7 @@ class Window:
     def _access(
         self, action: str, rank: int, natives: list[MPI.Request], finish: Callable[[], object]
     ) -> Request:
-        return Composite(each_of(natives), self._awaiting(action, rank), lambda _: finish()).begin()
+        return Composite(each_of(natives), self._awaiting(action, rank), lambda _: finish())._launch()
 
     def _awaiting(self, action: str, rank: int) -> str:
         return f"{action} {self.subject} waiting for rank {rank} to call MPI"

@@ -10,7 +10,7 @@ from mpi4py import MPI
 from ..binding import _core
 from ..compat.windows import create_window
 from ..requests.errors import Error
-from ..requests.lifetime import Stage, at_shutdown, stay_until
+from ..requests.shutdown import Stage, at_shutdown, stay_until
 from .agreement import agree, gather_objects
 
 # MPICH has 2048 communicators and windows in all, and the program needs some too. The limit also holds where

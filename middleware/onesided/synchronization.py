@@ -9,9 +9,9 @@ from ..arrays.nodes import Nodes
 from ..arrays.tasks import Target, executing, nodes_of
 from ..binding import _core
 from ..collectives.calls import meet
-from ..context.channel import Kind
 from ..context.context import Context
 from ..context.interrupts import Turns
+from ..context.peer import Kind
 from ..context.window_pool import sync_windows
 from ..geometry.arguments import integer, position
 from ..requests.composite import Composite, Steps, each_of

@@ -63,7 +63,7 @@ class Pool:
         require_mpi("Iflush_buffer")
         copies = list(self.copies)
         steps = each_of([partial(self._have_left, copies), self.native.iflush()])
-        return Composite(steps, ("Iflush_buffer", copies)).begin()
+        return Composite(steps, ("Iflush_buffer", copies))._launch()
 
     def _have_left(self, copies: list["Copy"]) -> bool:
         while copies:

@@ -13,8 +13,9 @@ from ..context.journal import Journal, once
 from ..context.reclaiming import LimitError, naming_the_limit
 from ..geometry.arguments import flag
 from ..requests.composite import Composite, OwnWait, Steps
+from ..requests.engine import engine
 from ..requests.errors import Error
-from ..requests.lifetime import in_forked_child, require_mpi
+from ..requests.lifetime import require_mpi
 from ..requests.request import Request
 from ..requests.when_all import ending
 from .buffered import deliver_copies_at_exit
@@ -117,7 +118,7 @@ class Comm(Messaging):
         made, request = super().Idup(info)
         made._local = self._local
         steps = _duplication(MPI.Intracomm(self), made, request)
-        return made, Composite(steps, f"Idup waiting for all of its {self.size} ranks").begin()
+        return made, Composite(steps, f"Idup waiting for all of its {self.size} ranks")._launch()
 
     @unless_plain
     def Idup_with_info(self, info: MPI.Info) -> tuple[Self, Request]:  # type: ignore[override]
@@ -222,4 +223,4 @@ _COMMUNICATING = (
     *("all", "barrier", "bcast", "exscan", "gather", "neighbor_", "reduce", "scan", "scatter"),
     *("send", "bsend", "rsend", "ssend", "recv", "probe", "mprobe", "iprobe", "agree"),
 )
-in_forked_child.append(_refuse_inherited_calls)
+engine.in_forked_child.append(_refuse_inherited_calls)

@@ -8,8 +8,9 @@ from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
 from ..context.reclaiming import reclaim
-from ..requests.lifetime import on_drop, require_mpi
+from ..requests.lifetime import require_mpi
 from ..requests.request import Prequest, Request
+from ..requests.shutdown import on_drop
 from .buffered import BufferedSend, Pool, bsend, deliver_copies, pool_of
 from .envelope import checked_message
 from .nonblocking import track_requests

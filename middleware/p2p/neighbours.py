@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from ..compat.neighbours import axes_by_neighbour, block_order, free_tori, torus
+from ..compat.neighbour_order import axes_by_neighbour, block_order, free_tori, torus
 from ..context.agreement import agreeing
 from ..context.context import Context
 from ..context.reclaiming import naming_the_limit, with_room
-from ..requests.lifetime import Stage, at_shutdown, require_mpi
+from ..requests.lifetime import require_mpi
+from ..requests.shutdown import Stage, at_shutdown
 from .buffers import parse_buffer
 
 

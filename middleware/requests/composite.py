@@ -55,13 +55,13 @@ class Composite(Request):
     """Runs `steps`. `subject` says what they await, as for `describe`.
 
     `deliver` gets their result at the wait, and makes it what `wait` returns. Steps run only when this
-    request is polled, which every test and wait does if it is `driven`; but `begin` takes the first at once.
+    request is polled, which every test and wait does if it is `driven`; `_launch` takes the first at once.
 
     With `statuses`, each `yield` gives the status of its request, and the result is this request's status.
     If it `cancels`, `Cancel` goes to the requests that it awaits. `unfinished` holds it while steps are left.
     """
 
-    is_broken_off = False
+    _is_broken_off = False
     """By a signal, in the middle of a step, so that nobody knows which of its MPI calls were made."""
     _status: MPI.Status | None = None
     _persistent = False
@@ -78,18 +78,18 @@ class Composite(Request):
         cancels: bool = False,
         unfinished: MutableSet[Request] | None = None,
     ) -> None:
-        self._steps, self._subject, self.deliver, self._check = steps, subject, deliver, check_peers
+        self._steps, self._subject, self._deliver, self._check = steps, subject, deliver, check_peers
         self._statuses, self._cancels, self._unfinished = statuses, cancels, unfinished
         self._awaited: Awaited | None = _at_once
         self._open(self._persistent, driven)
 
-    def begin(self) -> Self:
+    def _launch(self) -> Self:
         if self._awaited is _at_once:  # else `_start` refuses
             self._step()
         self._start()
         return self
 
-    def is_over(self) -> bool:
+    def _is_over(self) -> bool:
         """Whether no step is left. It also answers for a request that was freed."""
         require_mpi("is_over")
         self._advance()
@@ -102,7 +102,7 @@ class Composite(Request):
         return _core.Request.Wait(self, status)
 
     def _step(self, failure: Exception | None = None) -> None:
-        self.is_broken_off = True
+        self._is_broken_off = True
         try:
             self._awaited = self._steps.send(self._status) if failure is None else self._steps.throw(failure)
             if self._statuses:
@@ -118,11 +118,11 @@ class Composite(Request):
                 _core.keep_forever(error)  # its frames hold buffers that MPI may be using
                 raise
             self._end()
-            self.is_broken_off = False
+            self._is_broken_off = False
             if isinstance(error, MPI.Exception):
                 raise clarified(error, self) from error.__cause__
             raise
-        self.is_broken_off = False
+        self._is_broken_off = False
 
     def _end(self) -> None:
         self._awaited = None
@@ -134,7 +134,7 @@ class Composite(Request):
             self._unfinished.add(self)
 
     def _poll(self) -> bool:
-        if self.is_broken_off:
+        if self._is_broken_off:
             self._end()
             raise Error(MPI.ERR_OTHER, f"{self}: a signal broke it off half way; end the job")
         while (awaited := self._awaited) is not None:
@@ -163,15 +163,15 @@ class Composite(Request):
             self._step()
             if self._awaited is not None:
                 _core.wait_until(self._poll, self)
-        if self and self.deliver:  # one that was freed writes nothing
-            self._value = self.deliver(self._value)
+        if self and self._deliver:  # one that was freed writes nothing
+            self._value = self._deliver(self._value)
 
     def _report(self, status: MPI.Status | None) -> None:
         if status is not None:
             copy_status(self._status or MPI.Status(), status)
 
     def _release(self) -> None:
-        self.deliver = None
+        self._deliver = None
 
     def _children(self) -> list[Any]:
         awaited = self._awaited

@@ -9,13 +9,7 @@ from . import diagnosis
 from .engine import engine
 from .errors import Error
 from .settings import settings
-from .shutdown import Stage as Stage
-from .shutdown import at_shutdown as at_shutdown
-from .shutdown import on_drop as on_drop
 from .shutdown import shut_down_with_mpi
-from .shutdown import stay_until as stay_until
-
-in_forked_child = engine.in_forked_child
 
 
 def require_mpi(action: str, in_child_too: bool = False) -> None:

@@ -21,7 +21,7 @@ def when_all(requests: Requests, statuses: list[MPI.Status] | None = None) -> Re
     require_mpi("when_all")
     check_statuses(statuses)
     children = OwnWait(requests, "when_all")
-    return Composite(ending(children, statuses), children, cancels=True).begin()
+    return Composite(ending(children, statuses), children, cancels=True)._launch()
 
 
 def ending(children: OwnWait, statuses: list[MPI.Status] | None) -> Steps[list[Any]]:

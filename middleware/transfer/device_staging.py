@@ -13,7 +13,7 @@ from ..binding import _core
 from ..binding.programs import BUFFER, Operation, Program, Step, build_program
 from ..geometry.cells import Cells
 from ..gpu.devices import address_of, allocate, device_of, on_device, pinned_bytes, uploaded, view_of
-from ..gpu.programs import DeviceProgram
+from ..gpu.launches import DeviceProgram
 from ..gpu.streams import Queue, copy_now, on_current_stream
 from ..requests.settings import settings
 from .binding import Arrays, Binding, Leg

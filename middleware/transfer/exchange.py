@@ -10,17 +10,16 @@ from mpi4py import MPI
 from ..binding import _core
 from ..binding.programs import Program
 from ..context.context import Context
-from ..context.signals import Signals
 from ..requests.diagnosis import name_ranks
 from ..requests.errors import Error
 from ..requests.failures import revoke
-from ..requests.lifetime import on_drop
 from ..requests.request import Prequest
+from ..requests.shutdown import on_drop
 from .binding import Binding, Leg
 from .device_staging import DeviceStaging
 from .hosts import Host
 from .messages import Message, Messages
-from .tags import tag_of
+from .stream_tags import tag_of
 
 _SECONDS_TO_RUN_ON_AFTER_A_FAULT = 1.0
 
@@ -101,8 +100,7 @@ class Exchange(_core.Exchange, Prequest):
             raise self._fault
 
     def _check_peers(self) -> None:
-        if signals := self._context.existing_service(Signals):
-            signals.require_present(self._awaited(), self)
+        self._context.channel.require_present(self._awaited(), self)
 
     def _end_if_broken(self) -> Error | None:
         """After a rank has failed, its neighbours leave, and theirs would wait for ever: end them all."""

@@ -23,8 +23,8 @@ from ..context.segments import (
 )
 from ..context.tags import tag_ranges
 from ..requests.composite import Steps
-from ..requests.lifetime import Stage, at_shutdown
 from ..requests.native import NativeOperation
+from ..requests.shutdown import Stage, at_shutdown
 from .messages import Message, bytes_type
 
 MOST_ROOM = 1 << 30

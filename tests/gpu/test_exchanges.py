@@ -11,7 +11,7 @@ import middleware as mw
 from middleware.arrays import halo
 from middleware.arrays.assignment import assignment_of, parties
 from middleware.gpu.devices import assign, to_host
-from middleware.gpu.programs import DeviceProgram
+from middleware.gpu.launches import DeviceProgram
 from middleware.requests.settings import settings
 from middleware.testing import assert_array_equal
 from middleware.transfer.work import Work

@@ -12,7 +12,7 @@ from middleware.binding.programs import numpy_program
 from middleware.geometry.plan import Loop, Section
 from middleware.gpu.boxes import boxes_of, rivals_of
 from middleware.gpu.devices import pinned_bytes
-from middleware.gpu.programs import KERNEL_NAME, OPTIONS, DeviceProgram, kernel_source
+from middleware.gpu.launches import KERNEL_NAME, OPTIONS, DeviceProgram, kernel_source
 from support.programs import ADD, COPY, lowered, on_host
 
 EXTENT = 13

@@ -19,7 +19,7 @@ def test_the_steps_after_an_own_wait_run_only_at_that_wait(comm):
         yield child
         return "result"
 
-    request = Composite(steps(), "test", driven=True).begin()
+    request = Composite(steps(), "test", driven=True)._launch()
     assert not request.Test()
     child.Complete()
     completed().Wait()
@@ -33,7 +33,7 @@ def test_the_error_of_a_request_is_raised_at_its_yield(comm):
             yield mw.Grequest.Start(poll_fn=lambda _: 1 / 0)
         return "went on"
 
-    assert Composite(steps(), "test").begin().wait() == "went on"
+    assert Composite(steps(), "test")._launch().wait() == "went on"
 
 
 def test_a_persistent_one_makes_new_steps_at_each_start(comm):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
-from ...requests.lifetime import Stage, at_shutdown
+from ...requests.shutdown import Stage, at_shutdown
 
 TICK_SECONDS = 0.002
 

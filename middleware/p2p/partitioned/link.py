@@ -9,8 +9,8 @@ from itertools import count
 
 from mpi4py import MPI
 
-from ...context.channel import ControlMessage, Kind
 from ...context.context import Context
+from ...context.peer import ControlMessage, Kind
 from ...context.tags import tag_ranges
 from ...requests.errors import Error
 from . import background

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from middleware.gpu.programs import KERNEL_NAME, kernel_source
+from middleware.gpu.launches import KERNEL_NAME, kernel_source
 
 from . import cuda
 from .machine import machine

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from middleware.gpu.programs import kernel_source
+from middleware.gpu.launches import kernel_source
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[2] / "build" / "simulated-gpu"

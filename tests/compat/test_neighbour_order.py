@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from middleware.compat.neighbours import block_order
+from middleware.compat.neighbour_order import block_order
 from support.requests import HAS_PERSISTENT_COLLECTIVES
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 4)
