@@ -21,6 +21,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_style: numpy
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false

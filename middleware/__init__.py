@@ -1,6 +1,7 @@
 """Distributed arrays, halo exchange and one request engine on top of mpi4py.
 
 The public API is the names in `__all__`, plus the modules that the manual names. The rest is private.
+Examples assume `import numpy as np`, `from mpi4py import MPI` and `import middleware as mw`, on every rank.
 """
 
 # ruff: noqa: F403, F405

@@ -32,12 +32,32 @@ from .template import Template, as_template
 
 
 class Array(Distributed, Subscriptable, Replayer):
-    """An array spread as `template` says (or evenly, given a shape), with shadow cells around each block.
+    """An array spread over nodes, with shadow cells around each block.
 
-    `shadow` is an integer, or an entry per axis: an integer, `(lo, hi)` or "full". `data` is this rank's
-    block with its shadows, which is used in place, whatever its strides: a NumPy array, a CuPy array or a
-    PyTorch tensor. Without it, zeros of `dtype` and `order` are allocated on `device`: "cpu" (the default),
-    "cuda" or "cuda:N". Collective over the template's nodes; other executing nodes get an empty array.
+    Collective over the template's nodes; other executing nodes get an empty array.
+
+    Parameters
+    ----------
+    template : Template or shape
+        How the cells are spread. A shape is spread evenly over the executing nodes.
+    shadow : int or sequence
+        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full".
+    data : array, optional
+        This rank's block with its shadows, which is used in place, whatever its strides: a NumPy array, a
+        CuPy array or a PyTorch tensor. Without it, zeros are allocated.
+    dtype : dtype, optional
+        The type of a cell: float64 by default. With `data`, it must be that of `data`.
+    order : str
+        The memory order of the zeros: "C" or "F".
+    device : str, int or device, optional
+        Where the zeros are: "cpu" (the default), "cuda" or "cuda:N". With `data`, it must be where that is.
+
+    Examples
+    --------
+    >>> template = mw.Template(8)
+    >>> block = np.ones(template.local_shape[0] + 2)
+    >>> mw.Array(template, shadow=1, data=block).padded is block
+    True
     """
 
     def __init__(
@@ -72,8 +92,28 @@ class Array(Distributed, Subscriptable, Replayer):
     def from_local(cls, padded: Any, shadow: Any, nodes: Nodes | MPI.Comm | None = None) -> "Array":
         """Adopt each rank's block, shadows included, and work out the template from their sizes.
 
-        The axes of `nodes`, which may be a `Cartcomm`, split the leading axes; by default the executing nodes
-        split the first. Collective over the nodes, and for them only.
+        Collective over the nodes, and for them only.
+
+        Parameters
+        ----------
+        padded : array
+            This rank's block with its shadows, which is used in place.
+        shadow : int or sequence
+            The widths that `padded` includes, as for `Array`, but not "full".
+        nodes : Nodes or MPI.Comm, optional
+            Their axes, which may be those of a `Cartcomm`, split the leading axes. By default the executing
+            nodes split the first.
+
+        Returns
+        -------
+        Array
+            An array whose `padded` is that memory.
+
+        Examples
+        --------
+        >>> u = mw.Array.from_local(np.zeros((3 + 2, 5 + 2)), shadow=1)
+        >>> u.shape == (3 * u.nodes.size, 5)
+        True
         """
         template = template_of_blocks(padded, shadow, nodes)
         with task(template.nodes):
@@ -135,10 +175,26 @@ class Array(Distributed, Subscriptable, Replayer):
     ) -> Action:
         """Set each shadow cell to the owned cell with the same global index. Collective over the nodes.
 
-        `width`, spelled like `shadow`, selects the innermost layers. `periodic`, for all axes or each, wraps
-        them. `orthogonal` skips edges and corners. Beyond the other ends, `wall` fills as `np.pad` does: a
-        value, "edge", "symmetric" or "reflect", for all or per axis and side; None leaves those cells alone.
-        With an `async_id` the call returns at once, and `wait_async` completes it.
+        Parameters
+        ----------
+        width : int or sequence, optional
+            Selects the innermost layers. It is spelled like `shadow`, and is the whole shadow by default.
+        periodic : bool or sequence of bool
+            Wraps all axes, or each.
+        orthogonal : bool
+            Skips edges and corners.
+        async_id : int, optional
+            With one, the call returns at once, and `wait_async` completes it.
+        wall : scalar, str or sequence, optional
+            Fills beyond the ends that do not wrap, as `np.pad` does: a value, "edge", "symmetric" or
+            "reflect", for all or per axis and side. None leaves those cells alone.
+
+        Examples
+        --------
+        >>> u = mw.zeros(8, shadow=1)
+        >>> u.local = 5
+        >>> u.reflect(periodic=True)
+        >>> assert (u.padded == 5).all()
         """
         return self._halo_action(REFLECT, async_id, width, periodic, orthogonal, wall)
 
@@ -154,6 +210,27 @@ class Array(Distributed, Subscriptable, Replayer):
         """Add each shadow cell to the cell that `reflect` would fill it from. Collective over the nodes.
 
         Shadows keep their values, and those with no source cell are ignored.
+
+        Parameters
+        ----------
+        width : int or sequence, optional
+            Selects the innermost layers. It is spelled like `shadow`, and is the whole shadow by default.
+        periodic : bool or sequence of bool
+            Wraps all axes, or each.
+        orthogonal : bool
+            Skips edges and corners.
+        async_id : int, optional
+            With one, the call returns at once, and `wait_async` completes it.
+        wall : scalar, str or sequence, optional
+            As in `reflect`. Mirrored and repeated cells are added to their sources; constant ones are
+            ignored.
+
+        Examples
+        --------
+        >>> u = mw.zeros(8, shadow=1)
+        >>> u.padded = 1
+        >>> u.reduce_shadow(periodic=True)
+        >>> assert u.local[0] == u.local[-1] == 2
         """
         return self._halo_action(REDUCE_SHADOW, async_id, width, periodic, orthogonal, wall)
 
@@ -164,7 +241,21 @@ class Array(Distributed, Subscriptable, Replayer):
     def inner(self, width: Any = None) -> Box:
         """Slices of `local` for the cells whose stencil, reaching `width`, touches no shadow. Local.
 
-        `width` is spelled as in `reflect`, and is the whole shadow by default.
+        Parameters
+        ----------
+        width : int or sequence, optional
+            The stencil's reach. It is spelled as in `reflect`, and is the whole shadow by default.
+
+        Returns
+        -------
+        tuple of slice
+            A slice per axis.
+
+        Examples
+        --------
+        >>> u = mw.zeros(16, shadow=1)
+        >>> u.local[u.inner()].size == u.local.size - 2
+        True
         """
         widths = zip(selected_widths(self._layout, width), self.shape, strict=True)
         return inner_box(
@@ -172,29 +263,96 @@ class Array(Distributed, Subscriptable, Replayer):
         )
 
     def boundary(self, width: Any = None) -> list[Box]:
-        """Disjoint boxes, each a tuple of slices of `local`, with all cells outside `inner(width)`. Local."""
+        """Disjoint boxes, each a tuple of slices of `local`, with all cells outside `inner(width)`. Local.
+
+        Parameters
+        ----------
+        width : int or sequence, optional
+            The stencil's reach, as in `inner`.
+
+        Returns
+        -------
+        list of tuple of slice
+            The boxes.
+
+        Examples
+        --------
+        >>> u = mw.zeros(16, shadow=1)
+        >>> [u.local[box].size for box in u.boundary()]
+        [1, 1]
+        """
         return boundary_boxes(self.local_shape, self.inner(width))
 
     def gather(self, root: int | None = 0) -> NDArray[Any] | None:
-        """The whole array on the node numbered `root`, or with None on every node. Other ranks get None.
+        """Collect the whole array on one node, or on all. Collective over the nodes.
 
-        Collective over the nodes.
+        Parameters
+        ----------
+        root : int or None
+            The number of the node that gets it, or None for every node.
+
+        Returns
+        -------
+        ndarray or None
+            A new NumPy array, without shadows. Other ranks get None.
+
+        Examples
+        --------
+        >>> u = mw.zeros(4, int)
+        >>> u.local = u.indices()[0]
+        >>> u.gather(root=None)
+        array([0, 1, 2, 3])
         """
         return gather(self._share, root)
 
     def scatter(self, whole: ArrayLike | None, root: int | None = 0) -> None:
-        """Set the owned cells from `whole`, which only the node numbered `root` needs (with None, each).
+        """Set the owned cells from a whole array. Collective over the nodes.
 
-        Collective over the nodes.
+        Parameters
+        ----------
+        whole : array_like or None
+            The values, in the global shape. Only the root needs them.
+        root : int or None
+            The number of the node that has `whole`, or None if each has it.
+
+        Examples
+        --------
+        >>> u = mw.zeros(4)
+        >>> u.scatter(np.arange(4.0) if u.nodes.rank == 0 else None)
+        >>> assert (u.local == u.indices()[0]).all()
         """
         scatter(self._share, whole, root)
 
     def save(self, path: Path) -> None:
-        """Write a `.npy` file, which replaces `path` only once it is whole. Collective over the nodes."""
+        """Write a `.npy` file, which replaces `path` only once it is whole. Collective over the nodes.
+
+        Parameters
+        ----------
+        path : str, bytes or Path
+            The same on all nodes, on a file system that they share. No `.npy` is appended.
+
+        Examples
+        --------
+        >>> mw.zeros((6, 8), shadow=1).save("u.npy")
+        >>> np.load("u.npy").shape
+        (6, 8)
+        """
         self._with_file(save, path)
 
     def load(self, path: Path) -> None:
-        """Set the owned cells from a `.npy` file of this shape and dtype. Collective over the nodes."""
+        """Set the owned cells from a `.npy` file of this shape and dtype. Collective over the nodes.
+
+        Parameters
+        ----------
+        path : str, bytes or Path
+            The same on all nodes, on a file system that they share. Any distribution may have saved it.
+
+        Examples
+        --------
+        >>> mw.zeros(8).save("u.npy")
+        >>> v = mw.zeros(mw.Template(8, ["cyclic"]))
+        >>> v.load("u.npy")
+        """
         self._with_file(load, path)
 
     def _with_file(self, operation: Callable[[Stored, Path], None], path: Path) -> None:
@@ -233,7 +391,32 @@ def _store(cells: NDArray[Any], values: object) -> None:
 def zeros(
     template_or_shape: Any, dtype: DTypeLike = float, shadow: Any = 0, order: str = "C", device: Any = None
 ) -> Array:
-    """An `Array` of zeros. A shape is spread evenly over the executing nodes. Collective over the nodes."""
+    """An `Array` of zeros. Collective over the nodes.
+
+    Parameters
+    ----------
+    template_or_shape : Template or shape
+        How the cells are spread. A shape is spread evenly over the executing nodes.
+    dtype : dtype
+        The type of a cell.
+    shadow : int or sequence
+        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full".
+    order : str
+        The memory order: "C" or "F".
+    device : str, int or device, optional
+        Where the cells are: "cpu" (the default), "cuda" or "cuda:N".
+
+    Returns
+    -------
+    Array
+        The new array, whose shadows are zero too.
+
+    Examples
+    --------
+    >>> u = mw.zeros((8, 6), np.float32, shadow=[1, (0, 2)])
+    >>> u.shadow
+    ((1, 1), (0, 2))
+    """
     return Array(template_or_shape, shadow, dtype=dtype, order=order, device=device)
 
 
@@ -242,7 +425,27 @@ def reflect_init(
 ) -> Prequest:
     """A persistent request that reflects several arrays at once, with one message per peer.
 
-    The options are those of `Array.reflect`. Collective over the arrays' nodes, as is each `Start`.
+    Collective over the arrays' nodes, as is each `Start`.
+
+    Parameters
+    ----------
+    *arrays : Array
+        One or more, on one communicator. They may differ in shape, dtype and layout.
+    width, periodic, orthogonal, wall : optional
+        As in `Array.reflect`, for every array.
+
+    Returns
+    -------
+    Prequest
+        An inactive request.
+
+    Examples
+    --------
+    >>> u, v = mw.zeros(8, shadow=1), mw.zeros(12, int, shadow=2)
+    >>> with mw.reflect_init(u, v, periodic=True) as exchange:
+    ...     exchange.Start()
+    ...     exchange.Wait()
+    True
     """
     if not arrays or not all(isinstance(array, Array) for array in arrays):
         kinds = ", ".join(type(array).__name__ for array in arrays)

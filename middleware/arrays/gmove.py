@@ -21,13 +21,30 @@ from .tasks import require_members
 def gmove(target: Any, source: Any, async_id: int | None = None, *, mode: str | None = None) -> None:
     """`target[...] = source` as in NumPy, between any distributions and nodes.
 
-    A side is an `Array`, a section such as `u[::2, 3]`, or an ndarray that each rank has; the source may
-    also be a scalar. Shadows are neither read nor written. With an `async_id` the call returns at once,
-    and both sides are off limits until `wait_async`.
+    Shadows are neither read nor written.
 
-    Collective over the nodes of both sides; with an ndarray as the target, over all executing nodes.
-    With `mode` "in" or "out" it is collective over the executing nodes, and the owners of the source ("in")
-    or the target ("out") may lie outside them, if the array was exposed: see `Array.expose`.
+    Collective over the nodes of both sides; with an ndarray as the target, over all executing nodes. With a
+    `mode` it is collective over the executing nodes.
+
+    Parameters
+    ----------
+    target : Array, section or ndarray
+        An `Array`, a section such as `u[::2, 3]`, or an ndarray that each rank has.
+    source : Array, section, ndarray or scalar
+        The same, or a scalar. It is broadcast, and cast by NumPy's `same_kind` rule or between integers.
+    async_id : int, optional
+        With one, the call returns at once, and both sides are off limits until `wait_async`.
+    mode : str, optional
+        Lets the owners of the source ("in") or the target ("out") lie outside the executing nodes, if the
+        array was exposed: see `Array.expose`.
+
+    Examples
+    --------
+    >>> a, b = mw.zeros(4, int), mw.zeros(mw.Template(4, ["cyclic"]), int)
+    >>> mw.gmove(a, np.arange(4))
+    >>> mw.gmove(b, a[::-1])
+    >>> b.gather(root=None)
+    array([3, 2, 1, 0])
     """
     if async_id is not None:
         async_id = checked_async_id(async_id)
@@ -51,6 +68,26 @@ def gmove_init(target: Any, source: Any, *, mode: str | None = None) -> Prequest
     """A persistent request that does `gmove(target, source)` at each `Start`, with the values they have then.
 
     Collective over the same nodes as `gmove`, as is each `Start`.
+
+    Parameters
+    ----------
+    target, source : Array, section or ndarray
+        The two sides, as in `gmove`.
+    mode : str, optional
+        "in" or "out", as in `gmove`.
+
+    Returns
+    -------
+    Prequest
+        An inactive request.
+
+    Examples
+    --------
+    >>> rows, columns = mw.zeros((8, 8)), mw.zeros(mw.Template((8, 8), ["*", "block"]))
+    >>> with mw.gmove_init(columns, rows) as move:
+    ...     move.Start()
+    ...     move.Wait()
+    True
     """
     assignment, work, claim = _prepare(target, source, mode, blocking=True)
     for check in _checks("gmove" if mode else "gmove_init", assignment, mode):

@@ -18,10 +18,23 @@ open_tasks: list["Nodes"] = []
 
 
 class Nodes:
-    """The ranks of `comm` as a grid, in C order. Extents of -1 are filled in, as nearly equal as can be.
+    """The ranks of a communicator as a grid, in C order.
 
-    Without `comm` they are the executing nodes: the innermost task's, or else all of `MPI.COMM_WORLD`.
     Collective over the communicator the first time that it is used, and local afterwards.
+
+    Parameters
+    ----------
+    shape : int or sequence of int
+        The grid's extents. Those of -1 are filled in, as nearly equal as can be.
+    comm : MPI.Comm, optional
+        Without it they are the executing nodes: the innermost task's, or else all of `MPI.COMM_WORLD`.
+
+    Examples
+    --------
+    >>> nodes = mw.Nodes((-1, -1))
+    >>> my_row = nodes["*", :]
+    >>> my_row.size == nodes.shape[1]
+    True
     """
 
     def __init__(self, shape: Any = -1, comm: MPI.Comm | None = None) -> None:
@@ -107,7 +120,23 @@ class Nodes:
         return ranks
 
     def reshape(self, *shape: Any) -> "Nodes":
-        """The same nodes in another shape. Local."""
+        """The same nodes in another shape. Local.
+
+        Parameters
+        ----------
+        *shape : int or sequence of int
+            The new extents, one by one or as a sequence. Those of -1 are filled in.
+
+        Returns
+        -------
+        Nodes
+            The new grid.
+
+        Examples
+        --------
+        >>> mw.Nodes().reshape(1, -1).shape == (1, MPI.COMM_WORLD.size)
+        True
+        """
         return self._on(self._grid.reshaped(shape[0] if len(shape) == 1 and is_sequence(shape[0]) else shape))
 
     def __getitem__(self, key: Any) -> "Nodes":

@@ -36,7 +36,35 @@ def partitioned_reflect_init(
 ) -> "PartitionedReflect":
     """A persistent reflect in which each of `partitions` slabs along `axis` leaves at its `Pready`.
 
-    The options are those of `Array.reflect`. Collective over the array's nodes, as is each `Start`.
+    Collective over the array's nodes, as is each `Start`.
+
+    Parameters
+    ----------
+    array : Array
+        The array whose shadows are filled.
+    partitions : int
+        How many slabs each rank's block is cut into, as by `np.array_split`: 1 to 1,024.
+    axis : int
+        The axis to cut along.
+    width, periodic, orthogonal, wall : optional
+        As in `Array.reflect`.
+
+    Returns
+    -------
+    Prequest
+        An inactive request. `array.local[request.slabs[k]]` is partition k.
+
+    Examples
+    --------
+    >>> u = mw.zeros((16, 4), shadow=1)
+    >>> with mw.partitioned_reflect_init(u, 2, periodic=True) as halo:
+    ...     halo.Start()
+    ...     for k, slab in enumerate(halo.slabs):
+    ...         u.local[slab] = 5
+    ...         halo.Pready(k)
+    ...     halo.Wait()
+    True
+    >>> assert (u.padded == 5).all()
     """
     if not isinstance(array, Array):
         raise TypeError(f"array is a {type(array).__name__}: pass an mw.Array")

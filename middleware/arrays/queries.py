@@ -54,24 +54,91 @@ class Distributed:
         return np.ix_(*(axis.indices(axis.coord(coords)) if coords else none for axis in self._layout.axes))
 
     def owner(self, index: Any) -> int:
-        """The rank that owns a global index; of several replicas, the one in line with this rank. Local."""
+        """The rank that owns a global index; of several replicas, the one in line with this rank. Local.
+
+        Parameters
+        ----------
+        index : int or sequence of int
+            A global index: an integer per axis. Negative ones count from the end.
+
+        Returns
+        -------
+        int
+            The owner's number among the nodes.
+
+        Examples
+        --------
+        >>> mw.Template((8, 6)).owner((0, 5))
+        0
+        """
         return self._number(self._layout.owner(_cell("index", index, self.shape), self._coords))
 
     def local_index(self, index: Any) -> tuple[int, ...]:
-        """Where a global index lies among its owner's cells, as an index into `local`. Local."""
+        """Where a global index lies among its owner's cells, as an index into `local`. Local.
+
+        Parameters
+        ----------
+        index : int or sequence of int
+            A global index, which any rank may own. Negative entries count from the end.
+
+        Returns
+        -------
+        tuple of int
+            The index into the owner's `local`.
+
+        Examples
+        --------
+        >>> mw.Template((8, 6), [mw.Cyclic(2), "*"]).local_index((1, -1))
+        (1, 5)
+        """
         pairs = zip(self._layout.axes, _cell("index", index, self.shape), strict=True)
         return tuple(axis.below(axis.owner(i), i) for axis, i in pairs)
 
     def global_index(self, index: Any) -> tuple[int, ...]:
-        """The global index of one of this rank's cells, given as an index into `local`. Local."""
+        """The global index of one of this rank's cells, given as an index into `local`. Local.
+
+        Parameters
+        ----------
+        index : int or sequence of int
+            An integer per axis of `local`. Negative ones count from the end.
+
+        Returns
+        -------
+        tuple of int
+            The global index.
+
+        Examples
+        --------
+        >>> template = mw.Template(8, ["cyclic"])
+        >>> template.global_index(0) == (template.nodes.rank,)
+        True
+        """
         pairs = zip(self._layout.axes, _cell("local index", index, self.local_shape), strict=True)
         return tuple(axis.global_index(axis.coord(self._coords or ()), i) for axis, i in pairs)
 
     def neighbors(self, axis: int, periodic: Any = False) -> tuple[int, int]:
         """The owners of the cells just before and just after this rank's along an axis. Local.
 
-        Ranks that own nothing are passed over. Where there is no such cell, the rank is `MPI.PROC_NULL`.
-        `periodic`, for all axes or each, wraps them.
+        Ranks that own nothing are passed over.
+
+        Parameters
+        ----------
+        axis : int
+            The axis of the index space to look along.
+        periodic : bool or sequence of bool
+            Wraps all axes, or each.
+
+        Returns
+        -------
+        tuple of int
+            The ranks before and after. Where there is no such cell, the rank is `MPI.PROC_NULL`.
+
+        Examples
+        --------
+        >>> template = mw.Template(8)
+        >>> before, after = template.neighbors(0, periodic=True)
+        >>> after == (template.nodes.rank + 1) % template.nodes.size
+        True
         """
         axis = position("axis", axis, self.ndim)
         wraps = flags("periodic", periodic, self.ndim)[axis]
@@ -92,10 +159,33 @@ class Distributed:
     ) -> Iterations:
         """The iterations of a global loop nest whose element, at index + `offset`, this rank owns. Local.
 
-        Each axis takes a range or a slice (a loop), an integer (fixed) or None; no entry at all loops over
-        every axis. `expand`, spelled like a shadow, widens this rank's part, within the global loop unless
-        `unbound`, for all axes or each; negative widths shrink it. `margin` gives just what that `expand`
-        would add or remove.
+        Parameters
+        ----------
+        *ranges : range, slice, int or None
+            For each axis, a range or a slice (a loop), an integer (fixed) or None (no loop variable). No
+            entry at all loops over every axis.
+        expand : int or sequence
+            Widens this rank's part by a width or `(lo, hi)`, for all loops or each. Negative widths shrink
+            it.
+        margin : int or sequence, optional
+            In place of `expand`: gives just what that `expand` would add or remove.
+        unbound : bool or sequence of bool
+            Lets the widened part reach beyond the global loop, for all axes or each.
+        offset : int or sequence of int
+            Iteration i runs on the owner of element `i + offset`, for all loops or each.
+
+        Returns
+        -------
+        Iterations
+            It yields global indices in the serial order. Its `boxes` hold the same iterations as slices.
+
+        Examples
+        --------
+        >>> u = mw.zeros(6, int)
+        >>> for i in u.loop(range(1, 6, 2)):
+        ...     u.local[u.local_index(i)] = i
+        >>> u.gather(root=None)
+        array([0, 1, 0, 3, 0, 5])
         """
         return Iterations(self._layout, self._coords, ranges, expand, margin, unbound, offset)
 

@@ -17,8 +17,23 @@ Target = Nodes | Template | TemplateSection
 def task(on: Target) -> Iterator[bool]:
     """Make some nodes, or the owners of a template section, the executing nodes of a `with` block.
 
-    Every rank may enter, and is told whether it is one of them: `with task(on) as member: if member: ...`.
-    The nodes must lie within those that are executing already. Local: there is no barrier at either end.
+    Every rank may enter. Local: there is no barrier at either end.
+
+    Parameters
+    ----------
+    on : Nodes, Template or template section
+        The nodes, which must lie within those that are executing already.
+
+    Yields
+    ------
+    bool
+        Whether this rank is one of them.
+
+    Examples
+    --------
+    >>> with mw.task(mw.Nodes()[0]) as member:
+    ...     if member:
+    ...         assert mw.zeros(8).local_shape == (8,)
     """
     nodes = nodes_of(on)
     _require_within("task", nodes)

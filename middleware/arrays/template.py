@@ -12,11 +12,24 @@ from .queries import Distributed
 
 
 class Template(Distributed):
-    """The indices of `shape`, spread over the nodes `onto`: by default, the executing nodes.
+    """An index space, spread over nodes. Local, but see `Nodes`.
 
-    `dist` has an entry per axis: "balanced", "block", "cyclic", `Block(n)`, `Cyclic(n)`, `GBlock(sizes)`,
-    or "*" for an axis that is not split. The others take the axes of the nodes in order. By default the
-    leading axes are balanced, one per node axis. Local, but see `Nodes`.
+    Parameters
+    ----------
+    shape : int or sequence of int
+        The global extents.
+    dist : sequence, optional
+        An entry per axis: "balanced", "block", "cyclic", `Block(n)`, `Cyclic(n)`, `GBlock(sizes)`, or "*" for
+        an axis that is not split. The others take the axes of the nodes in order. By default the leading axes
+        are balanced, one per node axis.
+    onto : Nodes or MPI.Comm, optional
+        The nodes: by default, the executing nodes.
+
+    Examples
+    --------
+    >>> columns = mw.Template((6, 8), ["*", "cyclic"])
+    >>> columns.local_shape[0]
+    6
     """
 
     def __init__(self, shape: Any, dist: Any = None, onto: Nodes | MPI.Comm | None = None) -> None:
@@ -27,10 +40,29 @@ class Template(Distributed):
         self._layout = Layout.distribute(sizes, dist, self._nodes._grid)
 
     def align(self, shape: Any, axes: Any = None, offset: Any = 0) -> "Template":
-        """A template of `shape` whose index i along axis k lies with `i + offset[k]` along our `axes[k]`.
+        """A template whose index i along axis k lies with `i + offset[k]` along our `axes[k]`. Local.
 
-        By default the axes pair up in order. An entry of None leaves its axis whole on every node, and arrays
-        are replicated along those of our axes that are not named. Local.
+        Parameters
+        ----------
+        shape : int or sequence of int
+            Its global extents, which must fit inside ours.
+        axes : int or sequence, optional
+            Our axis for each of its axes; by default they pair up in order. An entry of None leaves its axis
+            whole on every node, and arrays are replicated along those of our axes that are not named.
+        offset : int or sequence of int
+            The shift, for all of its axes or each.
+
+        Returns
+        -------
+        Template
+            The aligned template, on the same nodes.
+
+        Examples
+        --------
+        >>> grid = mw.Template((9, 7))
+        >>> interior = grid.align((7, 5), offset=1)
+        >>> interior.owner((4, 2)) == grid.owner((5, 3))
+        True
         """
         aligned = Template.__new__(Template)
         aligned._nodes, aligned._layout = self._nodes, self._layout.aligned(shape, axes, offset)

@@ -12,7 +12,18 @@ from .arguments import integer
 
 @dataclass(frozen=True)
 class Block:
-    """Each node of an axis owns the next `size` indices; the last ones may own fewer or none. Local."""
+    """Each node of an axis owns the next `size` indices; the last ones may own fewer or none. Local.
+
+    Parameters
+    ----------
+    size : int
+        The length of a block: at least 1, and enough for the blocks to cover the axis.
+
+    Examples
+    --------
+    >>> mw.Template(10, [mw.Block(10)]).owner(9)
+    0
+    """
 
     size: int
 
@@ -25,7 +36,19 @@ class Block:
 
 @dataclass(frozen=True)
 class Cyclic:
-    """Runs of `size` indices are dealt to the nodes of an axis in turn. Local."""
+    """Runs of `size` indices are dealt to the nodes of an axis in turn. Local.
+
+    Parameters
+    ----------
+    size : int
+        The length of a run: at least 1.
+
+    Examples
+    --------
+    >>> template = mw.Template(10, [mw.Cyclic(2)])
+    >>> template.owner(5) == 2 % template.nodes.size
+    True
+    """
 
     size: int = 1
 
@@ -38,7 +61,20 @@ class Cyclic:
 
 @dataclass(frozen=True, init=False)
 class GBlock:
-    """Node k of an axis owns the next `sizes[k]` indices, which may be none. Local."""
+    """Node k of an axis owns the next `sizes[k]` indices, which may be none. Local.
+
+    Parameters
+    ----------
+    sizes : iterable of int
+        A size for each node along the axis. They must sum to its extent.
+
+    Examples
+    --------
+    >>> nodes = mw.Nodes()
+    >>> sizes = range(1, nodes.size + 1)
+    >>> mw.Template(sum(sizes), [mw.GBlock(sizes)]).local_shape == (nodes.rank + 1,)
+    True
+    """
 
     sizes: tuple[int, ...]
 

@@ -20,7 +20,24 @@ class Box:
         self.indices = tuple(map(_moved, elements, (-offset for offset in loop._offsets)))
 
     def at(self, *shift: int) -> tuple[slice, ...]:
-        """The box's slices of `padded`, moved by `shift` cells along the leading axes. Local."""
+        """The box's slices of `padded`, moved by `shift` cells along the leading axes. Local.
+
+        Parameters
+        ----------
+        *shift : int
+            The distance along each of the leading axes; 0 along the rest.
+
+        Returns
+        -------
+        tuple of slice
+            A slice per axis.
+
+        Examples
+        --------
+        >>> u, v = mw.zeros(8, shadow=1), mw.zeros(8, shadow=1)
+        >>> for box in u.loop(slice(1, -1)).boxes:
+        ...     v.padded[box.at()] = u.padded[box.at(1)] - u.padded[box.at(-1)]
+        """
         axes = self._layout.axes
         if len(shift) > len(axes):
             raise ValueError(f"shift={shift!r} has more entries than the {len(axes)} axes")

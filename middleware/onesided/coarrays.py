@@ -23,10 +23,28 @@ from ..requests.lifetime import require_mpi
 
 
 class Coarray:
-    """Zeros of one `shape` on each of the `nodes`, its images: by default, on the executing nodes.
+    """Zeros of one shape on each of some nodes, its images.
 
     `a.local` is this image's array, and `a[k][key]` reads or writes image k's while k makes no call.
     Collective over the nodes, and for them only.
+
+    Parameters
+    ----------
+    shape : int or sequence of int
+        The shape on each image: by default, a single cell.
+    dtype : dtype
+        The type of a cell.
+    nodes : Nodes or MPI.Comm, optional
+        The images: by default, the executing nodes.
+
+    Examples
+    --------
+    >>> a = mw.Coarray(3, int)
+    >>> right = (a.nodes.rank + 1) % a.nodes.size
+    >>> a[right][1] = 7
+    >>> mw.sync_all()
+    >>> a.local
+    array([0, 7, 0])
     """
 
     def __init__(
@@ -135,21 +153,92 @@ class Image:
             self._window.put(self._rank, section, cells.reshape(section.shape)).Wait()
 
     def atomic_define(self, value: int, index: Any = None) -> None:
-        """Store an integer at one stroke. Local."""
+        """Store an integer at one stroke. Local.
+
+        Parameters
+        ----------
+        value : int
+            What to store. It must fit the dtype.
+        index : int or tuple of int, optional
+            The cell. A coarray of one cell needs none.
+
+        Examples
+        --------
+        >>> flags = mw.Coarray(mw.Nodes().size, int)
+        >>> flags[0].atomic_define(1, index=flags.nodes.rank)
+        >>> mw.sync_all()
+        """
         self._atomic("atomic_define", index, "r", value)
 
     def atomic_ref(self, index: Any = None) -> int:
-        """Load an integer at one stroke. It advances pending requests, so a loop may poll with it. Local."""
+        """Load an integer at one stroke. It advances pending requests, so a loop may poll with it. Local.
+
+        Parameters
+        ----------
+        index : int or tuple of int, optional
+            The cell. A coarray of one cell needs none.
+
+        Returns
+        -------
+        int
+            Its value.
+
+        Examples
+        --------
+        >>> flags = mw.Coarray(4, int)
+        >>> flags[0].atomic_ref(2)
+        0
+        >>> mw.sync_all()
+        """
         value = self._atomic("atomic_ref", index, "=", 0)
         _let_others_run()
         return value
 
     def atomic_add(self, value: int, index: Any = None) -> int:
-        """Add to an integer at one stroke, and return what it was before. Local."""
+        """Add to an integer at one stroke, and return what it was before. Local.
+
+        Parameters
+        ----------
+        value : int
+            What to add. It must fit the dtype.
+        index : int or tuple of int, optional
+            The cell. A coarray of one cell needs none.
+
+        Returns
+        -------
+        int
+            The earlier value.
+
+        Examples
+        --------
+        >>> tickets = mw.Coarray(dtype=int)
+        >>> mine = tickets[0].atomic_add(1)  # another number on each image
+        >>> mw.sync_all()
+        """
         return self._atomic("atomic_add", index, "+", value)
 
     def lock(self, index: Any = None, blocking: bool = True) -> bool:
-        """Take the lock, a cell that is 0 while free. Without `blocking`, say whether that worked. Local."""
+        """Take the lock, a cell that is 0 while free. Local.
+
+        Parameters
+        ----------
+        index : int or tuple of int, optional
+            The cell. A coarray of one cell needs none.
+        blocking : bool
+            Whether to wait while another image holds it.
+
+        Returns
+        -------
+        bool
+            Whether it was taken: always, if `blocking`.
+
+        Examples
+        --------
+        >>> locks = mw.Coarray(4, int)
+        >>> if locks[0].lock(2, blocking=False):
+        ...     locks[0].unlock(2)
+        >>> mw.sync_all()
+        """
         cell, blocking = self._cell("lock", index), flag("blocking", blocking)
         if (self._number, cell) in self._coarray._held:
             raise Error(
@@ -169,7 +258,21 @@ class Image:
         return True
 
     def unlock(self, index: Any = None) -> None:
-        """Give back a lock that this image holds. Its next holder sees what we wrote under it. Local."""
+        """Give back a lock that this image holds. Its next holder sees what we wrote under it. Local.
+
+        Parameters
+        ----------
+        index : int or tuple of int, optional
+            The cell. A coarray of one cell needs none.
+
+        Examples
+        --------
+        >>> locks = mw.Coarray(4, int)
+        >>> locks[0].lock(2)
+        True
+        >>> locks[0].unlock(2)
+        >>> mw.sync_all()
+        """
         cell = self._cell("unlock", index)
         if (self._number, cell) not in self._coarray._held:
             if self._window.atomic(self._rank, cell, "="):
@@ -184,7 +287,20 @@ class Image:
 
     @contextmanager
     def locked(self, index: Any = None) -> Iterator[None]:
-        """Hold the lock for a `with` block. Local."""
+        """Hold the lock for a `with` block. Local.
+
+        Parameters
+        ----------
+        index : int or tuple of int, optional
+            The cell. A coarray of one cell needs none.
+
+        Examples
+        --------
+        >>> lock, total = mw.Coarray(dtype=int), mw.Coarray()
+        >>> with lock[0].locked():
+        ...     total[0][...] += 0.5
+        >>> mw.sync_all()
+        """
         self.lock(index)
         try:
             yield

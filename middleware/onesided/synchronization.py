@@ -22,7 +22,13 @@ _LARGEST_TAG = 2**63 - 1
 
 
 def sync_memory() -> None:
-    """Refresh this image's view of its memory, and serve pending accesses. Local."""
+    """Refresh this image's view of its memory, and serve pending accesses. Local.
+
+    Examples
+    --------
+    >>> for step in range(3):  # a long computation
+    ...     mw.sync_memory()
+    """
     require_mpi("sync_memory")
     _core.progress()
     _core.give_way()
@@ -32,7 +38,20 @@ def sync_memory() -> None:
 def sync_all(on: Target | None = None) -> None:
     """A barrier, after which every image sees what all wrote before it.
 
-    Collective over `on`: nodes or a template section, and by default the executing nodes.
+    Collective over `on`.
+
+    Parameters
+    ----------
+    on : Nodes, Template or template section, optional
+        The nodes that meet: by default, the executing nodes.
+
+    Examples
+    --------
+    >>> a = mw.Coarray(dtype=int)
+    >>> a.local = 7
+    >>> mw.sync_all()
+    >>> int(a[0][...])
+    7
     """
     require_mpi("sync_all")
     sync_windows()
@@ -43,7 +62,19 @@ def sync_all(on: Target | None = None) -> None:
 def sync_images(images: int | Iterable[int] | Target, on: Target | None = None) -> None:
     """Synchronise with each of `images`: our k-th call that names an image pairs with its k-th that names us.
 
-    Images are numbered among `on`, by default the executing nodes. Collective over each such pair.
+    Collective over each such pair.
+
+    Parameters
+    ----------
+    images : int, iterable of int, Nodes or template section
+        The images to meet, each named once.
+    on : Nodes, Template or template section, optional
+        The nodes that images are numbered among: by default, the executing nodes.
+
+    Examples
+    --------
+    >>> nodes = mw.Nodes()
+    >>> mw.sync_images({(nodes.rank - 1) % nodes.size, (nodes.rank + 1) % nodes.size})
     """
     nodes, ranks = _resolve("sync_images", "images", images, on)
     if len(set(ranks)) < len(ranks):
@@ -80,7 +111,23 @@ class _Awaited:
 
 
 def post(node: int | Target, tag: int = 0, on: Target | None = None) -> None:
-    """Notify a node, numbered among `on` (by default the executing nodes), without waiting. Local."""
+    """Notify a node, without waiting. Posts accumulate until `wait` consumes them. Local.
+
+    Parameters
+    ----------
+    node : int, Nodes or template section
+        The one node to notify.
+    tag : int
+        A label for `wait` to match, from 0 to 2**63 - 1.
+    on : Nodes, Template or template section, optional
+        The nodes that `node` is numbered among: by default, the executing nodes.
+
+    Examples
+    --------
+    >>> nodes = mw.Nodes()
+    >>> mw.post((nodes.rank + 1) % nodes.size, tag=7)
+    >>> sender, tag = mw.wait(tag=7)
+    """
     nodes, rank = _one_rank("post", node, on)
     tag = _checked_tag(tag)
     sync_windows()
@@ -90,9 +137,31 @@ def post(node: int | Target, tag: int = 0, on: Target | None = None) -> None:
 def wait(
     node: int | Target | None = None, tag: int | None = None, on: Target | None = None
 ) -> tuple[int | None, int]:
-    """Consume one `post` from `node` with `tag`, and return its node and tag. None matches any.
+    """Wait for the oldest `post` that matches, and consume it. Local.
 
-    Nodes are numbered among `on`, by default the executing nodes; any other is returned as None. Local.
+    Parameters
+    ----------
+    node : int, Nodes or template section, optional
+        The one node that it must come from. None matches any.
+    tag : int, optional
+        The tag that it must have. None matches any.
+    on : Nodes, Template or template section, optional
+        The nodes that numbers count among: by default, the executing nodes.
+
+    Returns
+    -------
+    node : int or None
+        The sender's number, or None if it is not among `on`.
+    tag : int
+        The post's tag.
+
+    Examples
+    --------
+    >>> nodes = mw.Nodes()
+    >>> left, right = (nodes.rank - 1) % nodes.size, (nodes.rank + 1) % nodes.size
+    >>> mw.post(right, tag=7)
+    >>> mw.wait(left) == (left, 7)
+    True
     """
     senders: tuple[int] | None = None
     if node is None:
