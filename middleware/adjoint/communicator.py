@@ -43,7 +43,24 @@ class Calls(Messaging, Collectives):
         async_id: int | None = None,
         wall: Any = None,
     ) -> None:
-        """`Array.reflect` for an active or passive array. Collective over its nodes."""
+        """`Array.reflect` for an active or passive array. Collective over its nodes.
+
+        Parameters
+        ----------
+        array : active or passive Array
+            A whole array, not a section.
+        width, periodic, orthogonal, async_id, wall : optional
+            As in `Array.reflect`. The value of a wall is a constant.
+
+        Examples
+        --------
+        >>> tape = mw.Tape()
+        >>> u = tape.active(mw.zeros(8, shadow=1))
+        >>> tape.reflect(u, periodic=True)
+        >>> u.adjoint.padded = 1
+        >>> tape.reverse()
+        >>> assert u.adjoint.local[0] == 2
+        """
         if isinstance(array, Active) and array._owner is self:
             array._exchange(REFLECT, async_id, width, periodic, orthogonal, wall)
         else:
@@ -58,7 +75,24 @@ class Calls(Messaging, Collectives):
         async_id: int | None = None,
         wall: Any = None,
     ) -> None:
-        """`Array.reduce_shadow` for an active or passive array. Collective over its nodes."""
+        """`Array.reduce_shadow` for an active or passive array. Collective over its nodes.
+
+        Parameters
+        ----------
+        array : active or passive Array
+            A whole array, not a section.
+        width, periodic, orthogonal, async_id, wall : optional
+            As in `Array.reduce_shadow`.
+
+        Examples
+        --------
+        >>> tape = mw.Tape()
+        >>> u = tape.active(mw.zeros(8, shadow=1))
+        >>> tape.reduce_shadow(u, periodic=True)
+        >>> u.adjoint.local = 1
+        >>> tape.reverse()
+        >>> assert (u.adjoint.padded == 1).all()
+        """
         if isinstance(array, Active) and array._owner is self:
             array._exchange(REDUCE_SHADOW, async_id, width, periodic, orthogonal, wall)
         else:
@@ -67,7 +101,26 @@ class Calls(Messaging, Collectives):
     def gmove(self, target: Any, source: Any, async_id: int | None = None) -> None:
         """`mw.gmove`, whose sides may be active arrays or sections of them, such as `x[::2, 3]`.
 
-        A passive source is a constant. Collective as `mw.gmove` is; a side is active on all ranks or none.
+        Collective as `mw.gmove` is; a side is active on all ranks or none.
+
+        Parameters
+        ----------
+        target : active or passive Array, section or ndarray
+            What is written.
+        source : active or passive Array, section or ndarray, or scalar
+            What is read. A passive source is a constant.
+        async_id : int, optional
+            As in `mw.gmove`.
+
+        Examples
+        --------
+        >>> tape = mw.Tape()
+        >>> x, y = tape.active(mw.zeros(6)), tape.active(mw.zeros(3))
+        >>> tape.gmove(y, x[::2])
+        >>> y.adjoint.local = 1
+        >>> tape.reverse()
+        >>> x.adjoint.gather(root=None)
+        array([1., 0., 1., 0., 1., 0.])
         """
         for name, side in ("target", target), ("source", source):
             if isinstance(side, Active):

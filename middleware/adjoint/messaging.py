@@ -23,6 +23,35 @@ from .operations import Steps
 ANY_SOURCE, ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 
 
+def _sender_docstring(call: str) -> str:
+    send = f'tape.{call}(x, tape.comm.rank, paired_with="Irecv")'
+    if call.endswith("_init"):
+        returns = "Returns\n-------\nPrequest\n    An inactive request.\n\n"
+        lines = [f"send = {send}", "send.Start()", "mw.Request.Waitall([receive, send])\nTrue", "send.Free()"]
+    elif call.startswith("I"):
+        returns = "Returns\n-------\nRequest\n    An active request.\n\n"
+        lines = [f"send = {send}", "mw.Request.Waitall([receive, send])\nTrue"]
+    else:
+        returns, lines = "", [send, "receive.Wait()\nTrue"]
+    if "bsend" in call.lower():
+        lines = ["mw.Attach_buffer(MPI.BUFFER_AUTOMATIC)", *lines, "room = mw.Detach_buffer()"]
+    return f"""As mpi4py's `{call}`, for active or passive data. Local.
+
+Parameters
+----------
+buf, dest, tag : as in mpi4py
+    An active buffer is `x` or `[x, count]`, with or without its plain datatype.
+paired_with : str, optional
+    The name of the call at the other end, which is then checked.
+
+{returns}Examples
+--------
+>>> tape = mw.Tape()
+>>> x, y = tape.active(np.ones(3)), tape.active(np.zeros(3))
+>>> receive = tape.Irecv(y, tape.comm.rank)
+""" + "".join(f">>> {line}\n" for line in lines)
+
+
 def _sender(call: str) -> Callable[..., Any]:
     def send(self: "Messaging", buf: Any, dest: int, tag: int = 0, *, paired_with: str | None = None) -> Any:
         start = self._message(call, buf, dest, tag, paired_with, receive=False)
@@ -32,7 +61,7 @@ def _sender(call: str) -> Callable[..., Any]:
         return None
 
     send.__name__ = call
-    send.__doc__ = f"As mpi4py's `{call}`, for active or passive data. Local."
+    send.__doc__ = _sender_docstring(call)
     return send
 
 
@@ -79,7 +108,24 @@ class Messaging:
         *,
         paired_with: str | None = None,
     ) -> None:
-        """As mpi4py's `Recv`, for active or passive data. Local."""
+        """As mpi4py's `Recv`, for active or passive data. Local.
+
+        Parameters
+        ----------
+        buf, source, tag, status : as in mpi4py
+            An active buffer is `x` or `[x, count]`, with or without its plain datatype.
+        paired_with : str, optional
+            The name of the call at the other end, which is then checked.
+
+        Examples
+        --------
+        >>> tape = mw.Tape()
+        >>> x, y = tape.active(np.ones(3)), tape.active(np.zeros(3))
+        >>> send = tape.Isend(x, tape.comm.rank)
+        >>> tape.Recv(y, tape.comm.rank, paired_with="Isend")
+        >>> send.Wait()
+        True
+        """
         check_status(status)
         start = self._message("Recv", buf, source, tag, paired_with, receive=True)
         self._journal.run(
@@ -89,14 +135,59 @@ class Messaging:
     def Irecv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, *, paired_with: str | None = None
     ) -> Request | MPI.Request:
-        """As mpi4py's `Irecv`, for active or passive data. Local."""
+        """As mpi4py's `Irecv`, for active or passive data. Local.
+
+        Parameters
+        ----------
+        buf, source, tag : as in mpi4py
+            An active buffer is `x` or `[x, count]`, with or without its plain datatype.
+        paired_with : str, optional
+            The name of the call at the other end, which is then checked.
+
+        Returns
+        -------
+        Request
+            An active request.
+
+        Examples
+        --------
+        >>> tape = mw.Tape()
+        >>> x, y = tape.active(np.ones(3)), tape.active(np.zeros(3))
+        >>> receive = tape.Irecv(y, tape.comm.rank, paired_with="Send")
+        >>> tape.Send(x, tape.comm.rank)
+        >>> receive.Wait()
+        True
+        """
         request: Request = self._message("Irecv", buf, source, tag, paired_with, receive=True)()
         return request
 
     def Recv_init(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, *, paired_with: str | None = None
     ) -> Prequest:
-        """As mpi4py's `Recv_init`, for active or passive data. Local."""
+        """As mpi4py's `Recv_init`, for active or passive data. Local.
+
+        Parameters
+        ----------
+        buf, source, tag : as in mpi4py
+            An active buffer is `x` or `[x, count]`, with or without its plain datatype.
+        paired_with : str, optional
+            The name of the call at the other end, which is then checked.
+
+        Returns
+        -------
+        Prequest
+            An inactive request.
+
+        Examples
+        --------
+        >>> tape = mw.Tape()
+        >>> x, y = tape.active(np.ones(3)), tape.active(np.zeros(3))
+        >>> with tape.Recv_init(y, tape.comm.rank) as receive:
+        ...     receive.Start()
+        ...     tape.Send(x, tape.comm.rank)
+        ...     receive.Wait()
+        True
+        """
         request: Prequest = self._message("Recv_init", buf, source, tag, paired_with, receive=True)()
         return request
 
@@ -141,7 +232,30 @@ class Messaging:
         *,
         paired_with: str | None = None,
     ) -> Prequest:
-        """As `Comm.Psend_init`, for active or passive data. Local."""
+        """As `Comm.Psend_init`, for active or passive data. Local.
+
+        Parameters
+        ----------
+        buf, partitions, dest, tag, info : as in Comm.Psend_init
+            An active buffer must be C-contiguous.
+        paired_with : str, optional
+            Only "Precv_init" can be the call at the other end.
+
+        Returns
+        -------
+        Prequest
+            An inactive request.
+
+        Examples
+        --------
+        >>> tape = mw.Tape()
+        >>> x, y, me = tape.active(np.ones(8)), tape.active(np.zeros(8)), tape.comm.rank
+        >>> with tape.Psend_init(x, 2, me) as send, tape.Precv_init(y, 2, me, 0) as receive:
+        ...     mw.Prequest.Startall([receive, send])
+        ...     send.Pready_list([1, 0])
+        ...     mw.Request.Waitall([receive, send])
+        True
+        """
         return self._partitioned_init(Envelope("Psend_init", dest, tag, paired_with), buf, partitions, info)
 
     def Precv_init(
@@ -154,7 +268,30 @@ class Messaging:
         *,
         paired_with: str | None = None,
     ) -> Prequest:
-        """As `Comm.Precv_init`, for active or passive data. Local."""
+        """As `Comm.Precv_init`, for active or passive data. Local.
+
+        Parameters
+        ----------
+        buf, partitions, source, tag, info : as in Comm.Precv_init
+            An active buffer must be C-contiguous. Wildcards are refused: pass `source` and `tag`.
+        paired_with : str, optional
+            Only "Psend_init" can be the call at the other end.
+
+        Returns
+        -------
+        Prequest
+            An inactive request.
+
+        Examples
+        --------
+        >>> tape = mw.Tape()
+        >>> x, y, me = tape.active(np.ones(8)), tape.active(np.zeros(8)), tape.comm.rank
+        >>> with tape.Psend_init(x, 1, me) as send, tape.Precv_init(y, 4, me, 0) as receive:
+        ...     mw.Prequest.Startall([receive, send])
+        ...     send.Pready(0)
+        ...     mw.Request.Waitall([receive, send])
+        True
+        """
         return self._partitioned_init(Envelope("Precv_init", source, tag, paired_with), buf, partitions, info)
 
     def _swap(self, call: str, out: tuple[Any, int, int], into: tuple[Any, int, int], status: Any) -> None:

@@ -26,10 +26,23 @@ from .transfers import Transfer
 
 
 class Tangent(Calls):
-    """Communicates as `comm` does (by default `MPI.COMM_WORLD`), and moves tangents along with values.
+    """Communicates as `comm` does, and moves tangents along with values.
 
-    With `mode="bundled"` one message holds both; with "shadow" the tangent has a message of its own.
     Collective over `comm`.
+
+    Parameters
+    ----------
+    comm : MPI.Intracomm, optional
+        The communicator, wrapped or not: by default, `MPI.COMM_WORLD`.
+    mode : str
+        With "bundled" one message holds both; with "shadow" the tangent has a message of its own.
+
+    Examples
+    --------
+    >>> tangent = mw.Tangent(mode="shadow")
+    >>> x, total = tangent.active(np.zeros(2), np.ones(2)), tangent.active(np.zeros(2))
+    >>> tangent.Allreduce(x, total)
+    >>> assert (total.tangent == tangent.comm.size).all()
     """
 
     def __init__(self, comm: MPI.Comm | None = None, mode: str = "bundled") -> None:
@@ -46,7 +59,26 @@ class Tangent(Calls):
         self._driven_receives = not self._bundled
 
     def active(self, value: Any, tangent: Any = None) -> WithTangent:
-        """Pair an ndarray or an `Array`, which is used in place, with zeros or the given `tangent`. Local."""
+        """Pair a value with a tangent, which then travels with it. Local.
+
+        Parameters
+        ----------
+        value : ndarray or Array
+            It is used in place. Its dtype is float32, float64, longdouble or complex.
+        tangent : ndarray or Array, optional
+            Other memory of the same kind, shape, dtype and layout, used in place. By default, new zeros.
+
+        Returns
+        -------
+        active data
+            It has `value` and `tangent`. Subscripts give active views.
+
+        Examples
+        --------
+        >>> x = mw.Tangent().active(np.zeros(3), tangent=np.ones(3))
+        >>> x[1:].tangent
+        array([1., 1.])
+        """
         value = adopted(value)
         return WithTangent(self, value, derivative_for(value, "tangent", tangent))
 

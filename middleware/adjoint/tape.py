@@ -52,9 +52,24 @@ class _Record:
 
 
 class Tape(Calls):
-    """Communicates as `comm` does (by default `MPI.COMM_WORLD`), and records what happens to active data.
+    """Communicates as `comm` does, and records what happens to active data.
 
     Collective over `comm`.
+
+    Parameters
+    ----------
+    comm : MPI.Intracomm, optional
+        The communicator, wrapped or not: by default, `MPI.COMM_WORLD`.
+
+    Examples
+    --------
+    >>> tape = mw.Tape()
+    >>> x, total = tape.active(np.ones(2)), tape.active(np.zeros(2))
+    >>> tape.Allreduce(x, total)
+    >>> total.adjoint = 1 if tape.comm.rank == 0 else 0
+    >>> tape.reverse()
+    >>> x.adjoint
+    array([1., 1.])
     """
 
     def __init__(self, comm: MPI.Comm | None = None) -> None:
@@ -74,7 +89,26 @@ class Tape(Calls):
         self._kept: list[Any] = []
 
     def active(self, value: Any, adjoint: Any = None) -> WithAdjoint:
-        """Pair an ndarray or an `Array`, which is used in place, with zeros or the given `adjoint`. Local."""
+        """Pair a value with an adjoint, so that the tape records the calls on it. Local.
+
+        Parameters
+        ----------
+        value : ndarray or Array
+            It is used in place. Its dtype is float32, float64, longdouble or complex.
+        adjoint : ndarray or Array, optional
+            Other memory of the same kind, shape, dtype and layout, used in place. By default, new zeros.
+
+        Returns
+        -------
+        active data
+            It has `value` and `adjoint`. Subscripts give active views.
+
+        Examples
+        --------
+        >>> x = mw.Tape().active(np.ones(3))
+        >>> x.adjoint
+        array([0., 0., 0.])
+        """
         value = adopted(value)
         active = WithAdjoint(self, value, derivative_for(value, "adjoint", adjoint))
         memory = memory_of(active.adjoint)
@@ -82,7 +116,29 @@ class Tape(Calls):
         return active
 
     def record(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-        """Have `reverse` call `function(*args, **kwargs)` at this place: the adjoint of local work. Local."""
+        """Have `reverse` call `function(*args, **kwargs)` at this place: the adjoint of local work. Local.
+
+        Parameters
+        ----------
+        function : callable
+            It should add to the adjoints of what the work read, and zero those of what it overwrote.
+        *args, **kwargs : Any
+            Its arguments, which are kept as they are, not copied.
+
+        Examples
+        --------
+        >>> tape = mw.Tape()
+        >>> x, y = tape.active(np.ones(2)), tape.active(np.zeros(2))
+        >>> def adjoint_of_scaling(factor):
+        ...     x.adjoint += factor * y.adjoint
+        ...     y.adjoint = 0
+        >>> y.value = 3 * x.value
+        >>> tape.record(adjoint_of_scaling, 3)
+        >>> y.adjoint = 1
+        >>> tape.reverse()
+        >>> x.adjoint
+        array([3., 3.])
+        """
         if not callable(function):
             raise TypeError(f"function={function!r}: pass a function, which reverse will call")
         self._steps.append(partial(function, *args, **kwargs) if args or kwargs else function)

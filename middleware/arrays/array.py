@@ -366,6 +366,15 @@ class Array(Distributed, Subscriptable, Replayer):
         """Let tasks reach this array with `gmove(..., mode="in")` or "out", while its owners make no call.
 
         It takes an MPI window for as long as the array lives. Collective over the executing nodes.
+
+        Examples
+        --------
+        >>> u = mw.zeros(8)
+        >>> u.expose()
+        >>> with mw.task(u.nodes[0]) as member:
+        ...     if member:
+        ...         mw.gmove(u[7], 1, mode="out")
+        >>> mw.sync_all()
         """
         expose(self._share)
 

@@ -31,7 +31,8 @@ def gmove(target: Any, source: Any, async_id: int | None = None, *, mode: str | 
     target : Array, section or ndarray
         An `Array`, a section such as `u[::2, 3]`, or an ndarray that each rank has.
     source : Array, section, ndarray or scalar
-        The same, or a scalar. It is broadcast, and cast by NumPy's `same_kind` rule or between integers.
+        The same, or a scalar. It is broadcast, and cast by NumPy's `same_kind` rule or between any integers,
+        but never from bytes to str.
     async_id : int, optional
         With one, the call returns at once, and both sides are off limits until `wait_async`.
     mode : str, optional

@@ -61,9 +61,15 @@ class Request:
         """Differs from round to round, and grows with the time of the start."""
     def __bool__(self) -> bool: ...
     def Wait(self, status: Any = None) -> Literal[True]:
-        """Wait until the operation is complete. Local."""
+        """Wait until the operation is complete. Local.
+
+        The parameters are as in mpi4py's method.
+        """
     def Test(self, status: Any = None) -> bool:
-        """If the operation is over, act as `Wait` and return True. Local."""
+        """If the operation is over, act as `Wait` and return True. Local.
+
+        The parameters are as in mpi4py's method.
+        """
     def Free(self) -> None:
         """Make the request null; an active operation still finishes. Local."""
     def _open(self, persistent: bool, driven: bool) -> None:

@@ -295,9 +295,11 @@ void collectable_dealloc(PyObject *self) {
 
 static PyMethodDef methods[] = {
     {"Wait", METHOD(wait_method), METH_FASTCALL | METH_KEYWORDS,
-     "Wait($self, /, status=None)\n--\n\nWait until the operation is complete. Local."},
+     "Wait($self, /, status=None)\n--\n\nWait until the operation is complete. Local.\n\n"
+     "The parameters are as in mpi4py's method."},
     {"Test", METHOD(test_method), METH_FASTCALL | METH_KEYWORDS,
-     "Test($self, /, status=None)\n--\n\nIf the operation is over, act as Wait and return True. Local."},
+     "Test($self, /, status=None)\n--\n\nIf the operation is over, act as Wait and return True. Local.\n\n"
+     "The parameters are as in mpi4py's method."},
     {"Free", METHOD(free_method), METH_NOARGS,
      "Free($self, /)\n--\n\nMake the request null; an active operation still finishes. Local."},
     {"_start", METHOD(start_method), METH_NOARGS, "_start($self, /)\n--\n\nStart one round. Local."},

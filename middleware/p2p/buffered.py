@@ -179,21 +179,65 @@ class BufferedSend(PersistentMessage):
 def Attach_buffer(buf: Any) -> None:
     """Give buffered sends room, on every communicator that has none of its own. Local.
 
-    `buf` is a writable buffer, whose size is the limit, or `MPI.BUFFER_AUTOMATIC` for no limit.
+    Parameters
+    ----------
+    buf : buffer
+        A writable buffer, whose size is the limit, or `MPI.BUFFER_AUTOMATIC` for no limit.
+
+    Examples
+    --------
+    >>> comm = mw.Comm(MPI.COMM_WORLD)
+    >>> mw.Attach_buffer(bytearray(1000 + MPI.BSEND_OVERHEAD))
+    >>> comm.bsend("hello", dest=comm.rank)
+    >>> comm.recv(source=comm.rank)
+    'hello'
+    >>> room = mw.Detach_buffer()
     """
     _process_pool.attach(buf)
 
 
 def Detach_buffer() -> Any:
-    """Wait until the process's buffer is empty, and return it; None if there is none. Local."""
+    """Wait until the process's buffer is empty, and detach it. Local.
+
+    Returns
+    -------
+    buffer or None
+        What was attached; None if there is none.
+
+    Examples
+    --------
+    >>> mw.Attach_buffer(room := bytearray(1000))
+    >>> mw.Detach_buffer() is room
+    True
+    """
     return _process_pool.detach()
 
 
 def Flush_buffer() -> None:
-    """Wait until the messages now in the process's buffer have left it. Local."""
+    """Wait until the messages now in the process's buffer have left it. Local.
+
+    Examples
+    --------
+    >>> mw.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    >>> mw.Flush_buffer()  # the buffer stays attached
+    >>> room = mw.Detach_buffer()
+    """
     _process_pool.flush()
 
 
 def Iflush_buffer() -> Request:
-    """`Flush_buffer` as a request. Local."""
+    """`Flush_buffer` as a request. Local.
+
+    Returns
+    -------
+    Request
+        It is complete when the messages now in the buffer have left it.
+
+    Examples
+    --------
+    >>> mw.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    >>> mw.Iflush_buffer().Wait()
+    True
+    >>> room = mw.Detach_buffer()
+    """
     return _process_pool.iflush()

@@ -75,8 +75,20 @@ class Comm(Messaging):
     """Wraps an mpi4py intracommunicator, and is one: same handle, same messages, same topology methods.
 
     Collective over `comm`. Wrapping `MPI.COMM_NULL` is local, and gives a null communicator.
-    With `local=True`, wrapping is local, so other ranks may be C or Fortran programs; such a
-    communicator, and those made from it, have no partitioned calls.
+
+    Parameters
+    ----------
+    comm : MPI.Intracomm, optional
+        The communicator to wrap. None gives a null one.
+    local : bool
+        Makes wrapping local, so other ranks may be C or Fortran programs. Such a communicator, and those made
+        from it, have no partitioned calls.
+
+    Examples
+    --------
+    >>> comm = mw.Comm(MPI.COMM_WORLD)
+    >>> comm.allreduce(1) == MPI.COMM_WORLD.size
+    True
     """
 
     _local = False
@@ -122,7 +134,10 @@ class Comm(Messaging):
 
     @unless_plain
     def Idup_with_info(self, info: MPI.Info) -> tuple[Self, Request]:  # type: ignore[override]
-        """The same as `Idup(info)`. Collective over the members."""
+        """The same as `Idup(info)`. Collective over the members.
+
+        The parameters are as in mpi4py's method.
+        """
         return self.Idup(info)
 
     @unless_plain
@@ -132,6 +147,35 @@ class Comm(Messaging):
         """A persistent send of `buf` in equal `partitions`, each released by `Pready`. Local.
 
         It pairs with the `Precv_init` on `dest` that has the same tag and place in the order of inits.
+
+        Parameters
+        ----------
+        buf : buffer
+            Host memory, given as in mpi4py. In `[array, count, datatype]`, `count` is that of one partition.
+        partitions : int
+            How many equal parts it has: at least 1.
+        dest : int
+            The receiver's rank, or `MPI.PROC_NULL`.
+        tag : int
+            The tag, which only partitioned receives match.
+        info : MPI.Info
+            Its key "aggregate" is the size in bytes of the groups that partitions leave in; "0" makes none.
+
+        Returns
+        -------
+        Prequest
+            An inactive request.
+
+        Examples
+        --------
+        >>> comm, sent, received = mw.Comm(MPI.COMM_WORLD), np.ones(8), np.zeros(8)
+        >>> me = comm.rank
+        >>> with comm.Psend_init(sent, 2, me) as send, comm.Precv_init(received, 2, me, 0) as receive:
+        ...     mw.Prequest.Startall([receive, send])
+        ...     send.Pready(1)
+        ...     send.Pready(0)
+        ...     mw.Request.Waitall([receive, send])
+        True
         """
         return psend_init(self, buf, partitions, dest, tag, info)
 
@@ -147,6 +191,36 @@ class Comm(Messaging):
         """A persistent receive whose `partitions` can be read as they arrive. Local.
 
         The defaults are mpi4py's, but wildcards are refused: pass `source` and `tag`.
+
+        Parameters
+        ----------
+        buf : buffer
+            Writable host memory, given as for `Psend_init`. Its total size must be the sender's.
+        partitions : int
+            How many equal parts it has, which may differ from the sender's number.
+        source : int
+            The sender's rank, or `MPI.PROC_NULL`.
+        tag : int
+            The tag of the `Psend_init`.
+        info : MPI.Info
+            No key has an effect.
+
+        Returns
+        -------
+        Prequest
+            An inactive request. Its `arrivals()` yields each partition of a round as it arrives.
+
+        Examples
+        --------
+        >>> comm, sent, received = mw.Comm(MPI.COMM_WORLD), np.ones(8), np.zeros(8)
+        >>> me = comm.rank
+        >>> with comm.Psend_init(sent, 2, me) as send, comm.Precv_init(received, 4, me, 0) as receive:
+        ...     mw.Prequest.Startall([receive, send])
+        ...     send.Pready_range(0, 1)
+        ...     sorted(receive.arrivals())
+        ...     mw.Request.Waitall([receive, send])
+        [0, 1, 2, 3]
+        True
         """
         return precv_init(self, buf, partitions, source, tag, info)
 

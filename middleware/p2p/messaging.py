@@ -89,58 +89,97 @@ class Messaging(MPI.Intracomm):
 
     @unless_plain
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
-        """A persistent send, complete when `buf` may be written again. Local."""
+        """A persistent send, complete when `buf` may be written again. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         return send_init(MPI.Comm.Send_init, self, buf, dest, tag)
 
     @unless_plain
     def Ssend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
-        """A persistent send that is incomplete until its receive has started. Local."""
+        """A persistent send that is incomplete until its receive has started. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         return send_init(MPI.Comm.Ssend_init, self, buf, dest, tag)
 
     @unless_plain
     def Rsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
-        """A persistent send whose receive must be posted before each `Start`. Local."""
+        """A persistent send whose receive must be posted before each `Start`. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         return send_init(MPI.Comm.Rsend_init, self, buf, dest, tag)
 
     @unless_plain
     def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:  # type: ignore[override]
-        """A persistent send that copies `buf` at each `Start`, and needs no receiver to complete. Local."""
+        """A persistent send that copies `buf` at each `Start`, and needs no receiver to complete. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         return BufferedSend(self, *checked_message(self, buf, dest, tag, receive=False))
 
     @unless_plain
     def Recv_init(  # type: ignore[override]
         self, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG
     ) -> Prequest:
-        """A persistent receive. Local."""
+        """A persistent receive. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         return recv_init(self, buf, source, tag)
 
     @unless_plain
     def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        """Send a copy of `buf`, which takes room in the attached buffer until it has left. Local."""
+        """Send a copy of `buf`, which takes room in the attached buffer until it has left. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         message = checked_message(self, buf, dest, tag, receive=False)
         bsend(self._lend(), self._pool, *message, self._place)
 
     @unless_plain
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        """`Bsend` for an object. Local."""
+        """`Bsend` for an object. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         self.Bsend(MPI.pickle.dumps(obj), dest, tag)
 
     @unless_plain
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> MPI.Request:
-        """`Bsend`, with a request that is complete already. Local."""
+        """`Bsend`, with a request that is complete already. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         self.Bsend(buf, dest, tag)
         return self.Isend(b"", MPI.PROC_NULL)
 
     @unless_plain
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> MPI.Request:
-        """`Ibsend` for an object. Local."""
+        """`Ibsend` for an object. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         return self.Ibsend(MPI.pickle.dumps(obj), dest, tag)
 
     @unless_plain
     def Attach_buffer(self, buf: Any) -> None:
         """Give this communicator's buffered sends room of their own. Local.
 
-        `buf` is a writable buffer, whose size is the limit, or `MPI.BUFFER_AUTOMATIC` for no limit.
+        Parameters
+        ----------
+        buf : buffer
+            A writable buffer, whose size is the limit, or `MPI.BUFFER_AUTOMATIC` for no limit.
+
+        Examples
+        --------
+        >>> comm = mw.Comm(MPI.COMM_WORLD)
+        >>> comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+        >>> comm.bsend("hello", dest=comm.rank)
+        >>> comm.recv(source=comm.rank)
+        'hello'
+        >>> room = comm.Detach_buffer()
         """
         self._pool.attach(buf)
 

@@ -28,6 +28,18 @@ def join_async(async_id: int, *requests: _core.Request | MPI.Request) -> None:
     """Make started requests, ours or native ones, part of `async_id`. Local.
 
     The id stands for the round that a persistent request of ours is in now, and not for later ones.
+
+    Parameters
+    ----------
+    async_id : int
+        Any integer, which other operations may share.
+    *requests : Request or MPI.Request
+        The requests, which `wait_async` then completes.
+
+    Examples
+    --------
+    >>> mw.join_async(1, MPI.COMM_WORLD.Ibarrier())
+    >>> mw.wait_async(1)
     """
     if type(async_id) is not int:
         async_id = checked_async_id(async_id)
@@ -43,6 +55,18 @@ def wait_async(*ids: int) -> None:
     """Complete every operation under each id, in the order they joined, and release the ids. Local.
 
     After an error or a timeout, the operations that are still pending stay under their ids.
+
+    Parameters
+    ----------
+    *ids : int
+        The async ids. An unknown one counts as complete.
+
+    Examples
+    --------
+    >>> u, v = mw.zeros(8, shadow=1), mw.zeros(8, shadow=1)
+    >>> u.reflect(async_id=1)
+    >>> v.reflect(async_id=2)
+    >>> mw.wait_async(1, 2)
     """
     if _core.engine.closed:
         require_mpi("wait_async")
@@ -65,7 +89,25 @@ def wait_async(*ids: int) -> None:
 
 
 def test_async(async_id: int) -> bool:
-    """If every operation under the id is over, act as `wait_async` and return True. Local."""
+    """If every operation under the id is over, act as `wait_async` and return True. Local.
+
+    Parameters
+    ----------
+    async_id : int
+        The id. An unknown one counts as complete.
+
+    Returns
+    -------
+    bool
+        Whether the id is complete, and so released.
+
+    Examples
+    --------
+    >>> u = mw.zeros(8, shadow=1)
+    >>> u.reflect(async_id=1)
+    >>> while not mw.test_async(1):
+    ...     pass  # other work
+    """
     require_mpi("test_async")
     requests = _core.still_current(engine.async_pools.get(checked_async_id(async_id), []))
     if not all_over_or_one_failed(requests):

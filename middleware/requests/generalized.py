@@ -24,6 +24,18 @@ class Grequest(Request):
     A subclass is a request class: its methods `query_fn(self, status)`, `free_fn(self)`,
     `cancel_fn(self, completed)` and `poll_fn(self)`, and its class or static method
     `wait_fn(requests, timeout)`, stand in for those arguments of `Start`.
+
+    As in mpi4py's class, `Grequest()` is a null request, and `Grequest(request)` is a second name for one.
+
+    Examples
+    --------
+    >>> class Echo(mw.Grequest):
+    ...     def __init__(self, word):
+    ...         self.word = word
+    ...     def poll_fn(self):
+    ...         self.complete(self.word)
+    >>> Echo.Start(word="hello").wait()
+    'hello'
     """
 
     _native_class = MPI.Grequest
@@ -52,10 +64,36 @@ class Grequest(Request):
     ) -> Self:
         """Make an active request. Local.
 
-        As in mpi4py, `query_fn(status)`, `free_fn()` and `cancel_fn(completed)` also get `args` and
-        `kwargs`. Every test and wait calls `poll_fn(request)`. A wait calls `wait_fn(requests, timeout)`
-        with all its requests that share it, and it may block for `timeout` seconds. Both call `Complete`
-        on what is done. Other keywords go to the constructor of a subclass.
+        Parameters
+        ----------
+        query_fn : callable, optional
+            `query_fn(status)` fills in the status, in the wait, test or `Get_status` that succeeds.
+        free_fn : callable, optional
+            `free_fn()` runs once: after `query_fn`, or at the later of `Free` and `Complete`.
+        cancel_fn : callable, optional
+            `cancel_fn(completed)` runs in `Cancel`.
+        args : sequence, optional
+            Further arguments for those three, as in mpi4py.
+        kwargs : mapping, optional
+            Keywords for those three, as in mpi4py.
+        poll_fn : callable, optional
+            Every test and wait calls `poll_fn(request)`, which calls `Complete` if it is done.
+        wait_fn : callable, optional
+            A wait calls `wait_fn(requests, timeout)` with all its requests that share it. It may block for
+            `timeout` seconds, and calls `Complete` on what is done.
+        **state : Any
+            Keywords for the constructor of a subclass.
+
+        Returns
+        -------
+        Grequest
+            The request, an instance of this class.
+
+        Examples
+        --------
+        >>> request = mw.Grequest.Start(poll_fn=lambda request: request.complete(42))
+        >>> request.wait()
+        42
         """
         require_mpi("Grequest.Start")
         request = cls(**state)
@@ -80,6 +118,23 @@ class Grequest(Request):
         """A request that is complete when `future` is done. Local.
 
         `wait` returns its result. `Cancel` tries to cancel it, and the status says whether that worked.
+
+        Parameters
+        ----------
+        future : concurrent.futures.Future
+            The work to wait for. Its exception reaches the waiter as the `__cause__` of an `MPI.Exception`.
+
+        Returns
+        -------
+        Grequest
+            An active request.
+
+        Examples
+        --------
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> with ThreadPoolExecutor() as pool:
+        ...     mw.Grequest.from_future(pool.submit(sum, range(10))).wait()
+        45
         """
         if not isinstance(future, Future):
             raise TypeError(f"future={future!r}: pass a concurrent.futures.Future")
@@ -95,7 +150,10 @@ class Grequest(Request):
         self.complete(None)
 
     def complete(self, obj: Any = None) -> None:
-        """As `Complete`, and make `obj` the result of `wait`. Local."""
+        """As `Complete`, and make `obj` the result of `wait`. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         require_mpi("Complete")
         if not self._started or self._completed:
             reason = "twice on one request" if self._started else "on a null request"
@@ -107,7 +165,10 @@ class Grequest(Request):
             self._call_free()
 
     def Wait(self, status: Any = None) -> Literal[True]:
-        """Wait until the operation is complete. Local."""
+        """Wait until the operation is complete. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         if sleepers and self in sleepers and self:
             require_mpi("Wait")
             sleep_through("Wait", [self])

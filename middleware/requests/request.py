@@ -19,6 +19,14 @@ class Request(_core.Request, ListCalls):
     """An operation in flight, with the methods of `MPI.Request`. All are local.
 
     It is no subclass of `MPI.Request`, whose list calls would take it for complete.
+
+    As in mpi4py's class, `Request()` is a null request, and `Request(request)` is a second name for one.
+
+    Examples
+    --------
+    >>> comm = mw.Comm(MPI.COMM_WORLD)
+    >>> mw.Request.Waitall([comm.Ibarrier(), MPI.COMM_WORLD.Ibarrier()])
+    True
     """
 
     _native_class: type[MPI.Request] = MPI.Request
@@ -26,7 +34,10 @@ class Request(_core.Request, ListCalls):
     """The request that this one is a second name for, if `Request(other)` made it."""
 
     def Get_status(self, status: MPI.Status | None = None) -> bool:
-        """Answer as `Test` does, but leave the request active. Local."""
+        """Answer as `Test` does, but leave the request active. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         return test_one(self, "Get_status", status, Mode.PEEK)[0]
 
     def Cancel(self) -> None:
@@ -39,19 +50,28 @@ class Request(_core.Request, ListCalls):
         self._cancel()
 
     def wait(self, status: MPI.Status | None = None) -> Any:
-        """As `Wait`, and return the request's object, if it has one. Local."""
+        """As `Wait`, and return the request's object, if it has one. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         active = self._is_active
         self.Wait(status)
         return self._value if active else None
 
     def test(self, status: MPI.Status | None = None) -> tuple[bool, Any]:
-        """As `Test`, and also return the request's object, or None. Local."""
+        """As `Test`, and also return the request's object, or None. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         active = self._is_active
         over = self.Test(status)
         return over, self._value if active and over else None
 
     def get_status(self, status: MPI.Status | None = None) -> bool:
-        """The same as `Get_status`. Local."""
+        """The same as `Get_status`. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         return self.Get_status(status)
 
     def cancel(self) -> None:
@@ -67,6 +87,21 @@ class Request(_core.Request, ListCalls):
         """Call `callback(request)` once, when this round is complete; if inactive, the next. Local.
 
         It runs inside some test or wait of ours, or at once if the request is complete or null.
+
+        Parameters
+        ----------
+        callback : callable
+            Takes the request. Its result is ignored.
+
+        Examples
+        --------
+        >>> log = []
+        >>> request = mw.when_all([MPI.COMM_WORLD.Ibarrier()])
+        >>> request.add_done_callback(log.append)
+        >>> request.Wait()
+        True
+        >>> len(log)
+        1
         """
         if not callable(callback):
             raise TypeError(f"callback={callback!r}: pass a function that takes the request")
@@ -97,18 +132,27 @@ class Request(_core.Request, ListCalls):
 
     @classmethod
     def fromhandle(cls, handle: int) -> MPI.Request:
-        """mpi4py's request for a `handle`. Local."""
+        """mpi4py's request for a `handle`. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         return cls._native_class.fromhandle(handle)
 
     @classmethod
     def f2py(cls, arg: int) -> MPI.Request:
-        """mpi4py's request for a result of `py2f`. Local."""
+        """mpi4py's request for a result of `py2f`. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         require_mpi("f2py")
         return cls._native_class.f2py(arg)
 
     @classmethod
     def fromint(cls, arg: int, /) -> MPI.Request:
-        """mpi4py's request for a result of `toint`. Local."""
+        """mpi4py's request for a result of `toint`. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         require_mpi("fromint")
         return cls._native_class.fromint(arg)
 
@@ -230,7 +274,19 @@ def _call_back(callback: Callable[[Any], object], request: Request) -> None:
 
 
 class Prequest(Request):
-    """A persistent request, with the methods of `MPI.Prequest`. All are local."""
+    """A persistent request, with the methods of `MPI.Prequest`. All are local.
+
+    As in mpi4py's class, `Prequest()` is a null request, and `Prequest(request)` is a second name for one.
+    The end of a `with` block frees it.
+
+    Examples
+    --------
+    >>> comm, data = mw.Comm(MPI.COMM_WORLD), np.zeros(4)
+    >>> with comm.Send_init(np.ones(4), comm.rank) as send, comm.Recv_init(data, comm.rank) as receive:
+    ...     mw.Prequest.Startall([receive, send])
+    ...     mw.Request.Waitall([receive, send])
+    True
+    """
 
     _native_class = MPI.Prequest
 
@@ -239,25 +295,40 @@ class Prequest(Request):
 
     @staticmethod
     def Startall(requests: Iterable["Prequest | MPI.Prequest"]) -> None:
-        """Start our requests and mpi4py's, in the order of the list. Local."""
+        """Start our requests and mpi4py's, in the order of the list. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         if not _core.is_running():
             require_mpi("Startall")
         _core.start_all(requests)
 
     def Pready(self, partition: int) -> None:
-        """Mark a partition of a started partitioned send as ready. Local."""
+        """Mark a partition of a started partitioned send as ready. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         _refuse_partitions("Pready", "Psend_init")
 
     def Pready_range(self, partition_low: int, partition_high: int) -> None:
-        """`Pready` for a range of partitions, both ends included. Local."""
+        """`Pready` for a range of partitions, both ends included. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         _refuse_partitions("Pready_range", "Psend_init")
 
     def Pready_list(self, partitions: Sequence[int]) -> None:
-        """`Pready` for each of `partitions`. Local."""
+        """`Pready` for each of `partitions`. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         _refuse_partitions("Pready_list", "Psend_init")
 
     def Parrived(self, partition: int) -> bool:
-        """Whether a partition of a partitioned receive may be read. True for a null request. Local."""
+        """Whether a partition of a partitioned receive may be read. True for a null request. Local.
+
+        The parameters are as in mpi4py's method.
+        """
         require_mpi("Parrived")
         if self:
             _refuse_partitions("Parrived", "Precv_init")

@@ -14,9 +14,27 @@ from .statuses import check_statuses
 
 
 def when_all(requests: Requests, statuses: list[MPI.Status] | None = None) -> Request:
-    """A request that is complete when all of `requests` are, which may be native ones. Local.
+    """A request that is complete when all of `requests` are, or one of ours has failed. Local.
 
-    Completing it ends them as `waitall(requests, statuses)` does, and its `wait` returns their objects.
+    Completing it ends them as `waitall(requests, statuses)` does.
+
+    Parameters
+    ----------
+    requests : iterable of requests
+        Ours or native ones, in any mix.
+    statuses : list of MPI.Status, optional
+        Gets the status of each.
+
+    Returns
+    -------
+    Request
+        An active request, whose `wait` returns their objects.
+
+    Examples
+    --------
+    >>> comm = mw.Comm(MPI.COMM_WORLD)
+    >>> mw.when_all([comm.irecv(source=comm.rank), comm.isend("hello", dest=comm.rank)]).wait()
+    ['hello', None]
     """
     require_mpi("when_all")
     check_statuses(statuses)
