@@ -24,8 +24,11 @@ class Reversal:
         if self.running is None or not self.running._is_active:  # else it was interrupted
             self.running = request = self._work().claim()
             request.Start()
-        self.running.Wait()
-        self.running = None
+        try:
+            self.running.Wait()
+        finally:
+            if not self.running._is_active:  # others may use that exchange next
+                self.running = None
 
     def start(self) -> None:
         (request := self._work().claim()).Start()

@@ -23,8 +23,8 @@ from .share import Share
 from .tasks import executing, require_members
 
 
-class Operand(NamedTuple):
-    """One side of an assignment, with ranks numbered as in the assignment's context."""
+class PlacedSide(NamedTuple):
+    """One side of an assignment, with its memory. Ranks are numbered as in the assignment's context."""
 
     side: Side
     memory: NDArray[Any]
@@ -32,7 +32,7 @@ class Operand(NamedTuple):
     identity: Hashable = None
 
     @classmethod
-    def distributed(cls, share: Share, selection: Selection, base: Nodes) -> "Operand":
+    def distributed(cls, share: Share, selection: Selection, base: Nodes) -> "PlacedSide":
         layout, identity = share.layout, share.identity
         if share.nodes._context is not base._context:
             layout = replace(layout, grid=_translated(share.nodes, base))
@@ -40,7 +40,7 @@ class Operand(NamedTuple):
         return cls(Side(layout, selection), share.padded, share, identity)
 
     @classmethod
-    def local(cls, memory: NDArray[Any], holders: Grid, shape: tuple[int, ...] | None = None) -> "Operand":
+    def local(cls, memory: NDArray[Any], holders: Grid, shape: tuple[int, ...] | None = None) -> "PlacedSide":
         """An ndarray on each of the `holders`. Other ranks give its `shape`."""
         if memory.ndim == 0:
             return cls(Side(Layout.whole((1,), holders), Selection((range(1),), ())), memory[np.newaxis])
@@ -58,7 +58,7 @@ class Operand(NamedTuple):
 class Assignment:
     """This rank's part of copying `source` to `target`, among the `nodes`. Local."""
 
-    def __init__(self, operation: str, nodes: Nodes, target: Operand, source: Operand) -> None:
+    def __init__(self, operation: str, nodes: Nodes, target: PlacedSide, source: PlacedSide) -> None:
         self.nodes, self.target, self.source = nodes, target, source
         # Only an array's own nodes know its memory order.
         arrays = [each for each in (target, source) if each.share]
@@ -110,7 +110,7 @@ def assignment_of(operation: str, nodes: Nodes, target: object, source: object) 
     if isinstance(target, Subscriptable):
         taker = _distributed(target, nodes)
     elif is_array(target):
-        taker = Operand.local(checked_array("target", target), nodes._grid)
+        taker = PlacedSide.local(checked_array("target", target), nodes._grid)
     else:
         raise TypeError(
             f"target is a {type(target).__name__}; pass an mw.Array, a section of one or an ndarray "
@@ -120,13 +120,13 @@ def assignment_of(operation: str, nodes: Nodes, target: object, source: object) 
         giver = _distributed(source, nodes)
         _require_castable("source", giver.memory.dtype, taker.memory.dtype)
     else:
-        giver = Operand.local(local_values("source", source, taker.memory.dtype), nodes._grid)
+        giver = PlacedSide.local(local_values("source", source, taker.memory.dtype), nodes._grid)
     return Assignment(operation, nodes, taker, giver)
 
 
-def _distributed(side: Subscriptable, nodes: Nodes) -> Operand:
+def _distributed(side: Subscriptable, nodes: Nodes) -> PlacedSide:
     section = side._as_section()
-    return Operand.distributed(section._share, section._selection, nodes)
+    return PlacedSide.distributed(section._share, section._selection, nodes)
 
 
 def local_values(name: str, value: object, dtype: np.dtype[Any]) -> NDArray[Any]:

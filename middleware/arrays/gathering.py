@@ -15,7 +15,7 @@ from ..geometry.selection import Selection
 from ..requests.composite import Steps
 from ..requests.settings import settings
 from ..transfer.holding import resume
-from .assignment import Assignment, Operand, local_values
+from .assignment import Assignment, PlacedSide, local_values
 from .checks import run_after
 from .nodes import Nodes
 from .share import Share
@@ -80,12 +80,12 @@ def _described(array: Share, holders: Grid) -> dict[str, object]:
     return {"array": array.subject, "root": root}
 
 
-def _spread(array: Share) -> Operand:
-    return Operand.distributed(array, Selection.whole(array.layout.shape), array.nodes)
+def _spread(array: Share) -> PlacedSide:
+    return PlacedSide.distributed(array, Selection.whole(array.layout.shape), array.nodes)
 
 
-def _whole(array: Share, values: NDArray[Any] | None, holders: Grid) -> Operand:
-    return Operand.local(
+def _whole(array: Share, values: NDArray[Any] | None, holders: Grid) -> PlacedSide:
+    return PlacedSide.local(
         np.empty(0, array.padded.dtype) if values is None else values, holders, array.layout.shape
     )
 

@@ -20,7 +20,7 @@ from ..gpu.devices import assign, on_device, require_host, to_host
 from ..requests.composite import OwnWait, PersistentComposite, Steps
 from ..requests.request import Request
 from ..transfer.work import view
-from .assignment import Assignment, Operand, shares_among
+from .assignment import Assignment, PlacedSide, shares_among
 from .nodes import Nodes
 from .share import Share
 from .tasks import executing, require_members
@@ -70,8 +70,8 @@ def _window_for(mode: str, assignment: Assignment) -> Window | None:
     return window
 
 
-def _owners(operand: Operand) -> Grid:
-    return operand.side.layout.owners(operand.side.selection.indices)
+def _owners(placed: PlacedSide) -> Grid:
+    return placed.side.layout.owners(placed.side.selection.indices)
 
 
 def _queues(context: Context) -> weakref.WeakValueDictionary[int, deque[object]]:

@@ -10,6 +10,7 @@ typedef struct {
     PyObject *parts;   /* the arguments of `_bind`, which own all that `core` points to */
     PyObject *fetched; /* a list of the messages that this round has fetched, or NULL */
     PyObject *fault;
+    PyObject *interrupt; /* that broke off a step in Python, and waits for the next poll */
     Work *work; /* of this round or the next */
     bool keeps_work;
 } ExchangeObject;
@@ -39,9 +40,16 @@ static int find_task(PyObject *program, Task *task) { return *task = task_of(pro
 
 static int test_message(void *request) { return test_by_address(request, NULL); }
 
+/* A plain copy that a signal breaks off is made again, so that the round can be resumed. */
 static int run_foreign(Exchange *core, void *program, char *buffer, ptrdiff_t bytes) {
-    PyObject *view = PyMemoryView_FromMemory(buffer ? buffer : "", bytes, PyBUF_WRITE);
-    return discard(PyObject_CallFunction(program, "NO", view, owner_of(core)->work));
+    ExchangeObject *self = owner_of(core);
+    for (;;) {
+        PyObject *view = PyMemoryView_FromMemory(buffer ? buffer : "", bytes, PyBUF_WRITE), *error = NULL;
+        if (discard(PyObject_CallFunction(program, "NO", view, self->work)) == 0) return 0;
+        if (core->waits_to_write || self->base.state != ACTIVE || self->interrupt) return -1;
+        if (keep_first_error(&error) == 0) return raise_error(error), -1;
+        self->interrupt = take_error();
+    }
 }
 
 static int64_t spill(Exchange *core, const Leg *leg) {
@@ -63,6 +71,7 @@ static int fetch(Exchange *core, Leg *leg, const Note *note) {
 static void fail(Exchange *core, int peer, Fault fault) {
     ExchangeObject *self = owner_of(core);
     if (fault == NO_ROOM) PyErr_SetString(PyExc_MemoryError, "/dev/shm is full: enlarge it, or set MIDDLEWARE_SHARED_MEMORY=0");
+    if (fault == PEER_FAILED) PyErr_Format(PyExc_RuntimeError, "rank %d failed to pack its cells for %S; see its error", peer, self);
     if (fault == REVOKED) PyErr_SetString(PyExc_ConnectionError, "shared memory was revoked");
     PyObject *cause = take_error();
     if (!self->fault) self->fault = hook_result(self, HOOK_EXPLAIN, peer, cause ? cause : Py_None);
@@ -93,7 +102,13 @@ static int begin(Request *request) {
     return 0;
 }
 
-static int poll_legs(Request *request) { return exchange_poll(&((ExchangeObject *)request)->core); }
+static int poll_legs(Request *request) {
+    ExchangeObject *self = (ExchangeObject *)request;
+    const bool is_over = exchange_poll(&self->core);
+    PyObject *interrupt = self->interrupt;
+    self->interrupt = NULL;
+    return interrupt ? (raise_error(interrupt), -1) : is_over;
+}
 
 static int finish(Request *request) {
     ExchangeObject *self = (ExchangeObject *)request;
@@ -141,6 +156,7 @@ static PyObject *unbind(ExchangeObject *self, PyObject *unused) {
     end_round(self);
     Py_CLEAR(self->parts);
     Py_CLEAR(self->fault);
+    Py_CLEAR(self->interrupt);
     Py_RETURN_NONE;
 }
 
@@ -162,6 +178,7 @@ static PyObject *awaited(ExchangeObject *self, PyObject *unused) {
 /* `parts` is left out, so that the collector cannot free a mailbox before the exchange that counts on it. */
 static int exchange_traverse(ExchangeObject *self, visitproc visit, void *arg) {
     Py_VISIT(self->fault);
+    Py_VISIT(self->interrupt);
     Py_VISIT(self->work);
     return request_traverse(&self->base, visit, arg);
 }

@@ -18,7 +18,10 @@ R = TypeVar("R", bound=Replayer)
 
 
 def replayed(body: Callable[Concatenate[R, P], Action]) -> Callable[Concatenate[R, P], None]:
-    """Compile a method whose body says what to call. It runs only for literal arguments that are new."""
+    """Compile a method whose body returns an action. The method calls that, and returns None.
+
+    The body runs only for literal arguments that are new.
+    """
     signature = inspect.signature(body)
     parameters = [each.replace(annotation=each.empty) for each in list(signature.parameters.values())[1:]]
     header = f"{body.__name__}($self, /, {', '.join(map(str, parameters))})\n--\n\n"

@@ -62,9 +62,11 @@ Task task_of(PyObject *program) {
 static int work_init(Work *self, PyObject *args, PyObject *keywords) {
     PyObject *arrays;
     Py_ssize_t first_written, stop_written;
-    if (!PyArg_ParseTuple(args, "O!nn|KK", &PyTuple_Type, &arrays, &first_written, &stop_written, &self->round.stream,
-                          &self->round.signature))
+    int runs_ahead = 0;
+    if (!PyArg_ParseTuple(args, "O!nn|KKp", &PyTuple_Type, &arrays, &first_written, &stop_written, &self->round.stream,
+                          &self->round.signature, &runs_ahead))
         return -1;
+    self->round.runs_ahead = runs_ahead;
     if (self->views) return PyErr_SetString(PyExc_ValueError, "a work is given its arrays once"), -1;
     const Py_ssize_t count = Py_SIZE(arrays);
     if (!(self->views = PyMem_Calloc((size_t)count, sizeof(Py_buffer) + sizeof(char *)))) return PyErr_NoMemory(), -1;

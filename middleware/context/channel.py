@@ -131,7 +131,11 @@ class Channel:
             taken.extend(filter(None, [self.take(kind, ranks, label)]))
             return bool(taken)
 
-        _core.wait_until(has_come, subject)
+        try:
+            _core.wait_until(has_come, subject)
+        except BaseException:
+            self.inbox[kind].extendleft(taken)
+            raise
         return taken[0]
 
     def listen(self, rank: int, listener: Listener) -> None:
@@ -198,7 +202,7 @@ class Channel:
     def _say_goodbye(self, peers: list[Peer]) -> None:
         """But not yet to a rank that is at work, and whose data is on its way from or to this one."""
         exchanges = [each for each in _core.in_flight() if isinstance(each, _core.Exchange)] if peers else []
-        busy = {rank for exchange in exchanges for rank in exchange._awaited()}
+        busy = {rank for each in exchanges if each._context.channel is self for rank in each._awaited()}
         for peer in peers:
             with suppress(MPI.Exception):
                 if not peer.knows_we_leave:

@@ -9,9 +9,12 @@ enum { PREFETCHED_BYTES = 2048, POLLS_PER_LOOK_AT_RECEIVER = 64, FEWEST_BYTES_UN
 #define EACH_SEND(leg, self) for (Leg *leg = self->legs; leg < self->legs + self->sends; leg++)
 #define EACH_RECEIVE(leg, self) for (Leg *leg = self->legs + self->sends; leg < self->legs + self->count; leg++)
 
-/* Odd, so that it differs from a trailer that was never written. */
+/* In place of a signature, so that the peer fails too, and neither waits nor takes the next round's message. */
+static const uint64_t NOT_PACKED = 2;
+
+/* Odd, so that it differs from that and from a trailer that was never written. */
 static uint64_t signature_of(const Exchange *self, const Leg *leg) {
-    return self->spoiled ? 0 : (self->round.signature + (uint64_t)leg->bytes) * 2 + 1;
+    return self->spoiled ? NOT_PACKED : (self->round.signature + (uint64_t)leg->bytes) * 2 + 1;
 }
 
 static char *trailer_of(const Leg *leg) { return leg->message.buffer + leg->message.bytes - sizeof(uint64_t); }
@@ -49,11 +52,14 @@ static void post_to_mailbox(Exchange *self, Leg *leg) {
         result = run(self, leg->task, mailbox_address(self->mailbox, note.slot), leg->bytes, &leg->trials);
     if (result < 0) {
         fail(self, leg, CALLER_FAILED);
-        note.signature = 0; /* the peer fails too, rather than waiting */
+        note.signature = NOT_PACKED;
         note.slot = 0;
     }
     /* An exchange that is made anew for each call takes over the debts of those before it. */
-    if (!leg->newer.note) leg->newer = mailbox_backlog(self->mailbox, leg->neighbour, note.stream, bytes);
+    if (!leg->newer.note || self->round.runs_ahead) {
+        leg->older = (Receipt){0};
+        leg->newer = mailbox_backlog(self->mailbox, leg->neighbour, note.stream, bytes);
+    }
     const Receipt receipt = mailbox_post(self->mailbox, leg->neighbour, parcel, &note);
     if (is_acknowledged(leg->older)) leg->older = leg->newer;
     leg->newer = receipt;
@@ -62,10 +68,14 @@ static void post_to_mailbox(Exchange *self, Leg *leg) {
 static void send_leg(Exchange *self, Leg *leg) {
     leg->state = LEG_AWAITED;
     if (leg->neighbour >= 0) return post_to_mailbox(self, leg);
-    const uint64_t signature = signature_of(self, leg);
+    uint64_t signature = signature_of(self, leg);
+    if (!leg->packed && run(self, leg->task, leg->message.buffer, leg->bytes, NULL) < 0) {
+        fail(self, leg, CALLER_FAILED);
+        leg->state = LEG_AWAITED;
+        signature = NOT_PACKED;
+    }
     memcpy(trailer_of(leg), &signature, sizeof signature);
-    if ((!leg->packed && run(self, leg->task, leg->message.buffer, leg->bytes, NULL) < 0) ||
-        run(self, leg->relay, trailer_of(leg), sizeof signature, NULL) < 0 ||
+    if (run(self, leg->relay, trailer_of(leg), sizeof signature, NULL) < 0 ||
         self->caller->start(leg->message.request) < 0)
         fail(self, leg, CALLER_FAILED);
 }
@@ -123,8 +133,7 @@ static void close_receive(Leg *leg) {
     leg->message.request = NULL;
 }
 
-static bool is_signed(const Exchange *self, const Leg *leg) {
-    const uint64_t signature = signature_of(self, leg);
+static bool is_signed(const Leg *leg, uint64_t signature) {
     if (leg->neighbour < 0) return memcmp(trailer_of(leg), &signature, sizeof signature) == 0;
     return leg->expectation.note->signature == signature && leg->expectation.note->bytes == (uint64_t)leg->bytes;
 }
@@ -154,8 +163,8 @@ static void advance_receive(Exchange *self, Leg *leg) {
     if (landed == 0 && (leg->message.request || !mailbox_is_revoked(self->mailbox))) return;
     if (landed <= 0 || run(self, leg->relay, leg->relay.foreign ? trailer_of(leg) : NULL, sizeof(uint64_t), NULL) < 0)
         fail(self, leg, landed ? CALLER_FAILED : REVOKED);
-    else if (!is_signed(self, leg))
-        fail(self, leg, WRONG_SIGNATURE);
+    else if (!is_signed(leg, signature_of(self, leg)))
+        fail(self, leg, is_signed(leg, NOT_PACKED) ? PEER_FAILED : WRONG_SIGNATURE);
     if (leg->state == LEG_DONE)
         close_receive(leg);
     else if (self->waits_to_write || self->held)

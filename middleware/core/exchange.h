@@ -1,8 +1,8 @@
 /* The one executor. A round of an exchange sends one message to each peer and receives one from each:
  *
- *     start:   pack and send each outgoing leg, then copy what stays on this rank
+ *     start:   pack and send each outgoing leg, then copy what stays on this rank, or put it aside if it overlaps
  *     poll:    unpack each incoming leg that has landed, until all legs are done
- *     finish:  unpack what had to wait, add what stays on this rank, and fill
+ *     finish:  write what had to wait, add what stays on this rank, and fill
  *
  * A leg goes through the mailbox or by a persistent MPI request. Either way its message carries a signature, so ranks
  * that disagree about the exchange get an error and not each other's bytes. After a fault the other legs run on,
@@ -46,7 +46,7 @@ typedef struct {
     int64_t slot;
 } Leg;
 
-typedef enum { CALLER_FAILED, WRONG_SIGNATURE, NO_ROOM, REVOKED } Fault;
+typedef enum { CALLER_FAILED, PEER_FAILED, WRONG_SIGNATURE, NO_ROOM, REVOKED } Fault;
 
 /* What the executor needs of its caller. A negative result is a failure, after which `fail` is called. */
 typedef struct {
@@ -62,6 +62,7 @@ typedef struct {
 typedef struct {
     char *const *arrays;
     uint64_t stream, signature;
+    bool runs_ahead; /* its sends may lead their receives by some megabytes, and not just by one round */
 } Round;
 
 struct Exchange {

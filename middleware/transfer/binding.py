@@ -48,7 +48,7 @@ class Binding:
         plan = plan if isinstance(plan, Plan) else plan[0](*plan[1:])
         self.plan, self.waits_to_write = plan, adds or not disjoint
         self._sources, self._targets = sources, targets
-        self._store = Operation.ADD if adds else Operation.COPY
+        self._adds, self._store = adds, Operation.ADD if adds else Operation.COPY
         self._on_host = not any(map(on_device, (*sources, *targets)))
         # A strided face is beyond the cache before a second pass, so cells are zeroed as they are read.
         self._drained: set[Section] = set()
@@ -85,7 +85,7 @@ class Binding:
         """The bytes that the moves take in a buffer, and the steps that put them in or take them out."""
         nbytes, steps = 0, []
         for _, source, target in moves:
-            if not self._store:  # a repeated cell is sent once
+            if not self._adds:  # a repeated cell is sent once
                 source = source._replace(
                     loops=tuple(loop if loop.step else Loop(0, 0, 1) for loop in source.loops)
                 )
@@ -105,18 +105,18 @@ class Binding:
             if (
                 not disjoint
                 or on_device(source) != on_device(target)
-                or (self._store and source.dtype != target.dtype)
+                or (self._adds and source.dtype != target.dtype)
             ):
                 staged.append(move)
                 continue
             operation = self._store | Operation.DRAIN if move.source in self._drained else self._store
             step = Step(self._target(move.target), self._source(move.source), operation)
-            (self.at_end if self._store else self.at_start).append(step)
+            (self.at_end if self._adds else self.at_start).append(step)
         self.staging_bytes, packing = self._through_buffer(staged, packs=True)
         self.at_start += packing
         self.at_end += self._through_buffer(staged, packs=False)[1]
         # A fill may cover a source; or a sum's target, if all sources were copied at the start.
-        filling = self.before_unpacking if self._store and not disjoint else self.at_end
+        filling = self.before_unpacking if self._adds and not disjoint else self.at_end
         filling += [self._fill(*fill) for fill in self.plan.fills if fill.target not in self._drained]
 
     def _fill(self, section: Section, operand: int) -> Step:

@@ -1,7 +1,8 @@
-"""The one cache: plans, bindings and idle exchanges, of which the least recently used make room."""
+"""The one cache: bindings, idle exchanges and works, of which the least recently used make room."""
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -19,29 +20,33 @@ class _Entry(NamedTuple):
 
 
 class Cache:
-    """A value's size is its `nbytes`. Each change is one operation on a dict, so no lock is needed."""
+    """A value's size is its `nbytes`. It needs no lock: at worst, two threads each make the same value."""
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, _Entry] = {}
-        self.nbytes, self.most_bytes = 0, BASE_BYTES
+        self.most_bytes = BASE_BYTES
+        self._bytes_at_most = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in list(self.entries.values()))
 
     def get(self, key: Hashable, make: Callable[[], T], owners: Iterable[object] = ()) -> T:
         """The value for `key`, made if missing. It goes with any of its `owners`, so must not hold them."""
-        if entry := self.entries.pop(key, None):
-            self.nbytes -= entry.nbytes
-        else:
-            watchers = [weakref.ref(owner, lambda _: self.forget(key)) for owner in owners]
+        if not (entry := self.entries.pop(key, None)):
+            # No Python runs when an owner dies, or a signal could leave its entry to the next with its id.
+            watchers = [weakref.ref(owner, partial(self.entries.pop, key)) for owner in owners]
             entry = _Entry(made := make(), SMALLEST_ENTRY + getattr(made, "nbytes", 0), watchers)
-        if entry.nbytes <= self.most_bytes and self.entries.setdefault(key, entry) is entry:
-            self.nbytes += entry.nbytes
-            if self.nbytes > self.most_bytes or len(self.entries) > MOST_ENTRIES:
+            self._bytes_at_most += entry.nbytes
+        if entry.nbytes <= self.most_bytes:
+            self.entries.setdefault(key, entry)
+            if self._bytes_at_most > self.most_bytes or len(self.entries) > MOST_ENTRIES:
                 self._trim()
         value: T = entry.value
         return value
 
     def forget(self, key: Hashable) -> None:
-        if entry := self.entries.pop(key, None):
-            self.nbytes -= entry.nbytes
+        self.entries.pop(key, None)
 
     def make_room_for(self, owner: object, array_bytes: int) -> None:
         """While `owner` lives, the cache may grow in proportion to its array."""
@@ -52,10 +57,12 @@ class Cache:
         self.most_bytes += change
 
     def _trim(self) -> None:
+        self._bytes_at_most = self.nbytes
         for key in list(self.entries):
-            if self.nbytes <= self.most_bytes and len(self.entries) <= MOST_ENTRIES * 7 // 8:
+            if self._bytes_at_most <= self.most_bytes and len(self.entries) <= MOST_ENTRIES * 7 // 8:
                 return
-            self.forget(key)
+            if entry := self.entries.pop(key, None):
+                self._bytes_at_most -= entry.nbytes
 
 
 cache = Cache()

@@ -47,10 +47,11 @@ class Exchange(_core.Exchange, Prequest):
     Its other methods answer the executor's questions, none of which it asks in an ordinary round.
     """
 
+    _context: Context
     _messages: Messages | None = None
 
     def __init__(self, binding: Binding, context: Context, label: Label, gpu: DeviceStaging | None) -> None:
-        self._context, self._label, self.nbytes = context, label, binding.buffer_bytes
+        self._context, self._label, self.nbytes = context, label, binding.nbytes + binding.buffer_bytes
         self._host = context.existing_service(Host)
         legs = tuple([self._route(leg, gpu) for leg in binding.legs])
         before, (at_start, before_unpacking, at_end) = None, binding.programs

@@ -66,6 +66,9 @@ def resume(work: Resumable) -> bool:
     if not held.is_repeated_by(work):
         held.Free()
         return False
+    # The call may be repeated with another ndarray, as each gather is. The first one is no longer ours.
+    pairs = zip(work.targets, held.work.targets, strict=True)
+    moved = [(new, old, old.copy()) for new, old in pairs if _place(new) != _place(old)]
     try:
         held.Wait()
     except BaseException as error:
@@ -73,10 +76,15 @@ def resume(work: Resumable) -> bool:
             held.hold()
             say_pending(error, held)
         raise
-    for target, written in zip(work.targets, held.work.targets, strict=True):
-        if address_of(target) != address_of(written):  # a new ndarray, as each gather has
-            assign(target, written)
+    for new, old, kept in moved:
+        result = old.copy()
+        assign(old, kept)
+        assign(new, result)
     return True
+
+
+def _place(array: NDArray[Any]) -> object:
+    return address_of(array), array.strides
 
 
 def go_on(work: Resumable) -> None:
@@ -109,7 +117,7 @@ class Held(Request):
 
     def Free(self) -> None:
         """Go on without this round's result. Local."""
-        if self._is_active:
+        if self._is_active and self._request is not None:
             self._exchange._is_held, self._exchange._is_discarded = False, True
             self._request._listen(end_quietly)
             self._forget()

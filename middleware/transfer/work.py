@@ -32,11 +32,12 @@ _FORM = attrgetter("shape", "strides", "dtype")
 class Work(_core.Work):
     """Copies, or `adds`, from `sources` to `targets`, which may be on this rank's GPU. Local.
 
-    Calling it makes one blocking round. Fills take their values from the `operands` of their target. Sums are
-    made at the wait, in a fixed order. With `disjoint`, the caller promises that no cell is read and written.
+    Calling it makes one blocking round, in binding/work.c, on the `exchange` that it used last. Fills take
+    their values from the `operands` of their target. Sums are made at the wait, in a fixed order. With
+    `disjoint`, the caller promises that no cell is read and written.
 
-    Its exchanges stay in the cache for other works of the same `owners`, while all those live; None stands
-    for a plain ndarray. Without owners, it keeps one exchange to itself.
+    Its exchanges stay in the cache for other works of the same `owners`, while all those live; an owner of
+    None stands for a plain ndarray. Without owners, it keeps one exchange to itself.
     """
 
     def __init__(
@@ -65,7 +66,8 @@ class Work(_core.Work):
         key = plan, *map(_FORM, arrays), devices, adds, disjoint, sources[0] is targets[0]
         self.binding = bind() if isinstance(plan, Plan) else cache.get(key, bind)
 
-        if None in owners and (self._gpus or self.binding.buffer_bytes > MOST_BYTES_KEPT_FOR_NDARRAYS):
+        has_ndarray = None in owners
+        if has_ndarray and (self._gpus or self.binding.buffer_bytes > MOST_BYTES_KEPT_FOR_NDARRAYS):
             owners = ()
         self._owners, stream = list(filter(None, owners)), digest(label.stream)
         self.nbytes = 0 if self._owners else self.binding.nbytes + self.binding.buffer_bytes
@@ -73,7 +75,7 @@ class Work(_core.Work):
         self._key = self.binding, context, stream, label.operation, built_in or None, *map(id, self._owners)
         signature = digest((stream, label.operation, label.arguments))
         on_host = only_host_arrays(arrays) if self._gpus else arrays
-        super().__init__(on_host, len(sources), len(sources) + len(targets), stream, signature)
+        super().__init__(on_host, len(sources), len(sources) + len(targets), stream, signature, has_ndarray)
 
     def persistent(self) -> Exchange:
         """An inactive request of its own, which does this work at each start."""
@@ -87,8 +89,8 @@ class Work(_core.Work):
         kept: Exchange | None = self.exchange
         if kept is not None and kept._claim(self):
             return kept
-        for copy in range(MOST_EXCHANGES_KEPT if self._owners else 0):
-            kept = cache.get((self._key, copy), self._new_exchange, self._owners)
+        for number in range(MOST_EXCHANGES_KEPT if self._owners else 0):
+            kept = cache.get((self._key, number), self._new_exchange, self._owners)
             if kept._claim(self):
                 break
         else:
@@ -98,16 +100,21 @@ class Work(_core.Work):
 
     def drop_exchanges(self) -> None:
         self.exchange = None
-        for copy in range(MOST_EXCHANGES_KEPT):
-            cache.forget((self._key, copy))
+        for number in range(MOST_EXCHANGES_KEPT):
+            cache.forget((self._key, number))
 
     def run(self) -> None:
+        """The call, if its last exchange is in use or a round may have to be resumed."""
         if not holding.resume(self):
             holding.run(self.claim(), self)
 
     def start(self, async_id: int) -> None:
-        (exchange := self.claim()).Start()
-        join_async(async_id, exchange)
+        exchange = self.claim()
+        try:
+            exchange.Start()
+        finally:  # even if a signal follows the start
+            if exchange._is_active:
+                join_async(async_id, exchange)
 
     def values_read(self) -> list[bytes]:
         moves = *self.binding.plan.sends, *self.binding.plan.copies
