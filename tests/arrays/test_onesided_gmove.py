@@ -122,7 +122,8 @@ def test_moves_between_ever_new_arrays_leave_nothing():
         return live_blocks()
 
     template = mw.Template((SIZE,))
-    assert blocks_after(20) + 400 > blocks_after(600)
+    # A leak shows in every stretch, and Python's and MPI's pools grow only now and then.
+    assert np.diff([blocks_after(turns) for turns in (20, 300, 300, 300)]).min() < 150
 
 
 def test_refusals_write_nothing():
