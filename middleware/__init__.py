@@ -9,6 +9,7 @@ Examples assume `import numpy as np`, `from mpi4py import MPI` and `import middl
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .compiled.headers import get_include
 from .requests import early_exit as _early_exit  # noqa: F401
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "Template",
     "barrier",
     "bcast",
+    "c_handle",
+    "get_include",
     "gmove",
     "gmove_init",
     "join_async",

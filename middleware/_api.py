@@ -1,5 +1,7 @@
 """Where each public name lives. Loading this starts MPI."""
 
+import sys
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .adjoint.tangent import Tangent as Tangent
@@ -13,9 +15,10 @@ from .arrays.nodes import Nodes as Nodes
 from .arrays.partitioned_reflect import partitioned_reflect_init as partitioned_reflect_init
 from .arrays.tasks import task as task
 from .arrays.template import Template as Template
+from .collectives.broadcasts import bcast as bcast
 from .collectives.calls import barrier as barrier
-from .collectives.calls import bcast as bcast
 from .collectives.reductions import reduction as reduction
+from .compiled.handles import c_handle as c_handle
 from .geometry.distributions import Block as Block
 from .geometry.distributions import Cyclic as Cyclic
 from .geometry.distributions import GBlock as GBlock
@@ -43,3 +46,6 @@ else:
     from .requests.public_classes import Grequest as Grequest
     from .requests.public_classes import Prequest as Prequest
     from .requests.public_classes import Request as Request
+
+if "numba.extending" in sys.modules:  # otherwise Numba's entry point will do this
+    import_module(".compiled.numba_calls", __package__)

@@ -10,8 +10,6 @@ import pytest
 import middleware as mw
 from middleware.testing import assert_array_equal
 
-TEMPORARILY_EXEMPT = {"reduction", "bcast", "barrier"}  # until middleware/collectives is rewritten
-
 PARAMETERS = re.compile(r"^Parameters\n-+\n(.*?)(?=\n\n\w+\n-+$|\Z)", re.MULTILINE | re.DOTALL)
 ENTRY = re.compile(r"^(\S.*?)(?: : .*)?\n {4}\S", re.MULTILINE)
 EXAMPLE = re.compile(r"^Examples\n-+\n(.*\n)*?>>> ", re.MULTILINE)
@@ -31,7 +29,7 @@ def public_callables():
     from middleware.geometry.loops import Box
     from middleware.onesided.coarrays import Image
 
-    found = {name: getattr(mw, name) for name in mw.__all__ if name not in TEMPORARILY_EXEMPT}
+    found = {name: getattr(mw, name) for name in mw.__all__}
     for cls in [*filter(inspect.isclass, found.values()), Box, Image]:
         found.update(methods_of(cls))
     return found | {"assert_array_equal": assert_array_equal}

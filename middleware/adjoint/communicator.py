@@ -38,10 +38,10 @@ class Calls(Messaging, Collectives):
         self,
         array: Any,
         width: Any = None,
-        periodic: Any = False,
+        periodic: Any = ...,
         orthogonal: bool = False,
         async_id: int | None = None,
-        wall: Any = None,
+        wall: Any = ...,
     ) -> None:
         """`Array.reflect` for an active or passive array. Collective over its nodes.
 
@@ -70,10 +70,10 @@ class Calls(Messaging, Collectives):
         self,
         array: Any,
         width: Any = None,
-        periodic: Any = False,
+        periodic: Any = ...,
         orthogonal: bool = False,
         async_id: int | None = None,
-        wall: Any = None,
+        wall: Any = ...,
     ) -> None:
         """`Array.reduce_shadow` for an active or passive array. Collective over its nodes.
 

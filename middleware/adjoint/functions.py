@@ -19,9 +19,9 @@ class Functions:
         tensor: Any,
         like: Array,
         width: Any = None,
-        periodic: Any = False,
+        periodic: Any = ...,
         orthogonal: bool = False,
-        wall: Any = None,
+        wall: Any = ...,
     ) -> Any:
         """`tensor`, shaped as `like.padded`, after `Array.reflect`. Collective over the nodes.
 
@@ -54,9 +54,9 @@ class Functions:
         tensor: Any,
         like: Array,
         width: Any = None,
-        periodic: Any = False,
+        periodic: Any = ...,
         orthogonal: bool = False,
-        wall: Any = None,
+        wall: Any = ...,
     ) -> Any:
         """`tensor`, shaped as `like.padded`, after `Array.reduce_shadow`. Collective over the nodes.
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from ..binding.replay import Action, Replayer, replayed
+from ..binding.replay import Action, replayed
 from ..files.checkpoints import Path, Stored, load, save
 from ..geometry.halo_options import selected_widths
 from ..geometry.layout import Width
@@ -25,13 +26,14 @@ from .memory import as_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .onesided_gmove import expose
 from .queries import Distributed
-from .sections import ArraySection, Subscriptable
+from .sections import ArraySection, Subscriptable, coded
 from .share import Share
 from .tasks import require_members, task
 from .template import Template, as_template
+from .totals import Number, Totals
 
 
-class Array(Distributed, Subscriptable, Replayer):
+class Array(Distributed, Subscriptable):
     """An array spread over nodes, with shadow cells around each block.
 
     Collective over the template's nodes; other executing nodes get an empty array.
@@ -51,6 +53,8 @@ class Array(Distributed, Subscriptable, Replayer):
         The memory order of the zeros: "C" or "F".
     device : str, int or device, optional
         Where the zeros are: "cpu" (the default), "cuda" or "cuda:N". With `data`, it must be where that is.
+    periodic, wall : optional
+        The array's defaults for every halo call; see `reflect`.
 
     Examples
     --------
@@ -69,9 +73,11 @@ class Array(Distributed, Subscriptable, Replayer):
         dtype: DTypeLike | None = None,
         order: str = "C",
         device: Any = None,
+        periodic: Any = False,
+        wall: Any = None,
     ) -> None:
         self._template = as_template(template)
-        self._take(create(self._template, shadow, data, dtype, order, device))
+        self._take(create(self._template, shadow, data, dtype, order, device, periodic, wall))
 
     def _twin(self, role: str, padded: NDArray[Any]) -> "Array":
         """An array like this one in other memory. Local, as every rank gives it the same `role`."""
@@ -84,12 +90,21 @@ class Array(Distributed, Subscriptable, Replayer):
     def _take(self, share: Share) -> None:
         self._share = share
         self._layout, self._nodes = self._share.layout, self._share.nodes
+        self._selection, self._code = coded(Selection.whole(share.layout.shape))
         coords = self._coords
         cuts = [axis.owned_slice(axis.coord(coords)) if coords else slice(0) for axis in self._layout.axes]
         self._local = None if None in cuts else self.padded[tuple(cuts)]
 
     @classmethod
-    def from_local(cls, padded: Any, shadow: Any, nodes: Nodes | MPI.Comm | None = None) -> "Array":
+    def from_local(
+        cls,
+        padded: Any,
+        shadow: Any,
+        nodes: Nodes | MPI.Comm | None = None,
+        *,
+        periodic: Any = False,
+        wall: Any = None,
+    ) -> "Array":
         """Adopt each rank's block, shadows included, and work out the template from their sizes.
 
         Collective over the nodes, and for them only.
@@ -103,6 +118,8 @@ class Array(Distributed, Subscriptable, Replayer):
         nodes : Nodes or MPI.Comm, optional
             Their axes, which may be those of a `Cartcomm`, split the leading axes. By default the executing
             nodes split the first.
+        periodic, wall : optional
+            The array's defaults for every halo call; see `reflect`.
 
         Returns
         -------
@@ -117,7 +134,7 @@ class Array(Distributed, Subscriptable, Replayer):
         """
         template = template_of_blocks(padded, shadow, nodes)
         with task(template.nodes):
-            return cls(template, shadow, padded)
+            return cls(template, shadow, padded, periodic=periodic, wall=wall)
 
     @property
     def template(self) -> Template:
@@ -168,10 +185,10 @@ class Array(Distributed, Subscriptable, Replayer):
     def reflect(
         self,
         width: Any = None,
-        periodic: Any = False,
+        periodic: Any = ...,
         orthogonal: bool = False,
         async_id: int | None = None,
-        wall: Any = None,
+        wall: Any = ...,
     ) -> Action:
         """Set each shadow cell to the owned cell with the same global index. Collective over the nodes.
 
@@ -179,8 +196,8 @@ class Array(Distributed, Subscriptable, Replayer):
         ----------
         width : int or sequence, optional
             Selects the innermost layers. It is spelled like `shadow`, and is the whole shadow by default.
-        periodic : bool or sequence of bool
-            Wraps all axes, or each.
+        periodic : bool or sequence of bool, optional
+            Wraps all axes, or each. By default, as the array was made: none, unless it was told to.
         orthogonal : bool
             Skips edges and corners.
         async_id : int, optional
@@ -188,6 +205,7 @@ class Array(Distributed, Subscriptable, Replayer):
         wall : scalar, str or sequence, optional
             Fills beyond the ends that do not wrap, as `np.pad` does: a value, "edge", "symmetric" or
             "reflect", for all or per axis and side. None leaves those cells alone.
+            By default, as the array was made.
 
         Examples
         --------
@@ -202,10 +220,10 @@ class Array(Distributed, Subscriptable, Replayer):
     def reduce_shadow(
         self,
         width: Any = None,
-        periodic: Any = False,
+        periodic: Any = ...,
         orthogonal: bool = False,
         async_id: int | None = None,
-        wall: Any = None,
+        wall: Any = ...,
     ) -> Action:
         """Add each shadow cell to the cell that `reflect` would fill it from. Collective over the nodes.
 
@@ -215,8 +233,8 @@ class Array(Distributed, Subscriptable, Replayer):
         ----------
         width : int or sequence, optional
             Selects the innermost layers. It is spelled like `shadow`, and is the whole shadow by default.
-        periodic : bool or sequence of bool
-            Wraps all axes, or each.
+        periodic : bool or sequence of bool, optional
+            Wraps all axes, or each. By default, as the array was made: none, unless it was told to.
         orthogonal : bool
             Skips edges and corners.
         async_id : int, optional
@@ -282,6 +300,64 @@ class Array(Distributed, Subscriptable, Replayer):
         [1, 1]
         """
         return boundary_boxes(self.local_shape, self.inner(width))
+
+    @cached_property
+    def _totals(self) -> Totals:
+        return Totals(self._share, self._local)
+
+    def sum(self) -> Number | None:
+        """The sum of all cells, with the same bits for any layout and rank count. Collective over the nodes.
+
+        Returns
+        -------
+        int, float or complex
+            For floats, the exact sum rounded once, as by `math.fsum`. Integers are summed exactly. Ranks
+            that are none of the nodes get None.
+
+        Examples
+        --------
+        >>> u = mw.zeros(10)
+        >>> u.local = 0.1
+        >>> u.sum()
+        1.0
+        """
+        return self._totals.sum()
+
+    def dot(self, other: "Array") -> Number | None:
+        """The `sum` of the products of two arrays' cells, each rounded to float64. Collective over the nodes.
+
+        Parameters
+        ----------
+        other : Array
+            One with an equal template. It may have other shadows and another dtype.
+
+        Returns
+        -------
+        int, float or complex
+            As `sum` does. This array is conjugated, as by `np.vdot`.
+
+        Examples
+        --------
+        >>> u = mw.zeros(8, int)
+        >>> u.local = 3
+        >>> u.dot(u)
+        72
+        """
+        if not isinstance(other, Array):
+            raise TypeError(f"other is a {type(other).__name__}; pass an mw.Array with the same template")
+        if other._template is not self._template and other._template != self._template:
+            raise ValueError(
+                f"other has {other._template}, not {self._template}; gmove it into an array of that"
+            )
+        return self._totals.dot(other._totals)
+
+    def min(self) -> Number | None:
+        """The smallest cell, or NaN if there is one. Collective over the nodes; other ranks get None."""
+        return self._totals.extreme("min")
+
+    def max(self) -> Number | None:
+        """The largest cell, or NaN if there is one. Collective over the nodes; other ranks get None."""
+        return self._totals.extreme("max")
 
     def gather(self, root: int | None = 0) -> NDArray[Any] | None:
         """Collect the whole array on one node, or on all. Collective over the nodes.
@@ -379,7 +455,7 @@ class Array(Distributed, Subscriptable, Replayer):
         expose(self._share)
 
     def _as_section(self) -> ArraySection:
-        return ArraySection(self, Selection.whole(self.shape))
+        return ArraySection(self, self._selection)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(f"{self} is spread over ranks; pass its .local or .padded, or gather() it")
@@ -398,7 +474,14 @@ def _store(cells: NDArray[Any], values: object) -> None:
 
 
 def zeros(
-    template_or_shape: Any, dtype: DTypeLike = float, shadow: Any = 0, order: str = "C", device: Any = None
+    template_or_shape: Any,
+    dtype: DTypeLike = float,
+    shadow: Any = 0,
+    order: str = "C",
+    device: Any = None,
+    *,
+    periodic: Any = False,
+    wall: Any = None,
 ) -> Array:
     """An `Array` of zeros. Collective over the nodes.
 
@@ -414,6 +497,8 @@ def zeros(
         The memory order: "C" or "F".
     device : str, int or device, optional
         Where the cells are: "cpu" (the default), "cuda" or "cuda:N".
+    periodic, wall : optional
+        The array's defaults for every halo call; see `Array.reflect`.
 
     Returns
     -------
@@ -426,11 +511,13 @@ def zeros(
     >>> u.shadow
     ((1, 1), (0, 2))
     """
-    return Array(template_or_shape, shadow, dtype=dtype, order=order, device=device)
+    return Array(
+        template_or_shape, shadow, dtype=dtype, order=order, device=device, periodic=periodic, wall=wall
+    )
 
 
 def reflect_init(
-    *arrays: Array, width: Any = None, periodic: Any = False, orthogonal: bool = False, wall: Any = None
+    *arrays: Array, width: Any = None, periodic: Any = ..., orthogonal: bool = False, wall: Any = ...
 ) -> Prequest:
     """A persistent request that reflects several arrays at once, with one message per peer.
 

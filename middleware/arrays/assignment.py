@@ -1,6 +1,6 @@
 """From the two sides of a gmove, as the user wrote them, to a checked plan and its work."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ from ..geometry.grid import Grid, as_ranks
 from ..geometry.layout import Layout
 from ..geometry.selection import Selection
 from ..transfer.binding import Planner
+from ..transfer.cache import cache
 from ..transfer.exchange import Label
-from ..transfer.work import Work
+from ..transfer.work import MOST_BYTES_KEPT_FOR_NDARRAYS, Work
 from .memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .queries import Distributed
@@ -77,11 +78,27 @@ class Assignment:
         target, source = self.target, self.source
         one_array = target.memory is source.memory and target.side.layout is source.side.layout
         apart = one_array and target.side.selection.is_apart_from(source.side.selection)
-        owners = (target.share, source.share) if shares_exchanges else ()
+        owners = [each.share for each in (target, source) if shares_exchanges or not each.share]
         memory = [source.memory], [target.memory]
         return Work(
             self.nodes._context, self.label, planner or self.planner, *memory, disjoint=apart, owners=owners
         )
+
+
+def kept_work(
+    key: Hashable, make: Callable[[], Assignment], owners: Sequence[Share], slot: int | None, ndarray: Any
+) -> Work:
+    """The work of an assignment, kept while its `owners` live. If one side is a plain `ndarray`, what is kept
+    is a pattern for any like it, with the `slot` 0 for the source or 1 for the target left empty."""
+    work: Work | None = cache.find(key)
+    if work is None:
+        work = made = make().work(shares_exchanges=False)
+        if slot is not None:
+            if not work.may_be_pattern or work.binding.buffer_bytes > MOST_BYTES_KEPT_FOR_NDARRAYS:
+                return work
+            work.drop_array(slot)
+        cache.get(key, lambda: made, owners)
+    return work if slot is None else work.on(slot, ndarray) or make().work()
 
 
 def shares_among(*sides: object) -> list[Share]:

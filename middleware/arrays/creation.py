@@ -1,5 +1,6 @@
 """The collective part of making an array: its ranks agree on it, or all raise."""
 
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 from ..context.agreement import agreeing, agreement, awaiting_all, gather_objects
 from ..context.interrupts import turns_of
 from ..geometry.distributions import GBlock
+from ..geometry.halo_options import halo_options
 from ..geometry.layout import Layout, widths
 from ..gpu.devices import allocate, checked_device, device_of
 from ..requests.composite import Steps
@@ -22,7 +24,14 @@ MAKING = "making an array"
 
 
 def create(
-    template: Template, shadow: object, data: object, dtype: DTypeLike | None, order: str, device: object
+    template: Template,
+    shadow: object,
+    data: object,
+    dtype: DTypeLike | None,
+    order: str,
+    device: object,
+    periodic: object,
+    wall: object,
 ) -> Share:
     nodes, layout = template.nodes, template._layout.with_shadow(shadow)
     wanted = None if dtype is None else checked_dtype(dtype)
@@ -36,8 +45,9 @@ def create(
         problem, vote = None, False
         try:
             padded = _memory(layout.padded_shape(nodes.coords), data, wanted, order, device)
+            defaults = _checked_defaults(layout, padded.dtype, periodic, wall)
             arguments, vote = (
-                _described(layout, padded.dtype) | {"executing nodes": sets[0]},
+                _described(layout, padded.dtype) | {"executing nodes": sets[0], "periodic": defaults[0]},
                 runs_fortran_way(padded),
             )
         except (TypeError, ValueError, MemoryError, ImportError, RuntimeError) as error:
@@ -55,8 +65,16 @@ def create(
     else:
         serial = nodes._context.next_serial(sets)
         padded, fortran = _memory_outside(layout.padded_shape(None), data, wanted, device), False
+        defaults = _checked_defaults(layout, padded.dtype, periodic, wall)
     subject = f"array {serial} ({' x '.join(map(str, layout.shape))} {padded.dtype})"
-    return Share(layout, nodes, padded, (*sets, Serial(serial)), "F" if fortran else "C", subject)
+    return Share(layout, nodes, padded, (*sets, Serial(serial)), "F" if fortran else "C", subject, *defaults)
+
+
+def _checked_defaults(
+    layout: Layout, dtype: np.dtype[Any], periodic: object, wall: object
+) -> tuple[object, object]:
+    """Copies, which the program cannot change."""
+    return halo_options(layout, dtype, periodic=periodic, wall=wall).periodic, deepcopy(wall)
 
 
 def _memory(

@@ -15,7 +15,7 @@ from ..geometry.selection import Selection
 from ..requests.composite import Steps
 from ..requests.settings import settings
 from ..transfer.holding import resume
-from .assignment import Assignment, PlacedSide, local_values
+from .assignment import Assignment, PlacedSide, kept_work, local_values
 from .checks import run_after
 from .nodes import Nodes
 from .share import Share
@@ -32,8 +32,15 @@ def gather(array: Share, root: int | None) -> NDArray[Any] | None:
         whole = (
             np.empty(array.layout.shape, array.padded.dtype) if nodes._context.rank in holders.ranks else None
         )
-    assignment = Assignment("gather", nodes, _whole(array, whole, holders), _spread(array))
-    _run(array, assignment, holders, agrees=settings().check)
+
+    def assignment() -> Assignment:
+        return _labelled(array, Assignment("gather", nodes, _whole(array, whole, holders), _spread(array)))
+
+    if settings().check:
+        _run(array, assignment(), holders)
+    else:
+        key = gather, id(array), holders.ranks, array.refusals
+        kept_work(key, assignment, [array], None if whole is None else 1, whole)()
     return whole
 
 
@@ -46,12 +53,8 @@ def scatter(array: Share, whole: object, root: int | None) -> None:
     with _sharing_errors("scatter", array):
         holders = _holders(nodes, root)
         values = _checked_whole(array, whole) if nodes._context.rank in holders.ranks else None
-    _run(
-        array,
-        Assignment("scatter", nodes, _spread(array), _whole(array, values, holders)),
-        holders,
-        agrees=True,
-    )
+    assignment = Assignment("scatter", nodes, _spread(array), _whole(array, values, holders))
+    _run(array, _labelled(array, assignment), holders)
 
 
 def _holders(nodes: Nodes, root: int | None) -> Grid:
@@ -110,13 +113,16 @@ def _sharing_errors(operation: str, array: Share) -> Iterator[None]:
         raise
 
 
-def _run(array: Share, assignment: Assignment, holders: Grid, agrees: bool) -> None:
-    operation, arguments = assignment.label.operation, assignment.label.arguments
-    # A rank that is interrupted sends before it knows. If the call is refused, the next must not take that.
-    assignment.label = assignment.label._replace(arguments=(arguments, f"after {array.refusals} refusals"))
-    work = assignment.work()
-    if not agrees:
-        return work()
+def _labelled(array: Share, assignment: Assignment) -> Assignment:
+    """A rank that is interrupted sends before it knows. If the call is refused, the next must drop that."""
+    arguments = assignment.label.arguments, f"after {array.refusals} refusals"
+    assignment.label = assignment.label._replace(arguments=arguments)
+    return assignment
+
+
+def _run(array: Share, assignment: Assignment, holders: Grid) -> None:
+    """Once the nodes have agreed."""
+    operation, work = assignment.label.operation, assignment.work()
     if not resume(work):
         comm, steps = (
             array.nodes._private_comm(),

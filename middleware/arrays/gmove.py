@@ -5,19 +5,20 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from ..binding import _core
+from ..binding.replay import shortcut
 from ..requests.async_ids import checked_async_id, join_async
 from ..requests.request import Prequest
 from ..requests.settings import settings
-from ..transfer.cache import cache
 from ..transfer.holding import resume
 from ..transfer.work import Work
-from .assignment import Assignment, assignment_of, parties, shares_among
+from .assignment import Assignment, assignment_of, kept_work, local_values, parties, shares_among
 from .checks import ArgumentCheck, Checked, run_after, sharing_errors
 from .onesided_gmove import OneSidedMove, one_sided_parties
-from .sections import ArraySection, Subscriptable
-from .tasks import require_members
+from .sections import Subscriptable
 
 
+@shortcut
 def gmove(target: Any, source: Any, async_id: int | None = None, *, mode: str | None = None) -> None:
     """`target[...] = source` as in NumPy, between any distributions and nodes.
 
@@ -50,10 +51,7 @@ def gmove(target: Any, source: Any, async_id: int | None = None, *, mode: str | 
     if async_id is not None:
         async_id = checked_async_id(async_id)
     if mode is None and not settings().check:
-        if isinstance(target, Subscriptable) and isinstance(source, Subscriptable):
-            work = _kept_work(target._as_section(), source._as_section())
-        else:
-            work = assignment_of("gmove", parties("gmove", target, source), target, source).work()
+        work = _work_of(target, source)
         return work() if async_id is None else work.start(async_id)
     assignment, work, claim = _prepare(target, source, mode, async_id is None)
     checks = _checks("gmove", assignment, mode)
@@ -122,16 +120,15 @@ def _checks(name: str, assignment: Assignment, mode: str | None) -> list[Argumen
     return [ArgumentCheck(assignment.nodes, label, arguments)] if settings().check else []
 
 
-def _kept_work(target: ArraySection, source: ArraySection) -> Work:
-    """Between two distributed sides, a repeated call finds its whole work in the cache."""
-    shares = taker, giver = target._share, source._share
-    for share in shares:
-        require_members("gmove", share.nodes)
-    key = gmove, id(taker), id(giver), target._selection, source._selection
-    return cache.get(key, partial(_own_work, target, source), shares)
-
-
-def _own_work(target: ArraySection, source: ArraySection) -> Work:
-    return assignment_of("gmove", parties("gmove", target, source), target, source).work(
-        shares_exchanges=False
+def _work_of(target: Any, source: Any) -> Work:
+    """A repeated call finds its whole work in the cache, where the shortcut looks first."""
+    nodes = parties("gmove", target, source)
+    if isinstance(target, Subscriptable) and not isinstance(source, Subscriptable):
+        source = local_values("source", source, target._share.padded.dtype)
+    if (key := _core.gmove_key(target, source)) is None:
+        return assignment_of("gmove", nodes, target, source).work()
+    slot = (
+        0 if not isinstance(source, Subscriptable) else 1 if not isinstance(target, Subscriptable) else None
     )
+    make = partial(assignment_of, "gmove", nodes, target, source)
+    return kept_work(key, make, shares_among(target, source), slot, source if slot == 0 else target)

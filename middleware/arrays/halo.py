@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter
+from typing import Any, cast
 
 from ..geometry.halo import reflect_plan
 from ..geometry.halo_options import HaloOptions, halo_options
@@ -14,6 +15,7 @@ from ..requests.settings import settings
 from ..transfer.exchange import Label
 from ..transfer.work import Work
 from .checks import ArgumentCheck, run_checked, sharing_errors
+from .moving_walls import MovingWall
 from .share import Share
 from .tasks import require_members
 
@@ -24,7 +26,10 @@ _IDENTITY = attrgetter("identity")
 def checked_options(
     operation: str, shares: Sequence[Share], arguments: Sequence[object], blocking: bool = True
 ) -> list[HaloOptions]:
-    """Each array's (width, periodic, orthogonal, wall). In check mode, the other ranks learn of an error."""
+    """Each array's (width, periodic, orthogonal, wall), where `...` stands for the array's default.
+
+    In check mode, the other ranks learn of an error.
+    """
     for share in shares:
         require_members(operation, share.nodes)
     stream, options = tuple(map(_IDENTITY, shares)), []
@@ -34,7 +39,12 @@ def checked_options(
                 raise TypeError(
                     f"reduce_shadow adds cells, which dtype={dtype} does not allow; use a numeric dtype"
                 )
-            options.append(halo_options(share.layout, dtype, *arguments))
+            width, periodic, orthogonal, wall = arguments
+            periodic, wall = (
+                share.periodic if periodic is ... else periodic,
+                share.wall if wall is ... else wall,
+            )
+            options.append(halo_options(share.layout, dtype, width, periodic, orthogonal, wall))
     return options
 
 
@@ -65,8 +75,11 @@ def halo_work(
 
 
 def halo_label(operation: str, shares: Sequence[Share], options: Sequence[HaloOptions]) -> Label:
+    """The values of walls are no part of it. The work signs them, as its operands."""
     subject = " and ".join(map(attrgetter("subject"), shares))
-    return Label(operation, subject, tuple(map(_IDENTITY, shares)), tuple(options))
+    return Label(
+        operation, subject, tuple(map(_IDENTITY, shares)), tuple(map(HaloOptions.without_values, options))
+    )
 
 
 def halo_checks(
@@ -87,4 +100,7 @@ def halo_action(
     work = halo_work(operation, shares, options)
     if settings().check:
         return partial(run_checked, work, halo_checks(operation, shares, options), async_id)
-    return work if async_id is None else partial(work.start, async_id)
+    action: Any = work if async_id is None else partial(work.start, async_id)
+    if len(shares) == 1 and work.may_be_pattern:
+        action.varied = MovingWall(shares[0].layout, shares[0].padded.dtype, options[0])
+    return cast(Callable[[], object], action)

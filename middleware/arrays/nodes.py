@@ -6,6 +6,7 @@ from typing import Any
 from mpi4py import MPI
 
 from ..context.context import Context, context_of, duplicate
+from ..context.interrupts import Turns, turns_of
 from ..context.subsets import subcomm
 from ..geometry.arguments import is_sequence
 from ..geometry.grid import Grid, Ranks, as_ranks
@@ -36,6 +37,8 @@ class Nodes:
     >>> my_row.size == nodes.shape[1]
     True
     """
+
+    _turns: Turns | None = None  # binding/collectives.c reads it
 
     def __init__(self, shape: Any = -1, comm: MPI.Comm | None = None) -> None:
         if comm is None and open_tasks:
@@ -103,6 +106,13 @@ class Nodes:
     def _private_comm(self) -> MPI.Intracomm:
         """Collective over the members the first time."""
         return subcomm(self._context, self._grid.ranks)
+
+    def _team_turns(self) -> Turns:
+        """Those of the nodes' collective calls. Collective over the members the first time."""
+        if self._turns is None:
+            self._turns = turns_of(self._private_comm())
+            self._turns.name = repr(self)
+        return self._turns
 
     def _ranks_in(self, context: Context) -> Ranks:
         """Those of the nodes that another communicator has, as its ranks."""

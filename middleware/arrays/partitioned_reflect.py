@@ -30,9 +30,9 @@ def partitioned_reflect_init(
     axis: int = 0,
     *,
     width: Any = None,
-    periodic: Any = False,
+    periodic: Any = ...,
     orthogonal: bool = False,
-    wall: Any = None,
+    wall: Any = ...,
 ) -> "PartitionedReflect":
     """A persistent reflect in which each of `partitions` slabs along `axis` leaves at its `Pready`.
 

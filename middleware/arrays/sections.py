@@ -1,23 +1,37 @@
 """What subscripting a distributed array gives: a name for some of its cells."""
 
+from functools import lru_cache
+from hashlib import blake2b
 from typing import Any, NoReturn
 
 import numpy as np
 
+from ..binding import _core
 from ..geometry.selection import Selection
 from .share import Share
 
 
-class Subscriptable:
-    """An array, or a section of one. No operator communicates, so none reads or writes cells."""
+@lru_cache(256)
+def coded(selection: Selection) -> tuple[Selection, bytes]:
+    """With the bytes that stand for it in the keys of binding/sections.c."""
+    return selection, blake2b(repr(selection).encode(), digest_size=16).digest()
+
+
+class Subscriptable(_core.Subscriptable):
+    """An array, or a section of one. No operator communicates, so none reads or writes cells.
+
+    A subscript gives the section, for `gmove`, that NumPy's basic indexing selects by global indices.
+    """
+
+    __slots__ = ()
+    _share: Share
+    _selection: Selection
 
     def _as_section(self) -> "ArraySection":
         raise NotImplementedError
 
-    def __getitem__(self, key: Any) -> "ArraySection":
-        """The section, for `gmove`, that NumPy's basic indexing selects by global indices. Local."""
-        section = self._as_section()
-        return ArraySection(section._array, section._selection.narrowed(key))
+    def _narrowed(self, key: object) -> tuple[Selection, bytes]:
+        return coded(self._selection.narrowed(key))
 
     def __setitem__(self, key: Any, value: object) -> NoReturn:
         raise TypeError(
@@ -31,9 +45,11 @@ class Subscriptable:
 class ArraySection(Subscriptable):
     """Cells of a distributed array, as a side of `gmove`. It holds no values. Local."""
 
+    __slots__ = ()
+
     def __init__(self, array: Any, selection: Selection) -> None:
-        self._array, self._selection = array, selection
-        self._share: Share = array._share
+        self._array, self._share = array, array._share
+        self._selection, self._code = coded(selection)
 
     def _as_section(self) -> "ArraySection":
         return self
@@ -60,3 +76,6 @@ class ArraySection(Subscriptable):
 
     def __repr__(self) -> str:
         return f"{self._array}{self._selection}"
+
+
+_core.engine.section_type = ArraySection

@@ -25,6 +25,9 @@ class Share:
     """In which its cells travel, "C" or "F"."""
     subject: str
     """Names it in messages."""
+    periodic: object = False
+    wall: object = None
+    """The defaults of its halo calls."""
     window: Window | None = field(default=None, init=False)
     refusals: int = field(default=0, init=False)
     """Of gather and scatter."""

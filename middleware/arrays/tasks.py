@@ -37,19 +37,21 @@ def task(on: Target) -> Iterator[bool]:
     """
     nodes = nodes_of(on)
     _require_within("task", nodes)
+    outer_turns = _core.engine.executing
     open_tasks.append(nodes)
-    _update_scope()
+    _update_scope(nodes._turns)
     try:
         yield nodes.is_member
     finally:
         open_tasks.pop()
-        _update_scope()
+        _update_scope(outer_turns)
 
 
-def _update_scope() -> None:
+def _update_scope(turns: _core.Turns | None) -> None:
     """A call that was checked and remembered under some executing nodes must be checked anew under others."""
     inner = open_tasks[-1] if open_tasks else None
-    _core.engine.replay_scope = 0 if inner is None else digest((id(inner._context), inner._grid.ranks))
+    _core.engine.replay_scope = 0 if inner is None else digest((inner._context.number, inner._grid.ranks))
+    _core.engine.executing = turns
 
 
 def nodes_of(on: object) -> Nodes:

@@ -12,6 +12,18 @@ class Engine:
     replay_scope: int  # an action is repeated only in the scope that it was remembered in
 
     integer_type: type  # np.integer, whose values count as literal arguments
+    float_type: type  # np.float64, likewise
+    scalar_type: type  # np.generic
+    ndarray_type: type
+    section_type: type  # what a subscript gives
+    cell_types: Final[dict[Any, int]]  # by dtype
+    operators: Final[dict[object, int]]  # by name, and by the id of mpi4py's
+    settings: dict[str, Any]  # no shortcut is taken before this is set, or if its "check" is
+    cache_entries: dict[Any, Any]
+    async_pools: Final[dict[int, list[tuple[Any, int]]]]  # the rounds under each async id
+    executing: Turns | None  # those of the executing nodes, if they are known
+    pickle: Callable[[Any], bytes]
+    unpickle: Callable[[Any], Any]
     status_type: type  # MPI.Status
     native_type: type  # MPI.Request
     native_test: Callable[[Any, Any], bool]  # its Test, with (request, status)
@@ -26,6 +38,9 @@ class Engine:
     mpi_exception: type[Exception]  # raised for the error codes of the functions at these addresses:
     mpi_start: int
     mpi_test: int
+    mpi_isend: int
+    mpi_irecv: int
+    mpi_byte: int  # the handle
     mpi_type_get_name: int
     mpi_reduce_local: int
     block_operator: Final[int]  # the address of an MPI user function, which calls the last two
@@ -236,7 +251,13 @@ class Work:
         /,
     ) -> None: ...
     def __call__(self) -> None: ...
+    def start(self, async_id: int, /) -> None: ...
+    def on(self, slot: int, array: Any, signature: int = ..., /) -> Self | None:
+        """A copy with a like array in one slot, and the same attributes; None if that overlaps another."""
+    def drop_array(self, slot: int, /) -> None:
+        """From now on it only serves as a pattern for `on`."""
     def run(self) -> None: ...
+    def _start_anew(self, async_id: int, /) -> None: ...
     def _interrupted(self, exchange: Any, error: BaseException, /) -> None: ...
     def _announce_start(self) -> None: ...
 
@@ -295,7 +316,79 @@ class Exchange(Request):
 
 class Replayer: ...
 
-def replayed(body: Callable[..., object], name: str, doc: str, /) -> Any: ...
+class Subscriptable(Replayer):
+    _array: Any
+    _share: Any
+    _selection: Any
+    _code: bytes
+    def _narrowed(self, key: object, /) -> tuple[Any, bytes]: ...
+    def __getitem__(self, key: Any, /) -> Any: ...
+
+def gmove_key(target: object, source: object, /) -> bytes | None:
+    """Under which the shortcut looks for that call's work in the cache."""
+
+class Tally(Request):
+    def _explain(self, peer: int, cause: BaseException | None, /) -> BaseException: ...
+    def _spill(self, neighbour: int, nbytes: int, data: bytes, /) -> int: ...
+    def _fetch(self, neighbour: int, nbytes: int, tag: int, /) -> Any: ...
+    _flags: Final[int]  # of all ranks, at the end
+    _doom: BaseException | None  # the next poll raises it, unless the tally is over
+    _operation: str | None  # if a shortcut has started it; then these four describe the call:
+    _turn: Final[int]
+    _array: Final[Any]
+    _op: Final[int]
+    _root: Final[int]
+    def _bind(self, **team: Any) -> None: ...
+    def _offer(
+        self, signature: int, value: object, op: int, root: int, is_async: bool, declines: bool, /
+    ) -> bool:
+        """Start a round, and say whether it carries the value."""
+    def _result(self) -> Any:
+        """Numbers as such, and anything else as a bytearray."""
+    def _receives(self) -> list[int]:
+        """The addresses of the MPI receives that are under way."""
+
+class Turns:
+    begun: int  # how many calls
+    handed: Tally | None  # a shortcut has started it, and left the rest of the call to its body
+    is_out_of_step: Final[bool]  # the body never took it
+    _interrupt: BaseException | None  # what ended the shortcut's wait for it
+    _pending: Any  # no shortcut is taken unless it is None
+    def take_idle(self) -> Any: ...
+    def put_back(self, tally: Tally, /) -> None: ...
+    def drop_idle(self) -> None: ...
+
+OP_SUM: Final[int]
+OP_PROD: Final[int]
+OP_MAX: Final[int]
+OP_MIN: Final[int]
+OP_BAND: Final[int]
+OP_BOR: Final[int]
+OP_BXOR: Final[int]
+OP_AND: Final[int]
+OP_OR: Final[int]
+TALLY_DIFFERS: Final[int]
+TALLY_DECLINED: Final[int]
+TALLY_ASYNC: Final[int]
+MOST_SMALL_BYTES: Final[int]
+SUM_WORDS: Final[int]
+INTEGER_LIMBS: Final[int]
+
+def add_terms(sums: Any, row: int, first: Any, second: Any = None, negated: bool = False, /) -> None:
+    """Add the cells of a real array, or their products with those of a second, to one of the exact `sums`."""
+
+def rounded_sum(sums: Any, row: int, /) -> float: ...
+
+class Handle:
+    """What middleware.h calls an `mw_request`."""
+
+    address: Final[int]
+    def open(self, request: Request, /) -> None: ...
+    def close(self) -> None:
+        """Refuse all later calls from C, and raise the error of the first that failed."""
+
+def replayed(body: Callable[..., object], name: str, doc: str, varying: str, place: int, /) -> Any: ...
+def shortcut(body: Callable[..., object], name: str, doc: str, module: str, /) -> Any: ...
 def fetch_and_apply(cell: Any, operation: str, value: int, /) -> int:
     """Atomically replace ("r"), add to ("+") or leave ("=") an unsigned integer, and return what it was."""
 

@@ -65,7 +65,10 @@ typedef struct {
     PyObject *poke, *stalled, *is_interrupt;
     PyObject *status_type, *native_type, *native_test, *native_peek;
     PyObject *attempt, *pending, *idle, *sleepers, *nudge;
-    PyObject *mpi_exception, *integer_type;
+    PyObject *mpi_exception, *integer_type, *float_type, *scalar_type, *ndarray_type, *section_type;
+    PyObject *cell_types, *operators, *settings, *async_pools, *cache_entries, *executing, *pickle, *unpickle;
+    int (*mpi_isend)(void *, int count, uintptr_t type, int peer, int tag, uintptr_t comm, void *request), (*mpi_irecv)(void *, int, uintptr_t, int, int, uintptr_t, void *);
+    uintptr_t mpi_byte;
     int (*mpi_start)(void *request), (*mpi_test)(void *request, int *flag, void *status);
     int (*mpi_type_get_name)(void *datatype, char *name, int *length);
     int (*mpi_reduce_local)(const void *from, void *into, int count, void *datatype, void *op);
@@ -81,7 +84,7 @@ typedef struct {
     Py_ssize_t reap_calls, survivors; /* since, and of, the last look for dropped requests */
     PyObject *long_waits;             /* the subjects of the waits that have stopped spinning, in all threads */
     PyObject *native_marks;           /* by address, mpi4py's requests that an "any" call has passed over */
-    PyObject *hook_names[HOOK_COUNT];
+    PyObject *hook_names[HOOK_COUNT], *dtype_name, *base_name, *turns_name, *check_name;
 } Engine;
 
 extern Engine engine;
@@ -114,6 +117,7 @@ void prefetch_native(const Request *, int depth);
 /* by_address.c: `request` and `status` point to MPI's own types. A test gives 1 if the request is over. */
 int start_by_address(void *request);
 int test_by_address(void *request, void *status_or_null);
+int message_by_address(bool sends, void *buffer, int bytes, int peer, int tag, uintptr_t comm, void *request);
 void reduce_blocks(void *from, void *into, int *blocks, void **datatype);
 
 /* progress.c */

@@ -1,10 +1,17 @@
-/* Calls to MPI by the addresses in the engine. They take only pointers, so they look the same in every MPI.
- * Through mpi4py's methods, a small message takes a quarter longer. */
+/* Calls to MPI by the addresses in the engine. They look the same in every MPI: a handle is an int or a pointer,
+ * and either takes one register or one word of the stack. Through mpi4py's methods, a small message takes a quarter longer. */
 #include "binding.h"
 
 #include <stdio.h>
 
 enum { LARGEST_STATUS = 128, LONGEST_NAME = 256 };
+
+static int raise_code(int code) {
+    PyObject *error = PyObject_CallFunction(engine.mpi_exception, "i", code);
+    if (error) PyErr_SetObject(engine.mpi_exception, error);
+    Py_XDECREF(error);
+    return -1;
+}
 
 /* Tests if there is a `status`, and else starts. */
 static int call_mpi(void *request, void *status) {
@@ -18,11 +25,14 @@ static int call_mpi(void *request, void *status) {
     const int code = status ? engine.mpi_test(request, &over, status) : engine.mpi_start(request);
     PyEval_RestoreThread(thread);
     engine.called_mpi = true;
-    if (!code) return over != 0;
-    PyObject *error = PyObject_CallFunction(engine.mpi_exception, "i", code);
-    if (error) PyErr_SetObject(engine.mpi_exception, error);
-    Py_XDECREF(error);
-    return -1;
+    return code ? raise_code(code) : over != 0;
+}
+
+int message_by_address(bool sends, void *buffer, int bytes, int peer, int tag, uintptr_t comm, void *request) {
+    PyThreadState *thread = PyEval_SaveThread();
+    const int code = (sends ? engine.mpi_isend : engine.mpi_irecv)(buffer, bytes, engine.mpi_byte, peer, tag, comm, request);
+    PyEval_RestoreThread(thread);
+    return code ? raise_code(code) : 0;
 }
 
 int start_by_address(void *request) { return call_mpi(request, NULL); }

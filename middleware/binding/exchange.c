@@ -84,7 +84,7 @@ static void take_gil(void *thread) { PyEval_RestoreThread(thread); }
 
 bool claim_exchange(PyObject *exchange, Work *work) {
     ExchangeObject *self = (ExchangeObject *)exchange;
-    if (!PyObject_TypeCheck(exchange, ExchangeType) || self->base.state != INACTIVE || self->work) return false;
+    if (!PyObject_TypeCheck(exchange, ExchangeType) || self->base.state != INACTIVE || self->work || work->lacks_array) return false;
     self->work = (Work *)Py_NewRef((PyObject *)work);
     return true;
 }

@@ -17,14 +17,17 @@
     ROW(START, "Start", "")                     /* by Startall, also on mpi4py's requests */             \
     /* Native */                                                                                         \
     ROW(JOIN_ROUND, "_join_round", "")          /* others may have started it by its handle */           \
-    /* Exchange */                                                                                       \
+    /* Exchange and Tally */                                                                             \
     ROW(EXPLAIN, "_explain", "(iO)")            /* (peer or -1, cause or None) -> the error to raise */  \
     ROW(SPILL, "_spill", "(inO)")               /* (neighbour, bytes, pack) -> the tag it was sent by */ \
     ROW(FETCH, "_fetch", "(iKL)")               /* (neighbour, bytes, tag) -> the message's receive */   \
     /* Work, which is no request */                                                                      \
     ROW(RUN, "run", "")                         /* the blocking call, where C cannot make it alone */    \
+    ROW(START_ANEW, "_start_anew", "O")         /* (async id) likewise */                                \
     ROW(INTERRUPTED, "_interrupted", "(OO)")    /* (exchange, error) ended a blocking call */            \
     ROW(ANNOUNCE_START, "_announce_start", "")  /* only while `engine.announces_starts` */               \
+    /* Subscriptable, which is none either */                                                            \
+    ROW(NARROWED, "_narrowed", "O")             /* (subscript) -> the selection and its code */          \
     /* Psend and Precv */                                                                                \
     ROW(CHECK_PEER, "_check_peer", "")          /* the round stands still: raise if it is doomed */      \
     ROW(FLUSH, "_flush", "")                    /* send the partitions that are held back */             \

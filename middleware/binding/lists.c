@@ -1,5 +1,5 @@
 /* Startall and the wait of Waitall, over any mix of our requests and mpi4py's. */
-#include "binding.h"
+#include "shortcuts.h"
 
 enum { PASSES_PER_SWEEP = 1024, PASSES_PER_SWEPT_ENTRY = 8, PREFETCH_STEP = 6 };
 
@@ -160,6 +160,16 @@ static PyObject *rounds_of(PyObject *module, PyObject *requests) {
         if (!round || PyList_SetItem(rounds, k, round) < 0) Py_CLEAR(rounds);
     }
     return rounds;
+}
+
+int join_async(PyObject *async_id, Request *request) {
+    PyObject *pool = Py_XNewRef(PyDict_GetItem(engine.async_pools, async_id));
+    if (!pool && (pool = PyList_New(0)) && PyDict_SetItem(engine.async_pools, async_id, pool) < 0) Py_CLEAR(pool);
+    PyObject *round = pool ? Py_BuildValue("(OK)", request, (unsigned long long)request->start_serial) : NULL;
+    const int result = round ? PyList_Append(pool, round) : -1;
+    Py_XDECREF(round);
+    Py_XDECREF(pool);
+    return result;
 }
 
 static PyObject *still_current(PyObject *module, PyObject *rounds) {

@@ -1,6 +1,7 @@
 #include "binding.h"
 
 int init_work(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObject *), init_replay(PyObject *);
+int init_tally(PyObject *), init_shortcuts(PyObject *), init_sections(PyObject *), init_sums(PyObject *), init_handle(PyObject *);
 int init_psend(PyObject *), init_precv(PyObject *);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
@@ -23,6 +24,11 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_shared_memory,
         init_exchange,
         init_replay,
+        init_sections,
+        init_tally,
+        init_shortcuts,
+        init_sums,
+        init_handle,
         init_psend,
         init_precv,
     };

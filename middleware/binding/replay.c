@@ -1,20 +1,29 @@
 /* Methods that remember what a call with the same literal arguments came to, and repeat it with no Python. */
-#include "binding.h"
+#include "replay.h"
+#include "shortcuts.h"
 
-enum { REMEMBERED = 8, MOST_METHODS = 3, DEEPEST_NESTING = 3 };
+enum { REMEMBERED = 8, MOST_VARIANTS = 3, MOST_METHODS = 3, DEEPEST_NESTING = 3 };
 
 typedef struct {
-    PyObject *method, *arguments, *keywords, *action;
+    PyObject *body, *varying; /* the name of the argument that an action may take anew */
+    Py_ssize_t varying_place;
+} Method;
+
+typedef struct Call {
+    const Method *method;
+    PyObject *arguments, *keywords, *action;
+    PyObject *varied; /* the action's attribute, or NULL */
     long scope;
 } Call;
 
+/* A call as it is made. */
 typedef struct {
-    PyObject_HEAD
-    Call calls[REMEMBERED];
-    unsigned oldest;
-} Replayer;
+    const Method *method;
+    PyObject *const *args, *keywords;
+    Py_ssize_t count, total;
+} Given;
 
-static PyTypeObject *ReplayerType;
+PyTypeObject *ReplayerType;
 
 static bool is_sequence(PyObject *value) { return PyTuple_CheckExact(value) || PyList_CheckExact(value); }
 
@@ -31,7 +40,7 @@ static bool same(PyObject *kept, PyObject *given) {
         for (Py_ssize_t k = 0; equal && k < Py_SIZE(kept); k++) equal = same(item_of(kept, k), item_of(given, k));
         return equal;
     }
-    if (PyFloat_CheckExact(kept)) {
+    if (PyFloat_Check(kept)) {
         const double values[] = {PyFloat_AsDouble(kept), PyFloat_AsDouble(given)};
         return memcmp(&values[0], &values[1], sizeof *values) == 0;
     }
@@ -41,7 +50,7 @@ static bool same(PyObject *kept, PyObject *given) {
 /* A copy that the caller cannot change; NULL, perhaps with no exception, if `value` is no literal. */
 static PyObject *snapshot(PyObject *value, int depth) {
     if (value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
-        PyUnicode_CheckExact(value) || 
+        PyUnicode_CheckExact(value) || value == Py_Ellipsis || Py_IS_TYPE(value, (PyTypeObject *)engine.float_type) ||
         (PyObject_TypeCheck(value, (PyTypeObject *)engine.integer_type) && PyIndex_Check(value)))
         return Py_NewRef(value);
     if (!is_sequence(value) || depth > DEEPEST_NESTING) return NULL;
@@ -62,68 +71,89 @@ static void forget(Call *call) {
     Py_XDECREF(old.arguments);
     Py_XDECREF(old.keywords);
     Py_XDECREF(old.action);
+    Py_XDECREF(old.varied);
 }
 
-static Call *recall(Replayer *self, PyObject *method, PyObject *const *args, Py_ssize_t total, PyObject *keywords) {
-    for (Call *call = self->calls; call < self->calls + REMEMBERED; call++) {
-        bool equal = call->method == method && call->scope == engine.replay_scope && Py_SIZE(call->arguments) == total &&
-                     same(call->keywords, keywords);
-        for (Py_ssize_t k = 0; equal && k < total; k++) equal = same(PyTuple_GetItem(call->arguments, k), args[k]);
-        if (equal) return call;
+#define EACH_CALL(call, self) for (Call *call = self->calls; call && call < self->calls + REMEMBERED; call++)
+
+/* The argument at `ignored` may differ. */
+static bool matches(const Call *call, const Given *given, Py_ssize_t ignored) {
+    bool equal = call->method == given->method && call->scope == engine.replay_scope &&
+                 Py_SIZE(call->arguments) == given->total && same(call->keywords, given->keywords);
+    for (Py_ssize_t k = 0; equal && k < given->total; k++) equal = k == ignored || same(PyTuple_GetItem(call->arguments, k), given->args[k]);
+    return equal;
+}
+
+static void remember(Replayer *self, const Given *given, PyObject *action, bool may_vary) {
+    PyObject *all = tuple_of(NULL, given->args, given->total), *arguments = all ? snapshot(all, 0) : NULL;
+    PyObject *varied = arguments && may_vary ? PyObject_GetAttrString(action, "varied") : NULL;
+    Py_XDECREF(all);
+    PyErr_Clear();
+    if (!self->calls) self->calls = PyMem_Calloc(REMEMBERED, sizeof(Call));
+    Call old = {given->method, arguments, Py_XNewRef(given->keywords), Py_NewRef(action), varied, engine.replay_scope};
+    if (arguments && self->calls) {
+        Call made = old, *call = &self->calls[self->oldest++ % REMEMBERED];
+        old = *call;
+        *call = made;
     }
-    return NULL;
-}
-
-static PyObject *tuple_of(PyObject *first, PyObject *const *rest, Py_ssize_t count) {
-    PyObject *tuple = PyTuple_New(count + !!first);
-    if (tuple && first) PyTuple_SetItem(tuple, 0, Py_NewRef(first));
-    for (Py_ssize_t k = 0; tuple && k < count; k++) PyTuple_SetItem(tuple, k + !!first, Py_NewRef(rest[k]));
-    return tuple;
-}
-
-static PyObject *ask(Replayer *self, PyObject *method, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
-    PyObject *positional = tuple_of((PyObject *)self, args, count), *named = PyDict_New();
-    for (Py_ssize_t k = 0; named && keywords && k < Py_SIZE(keywords); k++)
-        if (PyDict_SetItem(named, PyTuple_GetItem(keywords, k), args[count + k]) < 0) Py_CLEAR(named);
-    PyObject *action = positional && named ? PyObject_Call(method, positional, named) : NULL;
-    Py_XDECREF(positional);
-    Py_XDECREF(named);
-    return action;
-}
-
-static void remember(Replayer *self, PyObject *method, PyObject *const *args, Py_ssize_t total, PyObject *keywords,
-                     PyObject *action) {
-    PyObject *given = tuple_of(NULL, args, total), *arguments = given ? snapshot(given, 0) : NULL;
-    Py_XDECREF(given);
-    if (!arguments) return PyErr_Clear();
-    Call *call = &self->calls[self->oldest++ % REMEMBERED];
-    Call old = *call;
-    *call = (Call){method, arguments, Py_XNewRef(keywords), Py_NewRef(action), engine.replay_scope};
     forget(&old);
 }
 
-static int replayer_clear(Replayer *self) {
-    for (int k = 0; k < REMEMBERED; k++) forget(&self->calls[k]);
+int replayer_clear(Replayer *self) {
+    Call *calls = self->calls;
+    self->calls = NULL;
+    for (int k = 0; calls && k < REMEMBERED; k++) forget(&calls[k]);
+    PyMem_Free(calls);
     return 0;
 }
 
-static PyObject *replay(PyObject *object, PyObject *method, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
-    Replayer *self = (Replayer *)object;
-    const Py_ssize_t total = count + (keywords ? Py_SIZE(keywords) : 0);
-    const Call *call = recall(self, method, args, total, keywords);
-    PyObject *action = call ? Py_NewRef(call->action) : ask(self, method, args, count, keywords);
+static Py_ssize_t place_of_varying(const Given *given) {
+    const Method *method = given->method;
+    for (Py_ssize_t k = given->count; method->varying_place >= 0 && k < given->total; k++)
+        if (PyTuple_GetItem(given->keywords, k - given->count) == method->varying) return k;
+    return method->varying_place < given->count ? method->varying_place : -1;
+}
+
+/* A few variants are remembered like other calls, but one that changes at every step must not push those out. */
+static PyObject *find_action(Replayer *self, const Given *given) {
+    EACH_CALL(call, self) if (matches(call, given, -1)) return Py_NewRef(call->action);
+    const Py_ssize_t varying = place_of_varying(given);
+    Call earlier = {NULL};
+    int variants = 0;
+    EACH_CALL(call, self) {
+        if (varying < 0 || !matches(call, given, varying)) continue;
+        variants++;
+        if (call->varied) earlier = *call;
+    }
+    PyObject *action = Py_NewRef(Py_None);
+    if (earlier.varied) {
+        Py_INCREF(earlier.varied), Py_INCREF(earlier.action), Py_DECREF(action);
+        action = PyObject_CallFunctionObjArgs(earlier.varied, earlier.action, given->args[varying], NULL);
+        Py_DECREF(earlier.varied), Py_DECREF(earlier.action);
+    }
+    const bool is_new = action == Py_None;
+    if (is_new) {
+        Py_DECREF(action);
+        action = call_body(given->method->body, (PyObject *)self, given->args, given->count, given->keywords);
+    }
+    if (action && (is_new || variants < MOST_VARIANTS)) remember(self, given, action, is_new && varying >= 0);
+    return action;
+}
+
+static PyObject *replay(PyObject *self, const Method *method, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    const Given given = {method, args, keywords, count, count + (keywords ? Py_SIZE(keywords) : 0)};
+    PyObject *action = find_action((Replayer *)self, &given);
     if (!action) return NULL;
-    if (!call) remember(self, method, args, total, keywords, action);
     const int result = discard(PyObject_CallNoArgs(action));
     Py_DECREF(action);
     return none_or_error(result);
 }
 
 /* A compiled method has no closure, so each Python body gets an entry point of its own. */
-static PyObject *bodies[MOST_METHODS];
+static Method methods[MOST_METHODS];
 #define ENTRY(k)                                                                                          \
     static PyObject *entry_##k(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) { \
-        return replay(self, bodies[k], args, count, keywords);                                            \
+        return replay(self, &methods[k], args, count, keywords);                                          \
     }
 ENTRY(0)
 ENTRY(1)
@@ -133,21 +163,21 @@ static PyObject *replayed(PyObject *module, PyObject *args) {
     static PyMethodDef definitions[MOST_METHODS] = {
         {.ml_meth = METHOD(entry_0)}, {.ml_meth = METHOD(entry_1)}, {.ml_meth = METHOD(entry_2)}};
     static int used;
-    PyObject *body;
+    Method method;
     const char *name, *doc;
-    if (!PyArg_ParseTuple(args, "Oss", &body, &name, &doc)) return NULL;
+    if (!PyArg_ParseTuple(args, "OssUn", &method.body, &name, &doc, &method.varying, &method.varying_place)) return NULL;
     if (used == MOST_METHODS) return PyErr_Format(PyExc_RuntimeError, "replay.c has no entry point left for %s", name);
-    Py_INCREF(args); /* for good: it owns the body and both strings */
-    bodies[used] = body;
+    Py_INCREF(args); /* for good: it owns the body and the strings */
+    methods[used] = method;
     definitions[used].ml_name = name;
     definitions[used].ml_doc = doc;
     definitions[used].ml_flags = METH_FASTCALL | METH_KEYWORDS;
     return PyDescr_NewMethod(ReplayerType, &definitions[used++]);
 }
 
-static int replayer_traverse(Replayer *self, visitproc visit, void *arg) {
+int replayer_traverse(Replayer *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
-    for (int k = 0; k < REMEMBERED; k++) Py_VISIT(self->calls[k].action);
+    EACH_CALL(call, self) Py_VISIT(call->action);
     return 0;
 }
 

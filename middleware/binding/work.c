@@ -1,4 +1,5 @@
 #include "work.h"
+#include "shortcuts.h"
 
 #include <structmember.h>
 
@@ -59,33 +60,107 @@ Task task_of(PyObject *program) {
                   program == Py_None ? NULL : program};
 }
 
-static int work_init(Work *self, PyObject *args, PyObject *keywords) {
-    PyObject *arrays;
-    Py_ssize_t first_written, stop_written;
-    int runs_ahead = 0;
-    if (!PyArg_ParseTuple(args, "O!nn|KKp", &PyTuple_Type, &arrays, &first_written, &stop_written, &self->round.stream,
-                          &self->round.signature, &runs_ahead))
-        return -1;
-    self->round.runs_ahead = runs_ahead;
-    if (self->views) return PyErr_SetString(PyExc_ValueError, "a work is given its arrays once"), -1;
-    const Py_ssize_t count = Py_SIZE(arrays);
-    if (!(self->views = PyMem_Calloc((size_t)count, sizeof(Py_buffer) + sizeof(char *)))) return PyErr_NoMemory(), -1;
-    char **addresses = (char **)(self->views + count);
-    self->round.arrays = addresses;
+static char **addresses_of(Work *self) { return (char **)self->round.arrays; }
+
+static int take_arrays(Work *self, PyObject *arrays) {
+    if (!(self->views = PyMem_Calloc((size_t)Py_SIZE(arrays), sizeof(Py_buffer) + sizeof(char *)))) return PyErr_NoMemory(), -1;
+    self->pinned = Py_SIZE(arrays);
+    self->round.arrays = (char **)(self->views + self->pinned);
     self->arrays = Py_NewRef(arrays);
-    for (Py_ssize_t k = 0; k < count; self->pinned = ++k) {
-        PyObject *array = PyTuple_GetItem(arrays, k);
-        const int flags = PyBUF_STRIDES | (first_written <= k && k < stop_written ? PyBUF_WRITABLE : 0);
-        if (array != Py_None && PyObject_GetBuffer(array, &self->views[k], flags) < 0) return -1;
-        addresses[k] = self->views[k].buf;
-    }
     return 0;
 }
 
-/* The blocking call. It takes no Python, unless its last exchange is in use or some round may have to be resumed. */
-static PyObject *work_call(Work *self, PyObject *args, PyObject *keywords) {
-    if (!self->exchange || engine.announces_starts || !claim_exchange(self->exchange, self)) return hook_result(self, HOOK_RUN);
-    Request *exchange = (Request *)Py_NewRef(self->exchange);
+static int pin(Work *self, Py_ssize_t slot, bool is_written) {
+    PyObject *array = PyTuple_GetItem(self->arrays, slot);
+    if (array != Py_None && PyObject_GetBuffer(array, &self->views[slot], PyBUF_STRIDES | (is_written ? PyBUF_WRITABLE : 0)) < 0) return -1;
+    addresses_of(self)[slot] = self->views[slot].buf;
+    return 0;
+}
+
+static int work_init(Work *self, PyObject *args, PyObject *keywords) {
+    PyObject *arrays;
+    int runs_ahead = 0;
+    if (self->views) return PyErr_SetString(PyExc_ValueError, "a work is given its arrays once"), -1;
+    if (!PyArg_ParseTuple(args, "O!nn|KKp", &PyTuple_Type, &arrays, &self->first_written, &self->stop_written, &self->round.stream,
+                          &self->round.signature, &runs_ahead) ||
+        take_arrays(self, arrays) < 0)
+        return -1;
+    self->round.runs_ahead = runs_ahead;
+    for (Py_ssize_t k = 0; k < self->pinned; k++)
+        if (pin(self, k, self->first_written <= k && k < self->stop_written) < 0) return -1;
+    return 0;
+}
+
+static PyObject *arrays_with(Work *self, int slot, PyObject *array) {
+    if (slot < 0 || slot >= self->pinned || self->pattern) return PyErr_Format(PyExc_IndexError, "this is no pattern with a slot %d", slot);
+    PyObject *arrays = PyTuple_New(self->pinned);
+    for (Py_ssize_t k = 0; arrays && k < self->pinned; k++) PyTuple_SetItem(arrays, k, Py_NewRef(k == slot ? array : PyTuple_GetItem(self->arrays, k)));
+    return arrays;
+}
+
+typedef struct {
+    const char *low, *high;
+} Bounds;
+
+static Bounds bounds_of(const Py_buffer *view) {
+    if (!view->obj || !view->len) return (Bounds){NULL, NULL};
+    Bounds bounds = {view->buf, (const char *)view->buf + view->itemsize};
+    for (int k = 0; k < view->ndim; k++) *(view->strides[k] < 0 ? &bounds.low : &bounds.high) += (view->shape[k] - 1) * view->strides[k];
+    return bounds;
+}
+
+PyObject *work_on(Work *pattern, int slot, PyObject *array) {
+    PyObject *arrays = arrays_with(pattern, slot, array), *attributes = arrays ? PyObject_GenericGetDict((PyObject *)pattern, NULL) : NULL;
+    Work *self = attributes ? (Work *)PyType_GenericAlloc(Py_TYPE((PyObject *)pattern), 0) : NULL;
+    if (self) self->round = pattern->round, self->pattern = (Work *)Py_NewRef((PyObject *)pattern);
+    if (self && (PyObject_GenericSetDict((PyObject *)self, attributes, NULL) < 0 || take_arrays(self, arrays) < 0 ||
+                 pin(self, slot, pattern->first_written <= slot && slot < pattern->stop_written) < 0))
+        Py_CLEAR(self);
+    Py_XDECREF(arrays);
+    Py_XDECREF(attributes);
+    if (!self) return NULL;
+    const Bounds ours = bounds_of(&self->views[slot]);
+    for (Py_ssize_t k = 0; k < self->pinned; k++) {
+        if (k == slot) continue;
+        const Bounds theirs = bounds_of(&pattern->views[k]);
+        if (ours.low < theirs.high && theirs.low < ours.high) return Py_DECREF((PyObject *)self), Py_NewRef(Py_None);
+        addresses_of(self)[k] = pattern->round.arrays[k];
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *on_method(Work *self, PyObject *args) {
+    int slot;
+    PyObject *array;
+    unsigned long long signature = self->round.signature;
+    PyObject *copy = PyArg_ParseTuple(args, "iO|K", &slot, &array, &signature) ? work_on(self, slot, array) : NULL;
+    if (copy && copy != Py_None) ((Work *)copy)->round.signature = signature;
+    return copy;
+}
+
+static PyObject *drop_array(Work *self, PyObject *args) {
+    int slot;
+    PyObject *arrays = PyArg_ParseTuple(args, "i", &slot) ? arrays_with(self, slot, Py_None) : NULL;
+    if (!arrays) return NULL;
+    self->lacks_array = true;
+    PyBuffer_Release(&self->views[slot]);
+    replace(&self->arrays, arrays);
+    return none_or_error(discard(arrays));
+}
+
+static PyObject **exchange_of(Work *self) { return &(self->pattern ? self->pattern : self)->exchange; }
+static PyObject *get_exchange(Work *self, void *unused) { return Py_NewRef(*exchange_of(self) ? *exchange_of(self) : Py_None); }
+static int set_exchange(Work *self, PyObject *exchange, void *unused) { return replace(exchange_of(self), exchange), 0; }
+
+/* A call takes no Python, unless its last exchange is in use or some round may have to be resumed. */
+static Request *claim_last_exchange(Work *self) {
+    PyObject *exchange = *exchange_of(self);
+    return exchange && !engine.announces_starts && claim_exchange(exchange, self) ? (Request *)Py_NewRef(exchange) : NULL;
+}
+
+PyObject *run_work(Work *self) {
+    Request *exchange = claim_last_exchange(self);
+    if (!exchange) return hook_result(self, HOOK_RUN);
     const int result = request_start(exchange) < 0 ? -1 : request_wait(exchange, Py_None);
     if (result < 0) {
         PyObject *error = take_error();
@@ -95,14 +170,27 @@ static PyObject *work_call(Work *self, PyObject *args, PyObject *keywords) {
     return none_or_error(result);
 }
 
+PyObject *start_work(Work *self, PyObject *async_id) {
+    Request *exchange = claim_last_exchange(self);
+    if (!exchange) return hook_result(self, HOOK_START_ANEW, async_id);
+    PyObject *error = request_start(exchange) < 0 ? take_error() : NULL;
+    const int joined = request_is_active(exchange) ? join_async(async_id, exchange) : 0;
+    Py_DECREF((PyObject *)exchange);
+    return error ? (raise_error(error), NULL) : none_or_error(joined);
+}
+
+static PyObject *work_call(Work *self, PyObject *args, PyObject *keywords) { return run_work(self); }
+
 static int work_traverse(Work *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->exchange);
+    Py_VISIT(self->pattern);
     return 0;
 }
 
 static int work_clear(Work *self) {
     Py_CLEAR(self->exchange);
+    Py_CLEAR(self->pattern);
     while (self->pinned) PyBuffer_Release(&self->views[--self->pinned]);
     Py_CLEAR(self->arrays);
     PyMem_Free(self->views);
@@ -113,11 +201,16 @@ static int work_clear(Work *self) {
 #define ADD_OPERATION(name) PyModule_AddIntConstant(module, #name, name) < 0 ||
 
 int init_work(PyObject *module) {
-    static PyMemberDef members[] = {
-        {"arrays", T_OBJECT, offsetof(Work, arrays), READONLY}, {"exchange", T_OBJECT, offsetof(Work, exchange)}, {NULL}};
+    static PyMemberDef members[] = {{"arrays", T_OBJECT, offsetof(Work, arrays), READONLY}, {NULL}};
+    static PyGetSetDef properties[] = {{"exchange", (getter)get_exchange, (setter)set_exchange}, {NULL}};
+    static PyMethodDef methods[] = {{"start", METHOD(start_work), METH_O, NULL},
+                                    {"on", METHOD(on_method), METH_VARARGS, NULL},
+                                    {"drop_array", METHOD(drop_array), METH_VARARGS, NULL},
+                                    {NULL}};
     PyType_Slot program_slots[] = {{Py_tp_new, program_new}, {Py_tp_dealloc, program_dealloc}, {Py_tp_call, program_call}, {0}};
     PyType_Slot work_slots[] = {{Py_tp_init, work_init},   {Py_tp_call, work_call},   {Py_tp_traverse, work_traverse},
-                                {Py_tp_clear, work_clear}, {Py_tp_members, members}, {Py_tp_dealloc, collectable_dealloc}, {0}};
+                                {Py_tp_clear, work_clear}, {Py_tp_members, members}, {Py_tp_dealloc, collectable_dealloc},
+                                {Py_tp_methods, methods},  {Py_tp_getset, properties}, {0}};
     PyType_Spec program = {"middleware.binding._core.Program", sizeof(ProgramObject), 0, Py_TPFLAGS_DEFAULT, program_slots};
     PyType_Spec work = {"middleware.binding._core.Work", sizeof(Work), 0, COLLECTABLE, work_slots};
     if (OPERATIONS(ADD_OPERATION) !(ProgramType = add_type(module, &program, NULL))) return -1;

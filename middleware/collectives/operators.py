@@ -11,6 +11,9 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..binding import _core
+from ..binding.cell_types import OPERATOR_NUMBERS
+
 Values = NDArray[Any]
 
 
@@ -86,13 +89,14 @@ LOGICAL = ("and", "or", "eqv", "neqv")
 LOCATING = ("firstmax", "firstmin", "lastmax", "lastmin")
 
 _SYNONYMS = {"+": "sum", "-": "sum", "*": "prod", "product": "prod", "&&": "and", "||": "or"}
-_MPI_NAMES = {
-    op.handle: name
-    for name, op in {
-        **{name: OPERATORS[name].op for name in ("sum", "prod", "max", "min", "&", "|", "^")},
-        **{"and": MPI.LAND, "or": MPI.LOR, "neqv": MPI.LXOR},
-    }.items()
-}
+_MPI_OPERATORS = {name: OPERATORS[name].op for name in ("sum", "prod", "max", "min", "&", "|", "^")}
+_MPI_OPERATORS |= {"and": MPI.LAND, "or": MPI.LOR, "neqv": MPI.LXOR}
+_MPI_NAMES = {op.handle: name for name, op in _MPI_OPERATORS.items()}
+_core.engine.operators.update(
+    (spelling, OPERATOR_NUMBERS[name])
+    for spelling, name in [*_SYNONYMS.items(), *((id(op), name) for name, op in _MPI_OPERATORS.items())]
+    if name in OPERATOR_NUMBERS
+)
 
 
 def operator_name(op: object) -> str:

@@ -3,8 +3,7 @@
 import operator
 import pickle
 from collections.abc import Callable
-from functools import reduce
-from math import isnan, nan
+from functools import partial, reduce
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -12,10 +11,12 @@ from mpi4py import MPI
 
 from ..arrays.memory import checked_array
 from ..arrays.tasks import Target
+from ..binding import _core
+from ..binding.replay import shortcut
 from ..compat.collective_buffers import Guarded, guarded_gather
-from ..context.agreement import another_call, gathering, show
+from ..context.agreement import gathering
 from ..context.broadcast import in_parts
-from ..context.interrupts import significant_bytes
+from ..context.interrupts import Offer, significant_bytes
 from ..gpu.devices import assign, on_device, require_host, to_host
 from ..requests.composite import Steps
 from .calls import Call, all_of
@@ -33,11 +34,6 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "|": operator.or_,
     "^": operator.xor,
 }
-# What a flag is where it holds and where it does not, so that the reduction itself computes "on any node".
-_FLAGS = {"sum": (1.0, 0.0), "prod": (0.0, 1.0), "max": (1.0, 0.0), "min": (0.0, 1.0)}
-# Reduced along with a scalar, these come out the same (or for a sum, added up) only if all use one operator.
-_MARKS = {"sum": (1024, -1024), "prod": (0, 1), "max": (-3, 3), "min": (-5, 5)}
-_EXACT_IN_A_FLOAT = 2**53
 
 
 @overload
@@ -48,6 +44,7 @@ def reduction(
 def reduction(
     value: T, op: str, on: Target | None = None, async_id: int | None = None, *, location: L
 ) -> tuple[T, L]: ...
+@shortcut
 def reduction(
     value: Any,
     op: str | MPI.Op = "sum",
@@ -56,11 +53,33 @@ def reduction(
     *,
     location: Any = None,
 ) -> Any:
-    """Combine the nodes' values and return the result. An ndarray is combined in place, cell by cell.
+    """Combine the values of some nodes. Collective over `on`; other ranks get their own value back.
 
-    `op` is "sum", "prod", "max", "min", "&", "|", "^", "and", "or", "eqv" or "neqv". "firstmax", "firstmin",
-    "lastmax" and "lastmin" take a `location`, an index or a tuple of them, and return `(value, location)`.
-    Collective over `on`: nodes or a template section, and by default the executing nodes. Others keep theirs.
+    Parameters
+    ----------
+    value : number, tuple of numbers or ndarray
+        This node's. A tuple is combined entry by entry, and an ndarray cell by cell and in place.
+    op : str or MPI.Op
+        "sum", "prod", "max", "min", "&", "|", "^", "and", "or", "eqv" or "neqv"; or with a `location`,
+        "firstmax", "firstmin", "lastmax" or "lastmin".
+    on : Nodes, Template or template section, optional
+        The nodes that take part: by default, the executing ones.
+    async_id : int, optional
+        With one, the value must be an ndarray, which is off limits until `wait_async`.
+    location : int, tuple of int or ndarray, optional
+        The global index of the value.
+
+    Returns
+    -------
+    number, tuple or ndarray
+        The result, with the same bits on every node; with a `location`, `(value, location)`.
+
+    Examples
+    --------
+    >>> mw.reduction((1, 0.5), "max")
+    (1, 0.5)
+    >>> mw.reduction(1) == MPI.COMM_WORLD.size
+    True
     """
     call = Call("reduction", on, async_id)
     if not call.nodes.is_member:
@@ -79,19 +98,16 @@ def reduction(
             if on_host is not value:
                 assign(value, on_host)
             reduced, found = value, indices
-        elif name in LOGICAL:
-            reduced = bool(reduced[0])
         return _as_given(reduced, found, location)
 
     def sent() -> list[bytes]:
-        given = on_host, *indices
+        given = *(on_host if isinstance(on_host, tuple) else [on_host]), *indices
         return [
             pickle.dumps(each) if isinstance(each, int) else significant_bytes(np.asarray(each))
             for each in given
         ]
 
-    steps, compares = _steps(call, name, on_host, indices), is_array or name not in _MARKS
-    result = call.run(_described(name, on_host, indices), steps, deliver, sent, compares)
+    result = call.run(_described(name, on_host, indices), *_ways(call, name, on_host, indices), deliver, sent)
     return result if async_id is None else _as_given(value, indices, location)
 
 
@@ -101,21 +117,33 @@ def _as_given(value: Any, indices: list[Any], location: object) -> Any:
     )
 
 
-def _steps(call: Call, name: str, value: Any, indices: list[Any]) -> Steps[Any]:
+def _ways(
+    call: Call, name: str, value: Any, indices: list[Any]
+) -> tuple[Offer, Callable[[Any], object], Callable[[], Steps[Any]]]:
+    """By a tally and by MPI. A blocking call takes a copy, since an interrupt gives the array back."""
     if name in LOCATING:
         locate = _locate_in_arrays if isinstance(value, np.ndarray) else _locate_in_scalars
-        return locate(call, name, value, indices)
-    if isinstance(value, np.ndarray):
-        return _reduce_array(call, name, value)
+        steps = locate(call, name, value, indices)
+        return Offer(declines=True), _as_it_is, lambda: steps
+    if not isinstance(value, np.ndarray):
+        return Offer(value, name), _as_it_is, partial(_reduce_numbers, call, name, value)
+    if call.async_id is not None and value.nbytes > _core.MOST_SMALL_BYTES:
+        return Offer(declines=True), _as_it_is, partial(_reduce_array, call, name, value)
+    copy = np.array(value, value.dtype.newbyteorder("="), order="C")
     return (
-        _reduce_array(call, name, np.array(bool(value)))
-        if name in LOGICAL
-        else _reduce_scalar(call, name, value)
+        Offer(copy, name),
+        partial(np.frombuffer, dtype=copy.dtype),
+        partial(_reduce_array, call, name, copy),
     )
 
 
+def _as_it_is(value: T) -> T:
+    return value
+
+
 def _described(name: str, value: object, indices: list[Any]) -> dict[str, object]:
-    shape, dtype = (value.shape, value.dtype) if isinstance(value, np.ndarray) else ("a scalar", None)
+    kind = f"a tuple of {len(value)}" if isinstance(value, tuple) else "a scalar"
+    shape, dtype = (value.shape, value.dtype) if isinstance(value, np.ndarray) else (kind, None)
     return {"op": name, "indices in location": len(indices), "shape": shape, "dtype": dtype}
 
 
@@ -124,10 +152,11 @@ def _checked_operator(call: Call, value: object, op: object, indices: list[Any])
     call.require_array("value", value)
     if isinstance(value, np.ndarray):
         require_kind(name, checked_array("value", value).dtype)
-    elif isinstance(value, float | complex | np.generic):
-        require_kind(name, np.dtype(type(value)))
-    elif not isinstance(value, int):
-        raise TypeError(f"value is a {type(value).__name__}; pass a number or a NumPy array, such as u.local")
+    elif isinstance(value, tuple) and name not in LOCATING:
+        for k, entry in enumerate(value):
+            _check_number(f"value[{k}]", entry, name, "a tuple holds only numbers")
+    else:
+        _check_number("value", value, name, "pass a number or a NumPy array, such as u.local")
     if name in LOCATING and not indices:
         raise TypeError(f"op={name!r} needs location=, the global index of the value or a tuple of indices")
     if indices and name not in LOCATING:
@@ -135,6 +164,13 @@ def _checked_operator(call: Call, value: object, op: object, indices: list[Any])
     for index in indices:
         _check_index(index, value)
     return name
+
+
+def _check_number(name: str, value: object, op: str, advice: str) -> None:
+    if isinstance(value, float | complex | np.generic):
+        require_kind(op, np.dtype(type(value)))
+    elif not isinstance(value, int):
+        raise TypeError(f"{name} is a {type(value).__name__}; {advice}")
 
 
 def _check_index(index: object, value: object) -> None:
@@ -152,50 +188,23 @@ def _check_index(index: object, value: object) -> None:
 
 
 def _reduce_array(call: Call, name: str, values: Values) -> Steps[Values]:
-    """A blocking call works on a copy, since an interrupt gives the array back to the program."""
     _, encode, native = OPERATORS[name]
     encoded, op, decode = encode(values, native)
-    if call.async_id is None and np.may_share_memory(encoded, values):
-        encoded = encoded.copy()
     guarded = Guarded(in_parts(encoded), op)
-
-    def steps() -> Steps[Values]:
-        yield from all_of(call.comm.Iallreduce(MPI.IN_PLACE, each, guarded.op) for each in guarded.buffers)
-        guarded.write_back()
-        return decode(encoded)
-
-    return steps()
+    yield from all_of(call.comm.Iallreduce(MPI.IN_PLACE, each, guarded.op) for each in guarded.buffers)
+    guarded.write_back()
+    return decode(encoded)
 
 
-def _reduce_scalar(call: Call, name: str, value: Any) -> Steps[Any]:
-    """Nodes may differ in their types, as when one with no cells has the sum 0 and the others have floats.
-
-    One reduction of floats serves the usual types, and tells the nodes when it cannot.
-    """
-    if name in _FLAGS:
-        yes, no = _FLAGS[name]
-        is_float = isinstance(value, float | np.float32 | np.float16)
-        is_whole = isinstance(value, int | np.integer | np.bool_) and name != "prod"
-        fits = is_float or (is_whole and abs(int(value)) * call.nodes.size <= _EXACT_IN_A_FLOAT)
-        flags = (not fits, is_float, is_float and isnan(value))
-        numbers = [float(value) if fits else no, *(yes if flag else no for flag in flags)]
-        result, unfit, floats, nans = yield from _reduce_marked(call, name, numbers)
-        if unfit == no:
-            return nan if nans != no else result if floats != no else int(result)
-    return reduce(_COMBINE[name], (yield from gathering(call.comm, _plain(value))))
-
-
-def _reduce_marked(call: Call, name: str, numbers: list[float]) -> Steps[list[float]]:
-    """Notices nodes that differ in the operator, with no second reduction."""
-    # A minimum goes as a maximum, or it could wipe out what a node with the other left in the marks.
-    sign, op = (-1, MPI.MAX) if name == "min" else (1, OPERATORS[name].op)
-    buffer = np.array([*_MARKS[name], *(sign * number for number in numbers)])
-    yield call.comm.Iallreduce(MPI.IN_PLACE, buffer, op)
-    first, second, *results = buffer.tolist()
-    times = call.nodes.size if name == "sum" else 1
-    if (first / times, second / times) != _MARKS[name]:
-        raise another_call(show("reduction", _described(name, 0.0, [])))
-    return [sign * result for result in results]
+def _reduce_numbers(call: Call, name: str, value: Any) -> Steps[Any]:
+    """In Python's own arithmetic, so the nodes may differ in their types, and integers have no limit."""
+    entries = value if isinstance(value, tuple) else (value,)
+    if name in LOGICAL:
+        results = (yield from _reduce_array(call, name, np.array(list(map(bool, entries)), bool))).tolist()
+    else:
+        offers = yield from gathering(call.comm, list(map(_plain, entries)))
+        results = [reduce(_COMBINE[name], column) for column in zip(*offers, strict=True)]
+    return tuple(results) if isinstance(value, tuple) else results[0]
 
 
 def _plain(value: Any) -> Any:

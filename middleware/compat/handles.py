@@ -16,6 +16,13 @@ def overwrite_handle(target: MPI.Request | MPI.Comm, source: MPI.Request | MPI.C
     target_memory[:] = source_memory
 
 
+def request_at(address: int) -> MPI.Request:
+    """The request whose C handle lies there."""
+    request, size = MPI.Request(), MPI._sizeof(MPI.Request)
+    MPI.buffer.fromaddress(address_of(request), size)[:] = MPI.buffer.fromaddress(address, size)
+    return request
+
+
 def held_by(request: MPI.Request) -> list[object]:
     return [each for each in gc.get_referents(request) if each is not None and not isinstance(each, type)]
 

@@ -35,6 +35,9 @@ def address_of_function(function: str) -> int:
 
 engine.mpi_start = address_of_function("MPI_Start")
 engine.mpi_test = address_of_function("MPI_Test")
+engine.mpi_isend = address_of_function("MPI_Isend")
+engine.mpi_irecv = address_of_function("MPI_Irecv")
+engine.mpi_byte = MPI.BYTE.handle
 engine.mpi_type_get_name = address_of_function("MPI_Type_get_name")
 engine.mpi_reduce_local = address_of_function("MPI_Reduce_local")
 engine.mpi_exception = MPI.Exception

@@ -11,11 +11,12 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..binding import _core
 from ..requests.composite import Steps
 from ..requests.diagnosis import name_ranks
 from ..requests.request import Request
 from ..requests.settings import settings
-from .interrupts import run_step
+from .interrupts import Offer, Turns, run_step, turns_of
 
 
 def digest(value: object) -> int:
@@ -56,7 +57,29 @@ def agreement(
     """
     if settings().check and (precede := comm.Get_attr(_keyval())):
         yield cast(Callable[[str], Request], precede)(operation)
-    shown = show(operation, arguments)
+    shown, turns = show(operation, arguments), turns_of(comm)
+    if turns.start_tally:
+        offer = Offer(int(vote), "max", signature=digest(shown), declines=error is not None)
+        if (largest := (yield from tallied(turns, turns.tally(offer)[0], lambda: shown))) is not None:
+            return int(largest)
+    return (yield from comparison(comm, operation, shown, error, vote))
+
+
+def tallied(turns: Turns, tally: _core.Tally, shown: Callable[[], dict[str, str]]) -> Steps[Any]:
+    """The result of a started tally; or None on all ranks, if they are to go on with a `comparison`."""
+    yield cast(Request, tally)
+    flags = tally._flags
+    result = None if flags & (_core.TALLY_DIFFERS | _core.TALLY_DECLINED) else tally._result()
+    turns.put_back(tally)
+    if result is None and flags & _core.TALLY_ASYNC:
+        raise another_call(shown())
+    return result
+
+
+def comparison(
+    comm: MPI.Intracomm, operation: str, shown: dict[str, str], error: Exception | None = None, vote: int = 0
+) -> Steps[int]:
+    """An `agreement` through MPI's collectives, which can also say what differs."""
     largest = ballot(shown, error is not None, vote)
     if comm.size > 1:
         yield comm.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX)

@@ -40,7 +40,7 @@ def broadcasting(comm: MPI.Intracomm, pickled: bytes, root: int) -> Steps[Any]:
     return memoryview(message)[_LENGTH_BYTES:]
 
 
-def value_of(pickled: bytes) -> Any:
+def value_of(pickled: bytes | bytearray) -> Any:
     value = pickle.loads(pickled)
     if isinstance(value, _Unpicklable):
         raise TypeError(f"the root's value cannot be pickled ({value.reason}); pass one that can")

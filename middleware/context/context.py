@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
+from itertools import count
 from typing import Any, TypeVar
 
 from mpi4py import MPI
@@ -20,6 +21,8 @@ from .interrupts import run_step, turns_of
 from .reclaiming import free_unused_comms, released, unused_comms, with_room
 
 T = TypeVar("T")
+
+_numbers = count()
 
 
 class Context:
@@ -40,6 +43,10 @@ class Context:
         self.channel = Channel(private)
         self.comparer = Comparer(self.channel)
         self.tag_ub: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
+        self.number = next(_numbers)
+        """Unlike its id, never that of a later context."""
+        self.form_team: Callable[[Context, MPI.Intracomm, Sequence[int]], object] | None = None
+        """Set once the ranks know their hosts."""
         self._serials: Counter[Hashable] = Counter()
         self._services: dict[Callable[[Context], Any], Any] = {}
         self._owned: list[MPI.Intracomm] = []
@@ -53,6 +60,8 @@ class Context:
         """Have the collective calls on `comm`, of `ranks`, notice a rank that has exited or is elsewhere."""
         self.comparer.enrol(comm, ranks)
         self.channel.watch(turns_of(comm), ranks, digest(list(ranks)))
+        if self.form_team:
+            self.form_team(self, comm, ranks)
 
     def breakdown(self) -> Error | None:
         """Why no collective operation here can be counted on any more, if so. Local."""

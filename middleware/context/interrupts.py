@@ -13,6 +13,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..binding import _core
 from ..requests.composite import Composite, Steps, each_of
 from ..requests.errors import Error
 from ..requests.request import Request
@@ -58,6 +59,16 @@ def say_only_again(error: BaseException) -> None:
     say_pending(error, None)
 
 
+class Offer(NamedTuple):
+    """A rank's part in a tally: a value to reduce by `op`, or to broadcast from `root`, or neither."""
+
+    value: object = None
+    op: str = ""
+    root: int = -1
+    signature: int = 0
+    declines: bool = False
+
+
 class _Pending(NamedTuple):
     request: Composite
     call: object
@@ -68,14 +79,30 @@ class _Pending(NamedTuple):
         return bool(self.request) and not self.request._is_broken_off
 
 
-class Turns:
+class Turns(_core.Turns):
     """Calls that match in the order of their starts, such as the collective calls of one communicator."""
 
-    def __init__(self) -> None:
-        self.begun = 0
+    _pending: _Pending | None
+
+    def __init__(self, comm: MPI.Intracomm | None = None) -> None:
+        self.comm = MPI.Intracomm(comm)
+        self.name: object = "its ranks"
+        self.start_tally: Callable[[Offer, bool], tuple[_core.Tally, bool]] | None = None
+        """Set while the ranks are a team."""
         self.check_peers: Callable[[int, object], object] = lambda number, subject: None
         """Raises if the call with that number is known never to end."""
-        self._pending: _Pending | None = None
+
+    def tally(self, offer: Offer, is_async: bool = False) -> tuple[_core.Tally, bool]:
+        """A started tally, and whether it carries the offer or has declined it."""
+        assert self.start_tally is not None
+        return self.start_tally(offer, is_async)
+
+    def take_handed(self) -> _core.Tally | None:
+        """The tally that a shortcut has started for the very call that comes next."""
+        tally, self.handed = self.handed, None
+        if tally is not None:
+            tally._operation = None
+        return tally
 
     def run(
         self,
@@ -102,6 +129,8 @@ class Turns:
                 request._start()
                 self.begun += 1
             self._pending = None
+            if self._interrupt is not None:
+                raise self._take_interrupt()
             return request.wait()
         except BaseException as error:
             if request._is_active:
@@ -111,6 +140,12 @@ class Turns:
                 elif not isinstance(error, MPI.Exception):
                     say_pending(error, request if is_whole else None)
             raise
+
+    def _take_interrupt(self) -> BaseException:
+        """What broke off the wait for the handed tally."""
+        interrupt, self._interrupt = self._interrupt, None
+        assert interrupt is not None
+        return interrupt
 
     def start(
         self, steps: Steps[Any], subject: object, deliver: Callable[[Any], object] | None = None
@@ -136,6 +171,8 @@ class Turns:
         pending.request._drive()
 
     def _next(self, steps: Steps[Any], subject: object, deliver: Callable[[Any], object] | None) -> Composite:
+        if self.is_out_of_step:
+            raise Error(MPI.ERR_OTHER, f"{subject}: a signal broke an earlier call off half way; end the job")
         if self._pending:
             steps = in_turn(self._leaving_behind(self._pending, subject), steps)
         return Composite(steps, subject, deliver, partial(self.check_peers, self.begun, subject))
@@ -160,7 +197,7 @@ def turns_of(comm: MPI.Comm) -> Turns:
     """Those of our collective calls on `comm`. Local."""
     turns = comm.Get_attr(_keyval())
     if not isinstance(turns, Turns):
-        comm.Set_attr(_keyval(), turns := Turns())
+        comm.Set_attr(_keyval(), turns := Turns(MPI.Intracomm(comm)))
     return turns
 
 

@@ -46,12 +46,11 @@ def host_id() -> int:
     return digest((MPI.Get_processor_name(), boot.exists() and boot.read_text(), os.stat(FOLDER).st_dev)) | 1
 
 
-def ranks_of_host(comm: MPI.Intracomm, host: int) -> Steps[list[int] | None]:
-    """Those with this rank's `host_id`; or None on all ranks, if no two have the same. Collective."""
+def hosts_of(comm: MPI.Intracomm, host: int) -> Steps[list[int]]:
+    """Each rank's `host_id`, or a number of its own where that is 0. Collective."""
     hosts = np.full(comm.size, host or -1 - comm.rank, np.int64)
     yield comm.Iallgather(MPI.IN_PLACE, hosts)
-    ranks: list[int] = np.flatnonzero(hosts == hosts[comm.rank]).tolist()
-    return ranks if len(set(hosts.tolist())) < comm.size else None
+    return list(hosts.tolist())
 
 
 def free_pages() -> int:
@@ -108,10 +107,9 @@ def map_blocks(comm: MPI.Intracomm, nbytes: int, operation: str) -> NDArray[np.u
         return np.frombuffer(segment, np.uint8).reshape(comm.size, step)[:, :nbytes]
 
     def steps() -> Steps[NDArray[np.uint8] | OSError | None]:
-        ranks = (yield from ranks_of_host(comm, host)) or [comm.rank]
-        if not host or len(ranks) < comm.size:
+        if len(set((yield from hosts_of(comm, host)))) > 1 or not host:
             return None
-        return (yield from sharing(comm, ranks, comm.size * step, reserve))
+        return (yield from sharing(comm, range(comm.size), comm.size * step, reserve))
 
     blocks: NDArray[np.uint8] | OSError | None = run_step(
         comm, "mapping", steps(), f"{operation} waiting for all of its ranks"

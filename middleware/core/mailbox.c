@@ -175,7 +175,8 @@ Receipt mailbox_post(Mailbox *self, int neighbour, Parcel *taken, const Note *co
     note->next = (uint64_t)taken->offset;
     atomic_store_explicit(&note->posted, parcel->serial, memory_order_release);
     append_unread(self, parcel);
-    return (Receipt){note, parcel->serial, ++self->neighbours[neighbour].posted[parcel->stream % COUNTERS]};
+    uint32_t *posted = &self->neighbours[neighbour].posted[parcel->stream % COUNTERS];
+    return (Receipt){note, parcel->serial, parcel->stream & UNCOUNTED_STREAM ? 0 : ++*posted};
 }
 
 Receipt mailbox_backlog(const Mailbox *self, int neighbour, uint64_t stream, size_t bytes) {
@@ -198,9 +199,11 @@ void mailbox_expect(Mailbox *self, int neighbour, Expectation *expectation) {
     Neighbour *from = &self->neighbours[neighbour];
     Note **link = &from->unexpected;
     expectation->note = NULL;
-    if (self->revoked) return;
-    _Atomic uint32_t *started = &from->started_here[expectation->stream % COUNTERS];
-    atomic_store_explicit(started, atomic_load_explicit(started, memory_order_relaxed) + 1, memory_order_relaxed);
+    if (!(expectation->stream & UNCOUNTED_STREAM)) {
+        if (self->revoked) return;
+        _Atomic uint32_t *started = &from->started_here[expectation->stream % COUNTERS];
+        atomic_store_explicit(started, atomic_load_explicit(started, memory_order_relaxed) + 1, memory_order_relaxed);
+    }
     while (*link && (*link)->stream != expectation->stream) link = &(*link)->next_unexpected;
     expectation->note = *link;
     expectation->next = NULL;
@@ -279,5 +282,13 @@ void mailbox_close(Mailbox *self) {
 
 void mailbox_revoke(Mailbox *self) {
     self->revoked = true;
-    for (int k = 0; k < self->size; k++) self->neighbours[k].expected = NULL;
+    for (Neighbour *from = self->neighbours; from < self->neighbours + self->size; from++) {
+        Expectation **link = &from->expected;
+        while (*link)
+            if ((*link)->stream & UNCOUNTED_STREAM)
+                link = &(*link)->next;
+            else
+                *link = (*link)->next;
+        from->expected_end = link;
+    }
 }

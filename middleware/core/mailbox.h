@@ -21,6 +21,9 @@ typedef struct Note {
     struct Note *next_unexpected; /* the receiver's own */
 } Note;
 
+/* In a stream with this bit, a sender cannot ask what is expected, and a revocation changes nothing. */
+#define UNCOUNTED_STREAM (1ull << 63)
+
 /* A receive, matched with the notes of its stream in order. */
 typedef struct Expectation {
     uint64_t stream;
@@ -51,7 +54,7 @@ void mailbox_revoke(Mailbox *);
 
 int mailbox_size(const Mailbox *);
 size_t mailbox_room(const Mailbox *);     /* that is left */
-bool mailbox_is_revoked(const Mailbox *); /* then nothing is received any more */
+bool mailbox_is_revoked(const Mailbox *); /* then only uncounted streams are received */
 char *mailbox_address(const Mailbox *, int64_t offset);
 
 /* Large slots go back to the system when nothing bound needs their size. */

@@ -57,6 +57,14 @@ class HaloOptions(NamedTuple):
         """With every constant at zero. That leaves the plan as it is, and is the linear part of a reflect."""
         return self._replace(wall=tuple([(_zeroed(lo), _zeroed(hi)) for lo, hi in self.wall]))
 
+    def without_values(self) -> "HaloOptions":
+        """With the word "value" for every constant."""
+        return self._replace(wall=tuple([(_worded(lo), _worded(hi)) for lo, hi in self.wall]))
+
+
+def _worded(side: Beyond) -> Beyond:
+    return "value" if isinstance(side, Constant) else side
+
 
 def _zeroed(side: Beyond) -> Beyond:
     return Constant(bytes(len(side.raw)), side.dtype) if isinstance(side, Constant) else side

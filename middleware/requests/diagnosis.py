@@ -97,12 +97,17 @@ def check_stalled_wait(subject: Any, seconds: float) -> None:
 
 def _unwaited() -> list[Any]:
     """Started requests that nobody has ended. Searching the heap spares every start the cost of a list."""
-    return [each for each in _core.every_request(gc.get_objects) if getattr(each, "_is_active", False)]
+    return [each for each in _core.every_request(gc.get_objects) if _is_listed(each)]
+
+
+def _is_listed(request: Any) -> bool:
+    return getattr(request, "_is_active", False) and not getattr(request, "_is_a_step", False)
 
 
 def _pending() -> list[Any]:
     natives = [request for request in _unwaited() if isinstance(request, MPI.Request)]
-    return sorted(_core.in_flight(), key=lambda request: request._start_serial) + natives
+    ours = [request for request in _core.in_flight() if not request._is_a_step]
+    return sorted(ours, key=lambda request: request._start_serial) + natives
 
 
 def _list_requests(heading: str, requests: list[Any]) -> str:

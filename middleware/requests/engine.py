@@ -7,6 +7,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+from ..binding import _core
 from ..compat.get_status import EndedRounds
 
 Action = Callable[[], object]
@@ -26,7 +27,7 @@ class Engine:
         self.farewells: defaultdict[object, list[Action]] = defaultdict(list)  # by stage of the shutdown
         self.in_forked_child: list[Action] = []
 
-        self.async_pools: dict[int, list[tuple[Any, int]]] = {}  # the rounds under each async id
+        self.async_pools = _core.engine.async_pools  # the rounds under each async id
         self.ended_rounds = EndedRounds()
         self.lifelines: list[Any] = []
         self.persistent_collectives: weakref.WeakSet[Any] = weakref.WeakSet()

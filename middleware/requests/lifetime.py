@@ -32,7 +32,7 @@ def require_mpi(action: str, in_child_too: bool = False) -> None:
 
 
 def _start() -> None:
-    settings()
+    _core.engine.settings = vars(settings())
     silent = MPI.COMM_SELF.Dup()
     engine.started, engine.world_rank = True, MPI.COMM_WORLD.rank
     engine.cleanups[next(engine.cleanup_numbers)] = silent.Free

@@ -213,6 +213,9 @@ class Request(_core.Request, ListCalls):
     def _release(self) -> None:
         """Let go of buffers and handles: the request has become null, and its operation is over."""
 
+    _is_a_step = False
+    """Of another request, which speaks for it in lists of what is pending."""
+
     _value: Any = None
     """What `wait` returns. Set it no later than in `_finish`."""
 

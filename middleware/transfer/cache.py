@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from ..binding import _core
+
 T = TypeVar("T")
 
 BASE_BYTES = 8 << 20
@@ -45,6 +47,11 @@ class Cache:
         value: T = entry.value
         return value
 
+    def find(self, key: Hashable) -> Any:
+        """As `get`, but None if it is missing."""
+        entry = self.entries.pop(key, None)
+        return entry and self.entries.setdefault(key, entry).value
+
     def forget(self, key: Hashable) -> None:
         self.entries.pop(key, None)
 
@@ -66,3 +73,4 @@ class Cache:
 
 
 cache = Cache()
+_core.engine.cache_entries = cache.entries

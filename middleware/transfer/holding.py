@@ -25,8 +25,9 @@ class Resumable(Protocol):
 
     context: Context
     label: Label
-    targets: Arrays
 
+    @property
+    def targets(self) -> Arrays: ...
     def values_read(self) -> list[bytes]: ...
     def cells_written_early(self) -> list[NDArray[Any]]: ...
 

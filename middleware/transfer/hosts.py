@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..context.segments import (
     Shortage,
     free_pages,
     host_id,
-    ranks_of_host,
+    hosts_of,
     sharing,
     shortage_of,
 )
@@ -26,6 +27,7 @@ from ..requests.composite import Steps
 from ..requests.native import NativeOperation
 from ..requests.shutdown import Stage, at_shutdown
 from .messages import Message, bytes_type
+from .teams import Team
 
 MOST_ROOM = 1 << 30
 _PAGE = 1 << 16
@@ -44,14 +46,17 @@ class Host:
     def __init__(self, context: Context) -> None:
         self.mailbox: _core.Mailbox | None = None
         self._ranks: list[int] = []
-        self._room, self._shortage = 0, PAGES
+        self.room, self._shortage = 0, PAGES
         context.service(connect_arrays)
         self._comm, self._tags, self._spills = context.comm, tag_ranges(context.tag_ub).spills, count()
+        self.hosts = [0]
         if context.size > 1:
-            opened = run_step(self._comm, "mailbox", _opening(self._comm), _SETTING_UP)
+            self.hosts, opened = run_step(self._comm, "mailbox", _meeting_hosts(self._comm), _SETTING_UP)
             if opened:
-                self.mailbox, self._ranks, self._room, self._shortage = opened
-        self._neighbours = {rank: place for place, rank in enumerate(self._ranks)}
+                self.mailbox, self._ranks, self.room, self._shortage = opened
+        self.neighbours = {rank: place for place, rank in enumerate(self._ranks)}
+        context.form_team = partial(Team, self)
+        Team(self, context, context.comm, range(context.size))
 
     def revoke(self) -> None:
         """End every exchange that waits for the mailbox."""
@@ -60,11 +65,11 @@ class Host:
 
     def neighbour(self, peer: int, nbytes: int) -> int | None:
         """The peer's place in the mailbox, or None if the message goes by MPI. Both ends answer alike."""
-        if peer not in self._neighbours:
+        if peer not in self.neighbours:
             return None
-        if nbytes <= self._room // 4:
-            return self._neighbours[peer]
-        if self._room < MOST_ROOM:
+        if nbytes <= self.room // 4:
+            return self.neighbours[peer]
+        if self.room < MOST_ROOM:
             _warn_once(self._shortage, f"has too little room for a message of {nbytes} bytes")
         return None
 
@@ -88,15 +93,22 @@ class Host:
             )
 
 
-def _opening(comm: MPI.Intracomm) -> Steps[tuple[_core.Mailbox, list[int], int, Shortage] | None]:
-    """The mailbox, its ranks, the bytes that each may fill, and what limits those."""
+def _meeting_hosts(comm: MPI.Intracomm) -> Steps[tuple[list[int], object]]:
+    """Each rank's host, and what `_opening` gives if any two have the same."""
     try:
         host = host_id()
     except OSError as error:
         host = 0
         _warn_once(PAGES, f"cannot be used ({error})")
-    if not (ranks := (yield from ranks_of_host(comm, host))):
-        return None
+    hosts = yield from hosts_of(comm, host)
+    ranks = [rank for rank, each in enumerate(hosts) if each == hosts[comm.rank]]
+    return hosts, (yield from _opening(comm, ranks)) if len(set(hosts)) < comm.size else None
+
+
+def _opening(
+    comm: MPI.Intracomm, ranks: list[int]
+) -> Steps[tuple[_core.Mailbox, list[int], int, Shortage] | None]:
+    """The mailbox of this host, its `ranks`, the bytes that each may fill, and what limits those."""
     size, place = len(ranks), ranks.index(comm.rank)
     room, shortage = min(
         (yield from gathering(comm, _room_per_rank(size) if size > 1 else (0, PAGES), ranks))

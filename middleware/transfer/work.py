@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import product, starmap
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
+from zlib import crc32
 
 from numpy.typing import NDArray
 
@@ -40,6 +41,9 @@ class Work(_core.Work):
     None stands for a plain ndarray. Without owners, it keeps one exchange to itself.
     """
 
+    varied: object
+    """See `replayed`."""
+
     def __init__(
         self,
         context: Context,
@@ -53,8 +57,7 @@ class Work(_core.Work):
         owners: Sequence[object] = (),
     ) -> None:
         self.context, self.label, self.adds = context, label, adds
-        self.sources, self.targets, self.operands = sources, targets, operands
-        arrays = *sources, *targets, *operands
+        arrays, self._cuts = (*sources, *targets, *operands), (len(sources), len(sources) + len(targets))
         devices = tuple(map(device_of, arrays))
         self._gpus = set(devices) - {None}
         if len(self._gpus) > 1:
@@ -73,9 +76,32 @@ class Work(_core.Work):
         self.nbytes = 0 if self._owners else self.binding.nbytes + self.binding.buffer_bytes
         built_in = self._gpus and b"".join(map(bytes, operands))  # a GPU's exchange has its own copy of them
         self._key = self.binding, context, stream, label.operation, built_in or None, *map(id, self._owners)
-        signature = digest((stream, label.operation, label.arguments))
+        self._signature = digest((stream, label.operation, label.arguments))
+        signature = self._signature ^ crc32(b"".join(map(significant_bytes, operands)))
+        self._with_gpu_arrays: Arrays = arrays if self._gpus else ()
         on_host = only_host_arrays(arrays) if self._gpus else arrays
-        super().__init__(on_host, len(sources), len(sources) + len(targets), stream, signature, has_ndarray)
+        self.may_be_pattern = disjoint and not self._gpus
+        """Whether `on` may put other arrays in its slots: the sources, the targets, then the operands."""
+        super().__init__(on_host, *self._cuts, stream, signature, has_ndarray)
+
+    @property
+    def sources(self) -> Arrays:
+        return self._arrays()[: self._cuts[0]]
+
+    @property
+    def targets(self) -> Arrays:
+        return self._arrays()[slice(*self._cuts)]
+
+    @property
+    def operands(self) -> Arrays:
+        return self._arrays()[self._cuts[1] :]
+
+    def _arrays(self) -> Arrays:
+        return self._with_gpu_arrays or [array if array.ndim else array[None] for array in self.arrays]
+
+    def with_operands(self, operands: NDArray[Any]) -> Self | None:
+        """For a work with one target, whose dtype has no padding."""
+        return self.on(self._cuts[1], operands, self._signature ^ crc32(operands.data))
 
     def persistent(self) -> Exchange:
         """An inactive request of its own, which does this work at each start."""
@@ -108,7 +134,7 @@ class Work(_core.Work):
         if not holding.resume(self):
             holding.run(self.claim(), self)
 
-    def start(self, async_id: int) -> None:
+    def _start_anew(self, async_id: int) -> None:
         exchange = self.claim()
         try:
             exchange.Start()
@@ -118,7 +144,9 @@ class Work(_core.Work):
 
     def values_read(self) -> list[bytes]:
         moves = *self.binding.plan.sends, *self.binding.plan.copies
-        return [significant_bytes(to_host(view(self.sources, move.source))) for move in moves]
+        sources = self.sources
+        cells = [to_host(view(sources, move.source)) for move in moves]
+        return list(map(significant_bytes, [*cells, *self.operands]))
 
     def cells_written_early(self) -> list[NDArray[Any]]:
         moves = () if self.adds else (*self.binding.plan.receives, *self.binding.plan.copies)

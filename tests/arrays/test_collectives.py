@@ -1,4 +1,3 @@
-from dataclasses import replace
 from functools import reduce
 from itertools import permutations
 
@@ -7,7 +6,6 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.collectives import calls as collectives
 from middleware.context import broadcast
 from middleware.requests.settings import settings
 
@@ -217,7 +215,7 @@ def test_bad_arguments(call, error, text):
 
 @pytest.mark.mpi_ranks(2, 3)
 def test_check_mode_names_what_differs(monkeypatch):
-    monkeypatch.setattr(collectives, "settings", lambda: replace(settings(), check=True))
+    monkeypatch.setitem(vars(settings()), "check", True)
     odd = RANK == 1
     for name, call in {
         "op": lambda: mw.reduction(1, "max" if odd else "sum"),

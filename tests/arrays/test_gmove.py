@@ -1,14 +1,12 @@
 import gc
 import tracemalloc
 import weakref
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.arrays import gathering, gmove
 from middleware.requests.settings import settings
 from middleware.transfer import binding
 from middleware.transfer.cache import cache
@@ -222,20 +220,18 @@ def test_what_is_cached_goes_with_either_array():
         dropped = holding(np.ones(40), "cyclic")
         for k in range(20):
             mw.gmove(*(kept[k:], dropped[k:])[::direction])
-        key = id(dropped._share)
-        assert sum(key in each for each in cache.entries) == 20
+        key = np.int64(id(dropped._share)).tobytes()
+        assert sum(isinstance(each, bytes) and key in each for each in cache.entries) == 20
         memory = weakref.ref(dropped.padded)
         gc.disable()
         del dropped
         gc.enable()
-        assert memory() is None and not any(key in each for each in cache.entries)
+        assert memory() is None and not any(isinstance(each, bytes) and key in each for each in cache.entries)
 
 
 @pytest.mark.mpi_ranks(2, 3)
 def test_check_mode_finds_ranks_that_differ(monkeypatch):
-    checking = replace(settings(), check=True)
-    for module in gmove, gathering:
-        monkeypatch.setattr(module, "settings", lambda: checking)
+    monkeypatch.setitem(vars(settings()), "check", True)
     u, v, odd = holding(np.zeros(8)), holding(np.arange(8.0), "cyclic"), int(WORLD.rank == 1)
     for move in blocking, persistent:
         with pytest.raises(ValueError, match="differ in source"):

@@ -1,0 +1,69 @@
+"""A halo call that differs from an earlier one only in the numbers of its wall keeps that one's work."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..binding.replay import Action
+from ..geometry.halo_options import HaloOptions, halo_options
+from ..geometry.layout import Layout
+from ..transfer.work import Work
+
+_FLOATS, _INTEGERS = {float, np.float64, np.float32}, {int, np.int64, np.int32}
+_EXACT_IN_A_FLOAT = 1 << 24
+
+
+class MovingWall:
+    """The `varied` of a replayed action. It gives None for whatever needs the full checks."""
+
+    def __init__(self, layout: Layout, dtype: np.dtype[Any], options: HaloOptions) -> None:
+        self._layout, self._dtype, self._options = layout, dtype, options
+        self._known: tuple[object, NDArray[np.intp] | None, float] = (), None, 0.0
+
+    def __call__(self, action: Any, wall: object) -> Action | None:
+        numbers: list[Any] = [0]
+        numbered = _numbered(wall, numbers)
+        if numbered != self._known[0]:
+            self._known = numbered, self._picks(numbered), _largest(self._dtype)
+        _, picks, largest = self._known
+        if picks is None:
+            return None
+        for number in numbers:
+            is_float = type(number) in _FLOATS
+            if (is_float and self._dtype.kind == "i") or not abs(float(number)) <= (
+                largest if is_float else _EXACT_IN_A_FLOAT
+            ):
+                return None
+        operands = np.array(numbers, self._dtype)[picks]
+        if isinstance(action, Work):
+            return action.with_operands(operands)
+        return partial(action.func.__self__.with_operands(operands).start, *action.args)
+
+    def _picks(self, numbered: object) -> NDArray[np.intp] | None:
+        """For each operand, which of the numbers it is."""
+        width, periodic, orthogonal, _ = self._options
+        if self._dtype.char not in "fdFDil" or not self._dtype.isnative:
+            return None
+        try:
+            options = halo_options(self._layout, self._dtype, width, periodic, orthogonal, numbered)
+        except (TypeError, ValueError):
+            return None
+        picks = options.operands(self._dtype).real.astype(np.intp)
+        return picks if options.zeroed() == self._options.zeroed() else None
+
+
+def _largest(dtype: np.dtype[Any]) -> float:
+    return float(np.finfo(dtype).max) if dtype.kind in "fc" else 0.0
+
+
+def _numbered(wall: Any, numbers: list[Any]) -> object:
+    """`wall` with 1, 2, 3, ... for its numbers, which go to the list. What is no literal is made invalid."""
+    kind = type(wall)
+    if kind in _FLOATS or (kind in _INTEGERS and abs(int(wall)) < _EXACT_IN_A_FLOAT):
+        numbers.append(wall)
+        return len(numbers) - 1
+    if kind is list or kind is tuple:
+        return [_numbered(each, numbers) for each in wall]
+    return wall if wall is None or kind is str else object

@@ -1,0 +1,1 @@
+"""Calls from compiled code: Numba, and kernels in C, C++ or Fortran."""
