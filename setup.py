@@ -10,6 +10,7 @@ core = Extension(
     depends=sorted(glob("middleware/**/*.h", recursive=True)),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
+    libraries=["m"],
     py_limited_api=True,
 )
 

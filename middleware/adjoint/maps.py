@@ -131,7 +131,7 @@ def _exchange(operation: str, twin: Array, options: HaloOptions) -> None:
 def halo_map(operation: str, form: Form, like: object, *arguments: object) -> Map:
     twin = _twin(like, "tensor", form)
     (options,) = checked_options(operation, [twin._share], arguments, blocking=False)
-    linear = options.zeroed()
+    linear = options.zeroed
     apply, derivative = (
         _through(twin, partial(_exchange, operation, twin, each), twin) for each in (options, linear)
     )

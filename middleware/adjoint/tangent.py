@@ -116,7 +116,7 @@ class Tangent(Calls):
     def _halo(
         self, array: Active, operation: str, options: HaloOptions, async_id: int | None
     ) -> Callable[[], object]:
-        arrays, both = (array._value, array._derivative), (options, options.zeroed())
+        arrays, both = (array._value, array._derivative), (options, options.zeroed)
         shares = [each._share for each in arrays]
         if self._bundled:
             return partial(

@@ -360,7 +360,7 @@ class Tape(Calls):
     def _halo(
         self, array: Active, operation: str, options: HaloOptions, async_id: int | None
     ) -> Callable[[], object]:
-        key = operation, options.zeroed(), async_id is not None
+        key = operation, options.zeroed, async_id is not None
         work = partial(halo_adjoint, array._derivative._share, *key)
         reversal = cache.get((Reversal, id(array), key), lambda: Reversal(lru_cache(work)), [array])
         forward = halo_action(operation, [array._value._share], [options], async_id)

@@ -14,19 +14,18 @@ from ..files.checkpoints import Path, Stored, load, save
 from ..geometry.halo_options import selected_widths
 from ..geometry.layout import Width
 from ..geometry.overlap import Box, boundary_boxes, inner_box
-from ..geometry.selection import Selection
 from ..gpu.devices import assign, device_name, device_of
 from ..requests.request import Prequest
 from ..requests.settings import settings
 from .checks import Checked
-from .creation import create, template_of_blocks
+from .creation import Blueprint, blueprint_of, create, template_of_blocks
 from .gathering import gather, scatter
 from .halo import REDUCE_SHADOW, REFLECT, checked_options, halo_action, halo_checks, halo_work
 from .memory import as_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .onesided_gmove import expose
 from .queries import Distributed
-from .sections import ArraySection, Subscriptable, coded
+from .sections import ArraySection, Subscriptable
 from .share import Share
 from .tasks import require_members, task
 from .template import Template, as_template
@@ -77,23 +76,23 @@ class Array(Distributed, Subscriptable):
         wall: Any = None,
     ) -> None:
         self._template = as_template(template)
-        self._take(create(self._template, shadow, data, dtype, order, device, periodic, wall))
+        blueprint = blueprint_of(self._template, shadow)
+        self._take(
+            blueprint, create(self._template._nodes, blueprint, data, dtype, order, device, (periodic, wall))
+        )
 
     def _twin(self, role: str, padded: NDArray[Any]) -> "Array":
         """An array like this one in other memory. Local, as every rank gives it the same `role`."""
         twin = Array.__new__(Array)
         twin._template = self._template
         identity, subject = (self._share.identity, role), f"the {role} of {self._share.subject}"
-        twin._take(replace(self._share, padded=padded, identity=identity, subject=subject))
+        twin._take(self._blueprint, replace(self._share, padded=padded, identity=identity, subject=subject))
         return twin
 
-    def _take(self, share: Share) -> None:
-        self._share = share
-        self._layout, self._nodes = self._share.layout, self._share.nodes
-        self._selection, self._code = coded(Selection.whole(share.layout.shape))
-        coords = self._coords
-        cuts = [axis.owned_slice(axis.coord(coords)) if coords else slice(0) for axis in self._layout.axes]
-        self._local = None if None in cuts else self.padded[tuple(cuts)]
+    def _take(self, blueprint: Blueprint, share: Share) -> None:
+        self._blueprint, self._share, self._layout, self._nodes = blueprint, share, share.layout, share.nodes
+        self._selection, self._code = blueprint.whole
+        self._local = None if blueprint.owned is None else share.padded[blueprint.owned]
 
     @classmethod
     def from_local(

@@ -1,80 +1,127 @@
 """The collective part of making an array: its ranks agree on it, or all raise."""
 
-from copy import deepcopy
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..context.agreement import agreeing, agreement, awaiting_all, gather_objects
-from ..context.interrupts import turns_of
+from ..context.agreement import agreeing, agreement, awaiting_all, digest, gather_objects, show
+from ..context.interrupts import Turns
+from ..context.tallies import combine
 from ..geometry.distributions import GBlock
+from ..geometry.grid import Ranks
 from ..geometry.halo_options import halo_options
 from ..geometry.layout import Layout, widths
+from ..geometry.remembering import remembered
+from ..geometry.selection import Selection
 from ..gpu.devices import allocate, checked_device, device_of
-from ..requests.composite import Steps
 from ..transfer.stream_tags import Serial
 from .memory import adopt, as_array, checked_array, checked_dtype, is_array, require_on, runs_fortran_way
 from .nodes import Nodes, as_nodes
+from .sections import coded
 from .share import Share
-from .tasks import executing, require_members
+from .tasks import executing_ranks, require_members
 from .template import Template
 
-MAKING = "making an array"
+MAKING, _MADE_BEFORE = "making an array", "arrays made before"
+
+
+class Blueprint(NamedTuple):
+    """All that this rank's share of an array has in common with any other that is made alike."""
+
+    layout: Layout
+    padded_shape: tuple[int, ...]
+    owned: tuple[slice, ...] | None
+    """Cuts the rank's own cells out of the padded ones, if they lie together."""
+    whole: tuple[Selection, bytes]
+
+
+class _Terms(NamedTuple):
+    """What the ranks must agree on, and what else depends on the dtype."""
+
+    arguments: dict[str, object]
+    signature: int
+    outline: str
+    periodic: object
+    wall: object
+
+
+def blueprint_of(template: Template, shadow: object) -> Blueprint:
+    return remembered(_blueprint, (template._layout, template._nodes._coords), (shadow,))
+
+
+def _blueprint(bare: Layout, coords: tuple[int, ...] | None, shadow: object) -> Blueprint:
+    layout = bare.with_shadow(shadow)
+    cuts: Any = tuple(axis.owned_slice(axis.coord(coords)) if coords else slice(0) for axis in layout.axes)
+    return Blueprint(
+        layout,
+        layout.padded_shape(coords),
+        None if None in cuts else cuts,
+        coded(Selection.whole(layout.shape)),
+    )
+
+
+def _terms(layout: Layout, dtype: np.dtype[Any], executing: Ranks, periodic: object, wall: object) -> _Terms:
+    wraps = halo_options(layout, dtype, periodic=periodic, wall=wall).periodic
+    arguments = _described(layout, dtype) | {"executing nodes": executing, "periodic": wraps}
+    outline = f"{' x '.join(map(str, layout.shape))} {dtype}"
+    return _Terms(arguments, digest(show(MAKING, arguments)), outline, wraps, wall)
 
 
 def create(
-    template: Template,
-    shadow: object,
+    nodes: Nodes,
+    blueprint: Blueprint,
     data: object,
     dtype: DTypeLike | None,
     order: str,
     device: object,
-    periodic: object,
-    wall: object,
+    defaults: tuple[object, object],
 ) -> Share:
-    nodes, layout = template.nodes, template._layout.with_shadow(shadow)
+    """`defaults` are those of `periodic` and `wall`."""
+    layout, shape = blueprint.layout, blueprint.padded_shape
     wanted = None if dtype is None else checked_dtype(dtype)
     if order not in ("C", "F"):
         raise ValueError(f"order={order!r}: pass 'C' or 'F'")
     require_members(MAKING, nodes)
 
-    sets = executing(nodes)._grid.ranks, nodes._grid.ranks
-    if nodes.is_member:
-        arguments: dict[str, object] = {}
-        problem, vote = None, False
-        try:
-            padded = _memory(layout.padded_shape(nodes.coords), data, wanted, order, device)
-            defaults = _checked_defaults(layout, padded.dtype, periodic, wall)
-            arguments, vote = (
-                _described(layout, padded.dtype) | {"executing nodes": sets[0], "periodic": defaults[0]},
-                runs_fortran_way(padded),
+    sets, is_member = (executing_ranks(nodes), nodes._grid.ranks), nodes._coords is not None
+    try:
+        padded = (
+            _memory(shape, data, wanted, order, device)
+            if is_member
+            else _memory_outside(shape, data, wanted, device)
+        )
+        terms = remembered(_terms, (layout, padded.dtype, sets[0]), defaults)
+    except (TypeError, ValueError, MemoryError, ImportError, RuntimeError) as error:
+        if is_member:
+            turns, arguments = _counted(nodes, sets, {"error": repr(error)})
+            turns.run(
+                (MAKING, arguments),
+                agreement(turns.comm, MAKING, {}, error),
+                awaiting_all(turns.comm, MAKING),
             )
-        except (TypeError, ValueError, MemoryError, ImportError, RuntimeError) as error:
-            problem = error
-        comm = nodes._private_comm()
-
-        def steps() -> Steps[tuple[int, int]]:
-            # Counted even if it fails, since ranks that are no members never hear of that.
-            number = nodes._context.next_serial(sets)
-            counted = arguments | {"arrays made before": number}
-            return number, (yield from agreement(comm, MAKING, counted, problem, vote))
-
-        call = MAKING, arguments, vote, repr(problem)
-        serial, fortran = turns_of(comm).run(call, steps(), awaiting_all(comm, MAKING))
+        raise
+    if is_member:
+        turns, arguments = _counted(nodes, sets, terms.arguments)
+        serial, fortran = arguments[_MADE_BEFORE], np.array(runs_fortran_way(padded))
+        combine(turns, MAKING, arguments, terms.signature ^ serial, fortran, "or")
     else:
-        serial = nodes._context.next_serial(sets)
-        padded, fortran = _memory_outside(layout.padded_shape(None), data, wanted, device), False
-        defaults = _checked_defaults(layout, padded.dtype, periodic, wall)
-    subject = f"array {serial} ({' x '.join(map(str, layout.shape))} {padded.dtype})"
-    return Share(layout, nodes, padded, (*sets, Serial(serial)), "F" if fortran else "C", subject, *defaults)
+        serial, fortran = nodes._context.next_serial(sets), np.array(False)
+    identity, subject = (*sets, Serial(serial)), f"array {serial} ({terms.outline})"
+    return Share(
+        layout, nodes, padded, identity, "F" if fortran else "C", subject, terms.periodic, terms.wall
+    )
 
 
-def _checked_defaults(
-    layout: Layout, dtype: np.dtype[Any], periodic: object, wall: object
-) -> tuple[object, object]:
-    """Copies, which the program cannot change."""
-    return halo_options(layout, dtype, periodic=periodic, wall=wall).periodic, deepcopy(wall)
+def _counted(nodes: Nodes, sets: Hashable, arguments: dict[str, object]) -> tuple[Turns, dict[str, Any]]:
+    """With the array's number. A call counts even if it fails, since ranks that are no members never hear of
+    that; but one that is resumed counts once."""
+    turns = nodes._team_turns()
+    match turns.resumable_call():
+        case (operation, dict(earlier)) if operation == MAKING and earlier | arguments == earlier:
+            return turns, earlier
+    return turns, arguments | {_MADE_BEFORE: nodes._context.next_serial(sets)}
 
 
 def _memory(

@@ -10,6 +10,7 @@ from ..geometry.halo import reflect_plan
 from ..geometry.halo_options import HaloOptions, halo_options
 from ..geometry.layout import Layout
 from ..geometry.plan import Plan
+from ..geometry.remembering import remembered
 from ..requests.async_ids import checked_async_id
 from ..requests.settings import settings
 from ..transfer.exchange import Label
@@ -20,7 +21,7 @@ from .share import Share
 from .tasks import require_members
 
 REFLECT, REDUCE_SHADOW = "reflect", "reduce_shadow"
-_IDENTITY = attrgetter("identity")
+_IDENTITY, _SUBJECT, _OUTLINE = attrgetter("identity"), attrgetter("subject"), attrgetter("outline")
 
 
 def checked_options(
@@ -32,20 +33,23 @@ def checked_options(
     """
     for share in shares:
         require_members(operation, share.nodes)
-    stream, options = tuple(map(_IDENTITY, shares)), []
+    stream = tuple(map(_IDENTITY, shares))
     with sharing_errors(shares[0].nodes, operation, stream, blocking) if settings().check else nullcontext():
-        for share in shares:
-            if (dtype := share.padded.dtype).kind not in "iufcm" and operation == REDUCE_SHADOW:
-                raise TypeError(
-                    f"reduce_shadow adds cells, which dtype={dtype} does not allow; use a numeric dtype"
-                )
-            width, periodic, orthogonal, wall = arguments
-            periodic, wall = (
-                share.periodic if periodic is ... else periodic,
-                share.wall if wall is ... else wall,
-            )
-            options.append(halo_options(share.layout, dtype, width, periodic, orthogonal, wall))
-    return options
+        return [_options_of(operation, share, *arguments) for share in shares]
+
+
+def _options_of(
+    operation: str, share: Share, width: object, periodic: object, orthogonal: object, wall: object
+) -> HaloOptions:
+    if (dtype := share.padded.dtype).kind not in "iufcm" and operation == REDUCE_SHADOW:
+        raise TypeError(f"reduce_shadow adds cells, which dtype={dtype} does not allow; use a numeric dtype")
+    given = (
+        width,
+        share.periodic if periodic is ... else periodic,
+        orthogonal,
+        share.wall if wall is ... else wall,
+    )
+    return remembered(halo_options, (share.layout, dtype), given)
 
 
 def halo_plan(operation: str, rank: int, *arrays: tuple[Layout, HaloOptions, str]) -> Plan:
@@ -67,8 +71,8 @@ def halo_work(
     context, arrays, operands, plan_arguments = shares[0].nodes._context, [], [], []
     for share, own in zip(shares, options, strict=True):
         arrays.append(share.padded)
-        operands.append(own.operands(share.padded.dtype))
-        plan_arguments.append((share.layout, own.zeroed(), share.order))
+        operands.append(own.operands)
+        plan_arguments.append((share.layout, own.zeroed, share.order))
     planner = plan, operation, context.rank, *plan_arguments
     label, adds = label or halo_label(operation, shares, options), adds or operation == REDUCE_SHADOW
     return Work(context, label, planner, arrays, arrays, operands, adds, disjoint, owners=shares)
@@ -76,10 +80,8 @@ def halo_work(
 
 def halo_label(operation: str, shares: Sequence[Share], options: Sequence[HaloOptions]) -> Label:
     """The values of walls are no part of it. The work signs them, as its operands."""
-    subject = " and ".join(map(attrgetter("subject"), shares))
-    return Label(
-        operation, subject, tuple(map(_IDENTITY, shares)), tuple(map(HaloOptions.without_values, options))
-    )
+    subject = " and ".join(map(_SUBJECT, shares))
+    return Label(operation, subject, tuple(map(_IDENTITY, shares)), " and ".join(map(_OUTLINE, options)))
 
 
 def halo_checks(
@@ -87,7 +89,7 @@ def halo_checks(
 ) -> list[ArgumentCheck]:
     label = halo_label(operation, shares, options)
     return [
-        ArgumentCheck(share.nodes, label, {"array": label.subject, **own._asdict()})
+        ArgumentCheck(share.nodes, label, {"array": label.subject, **own.arguments})
         for share, own in zip(shares, options, strict=True)
     ]
 

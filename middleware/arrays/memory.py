@@ -131,5 +131,7 @@ def require_on(device: int | None, array: NDArray[Any]) -> None:
 
 def runs_fortran_way(array: NDArray[Any]) -> bool:
     """Whether the first axis is faster in memory than the last."""
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+        return False
     strides = [abs(stride) for n, stride in zip(array.shape, array.strides, strict=True) if n > 1]
     return array.size > 1 and strides[0] < strides[-1]

@@ -43,15 +43,15 @@ class MovingWall:
 
     def _picks(self, numbered: object) -> NDArray[np.intp] | None:
         """For each operand, which of the numbers it is."""
-        width, periodic, orthogonal, _ = self._options
+        width, periodic, orthogonal, _ = self._options.arguments.values()
         if self._dtype.char not in "fdFDil" or not self._dtype.isnative:
             return None
         try:
             options = halo_options(self._layout, self._dtype, width, periodic, orthogonal, numbered)
         except (TypeError, ValueError):
             return None
-        picks = options.operands(self._dtype).real.astype(np.intp)
-        return picks if options.zeroed() == self._options.zeroed() else None
+        picks = options.operands.real.astype(np.intp)
+        return picks if options.zeroed == self._options.zeroed else None
 
 
 def _largest(dtype: np.dtype[Any]) -> float:

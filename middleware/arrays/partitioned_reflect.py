@@ -80,7 +80,7 @@ class PartitionedReflect(Marking):
 
     def __init__(self, array: Array, options: HaloOptions, partitions: int, axis: int) -> None:
         share, partitions = array._share, self._take_partitions(partitions, MOST_SLABS)
-        arguments = {"partitions": partitions, "axis": axis, **options._asdict()}
+        arguments = {"partitions": partitions, "axis": axis, **options.arguments}
         if share.nodes.is_member:  # ranks that cut differently would wait for slabs that never come
             agree(share.nodes._private_comm(), OPERATION, {"array": share.subject, **arguments})
         edges = pairwise(slab_edges(array.indices()[axis].size, partitions))
@@ -124,7 +124,7 @@ class Exchanges:
         label = halo_label(OPERATION, [share], [options])._replace(arguments=(slabs, axis, options))
 
         def bound(part: Plan, label: Label) -> list[Prequest]:
-            operands = [options.operands(share.padded.dtype)]
+            operands = [options.operands]
             return (
                 []
                 if part == Plan()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ..binding import _core
 from ..context.agreement import digest
-from ..geometry.grid import Grid
+from ..geometry.grid import Grid, Ranks
 from ..requests.lifetime import require_mpi
 from .nodes import Nodes, open_tasks
 from .template import Template, TemplateSection
@@ -66,8 +66,12 @@ def nodes_of(on: object) -> Nodes:
 
 def executing(nodes: Nodes) -> Nodes:
     """The executing nodes, among the ranks of the communicator that `nodes` were made from."""
-    ranks = open_tasks[-1]._ranks_in(nodes._context) if open_tasks else range(nodes._context.size)
+    ranks = executing_ranks(nodes)
     return nodes._on(Grid((len(ranks),), ranks))
+
+
+def executing_ranks(nodes: Nodes) -> Ranks:
+    return open_tasks[-1]._ranks_in(nodes._context) if open_tasks else range(nodes._context.size)
 
 
 def require_members(operation: str, nodes: Nodes) -> None:

@@ -7,7 +7,8 @@ from mpi4py import MPI
 from ..geometry.arguments import extents, per_axis
 from ..geometry.distributions import GBlock
 from ..geometry.layout import Layout, is_distributed
-from .nodes import Nodes, as_nodes, starred_subscripts
+from ..geometry.remembering import remembered
+from .nodes import Nodes, as_nodes, open_tasks, starred_subscripts
 from .queries import Distributed
 
 
@@ -109,4 +110,6 @@ def _default_nodes(shape: tuple[int, ...], dist: object) -> Nodes:
 
 
 def as_template(value: Any) -> Template:
-    return value if isinstance(value, Template) else Template(value)
+    if isinstance(value, Template):
+        return value
+    return Template(value) if open_tasks else remembered(Template, (), (value,))

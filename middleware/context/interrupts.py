@@ -97,6 +97,9 @@ class Turns(_core.Turns):
         assert self.start_tally is not None
         return self.start_tally(offer, is_async)
 
+    def resumable_call(self) -> object:
+        return self._pending.call if self._pending and self._pending.can_resume() else None
+
     def take_handed(self) -> _core.Tally | None:
         """The tally that a shortcut has started for the very call that comes next."""
         tally, self.handed = self.handed, None

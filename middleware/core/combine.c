@@ -2,26 +2,26 @@
 
 #include <string.h>
 
-#define KERNEL(name, type, result) \
+#define KERNEL(name, type, result)                                                      \
     static void name(char *into, const char *first, const char *second, size_t bytes) { \
-        for (size_t at = 0; at < bytes; at += sizeof(type)) { \
-            type a, b; \
-            memcpy(&a, first + at, sizeof a); \
-            memcpy(&b, second + at, sizeof b); \
-            a = (type)(result); \
-            memcpy(into + at, &a, sizeof a); \
-        } \
+        for (size_t at = 0; at < bytes; at += sizeof(type)) {                           \
+            type a, b;                                                                  \
+            memcpy(&a, first + at, sizeof a);                                           \
+            memcpy(&b, second + at, sizeof b);                                          \
+            a = (type)(result);                                                         \
+            memcpy(into + at, &a, sizeof a);                                            \
+        }                                                                               \
     }
 
 /* Unsigned arithmetic wraps, where signed overflow would be undefined. */
-#define INTEGER_KERNELS(name, type) \
+#define INTEGER_KERNELS(name, type)                     \
     KERNEL(sum_##name, type, (uint64_t)a + (uint64_t)b) \
-    KERNEL(prod_##name, type, (uint64_t)a * (uint64_t)b) \
-    KERNEL(max_##name, type, a >= b ? a : b) \
+    KERNEL(prod_##name, type, (uint64_t)a *(uint64_t)b) \
+    KERNEL(max_##name, type, a >= b ? a : b)            \
     KERNEL(min_##name, type, a <= b ? a : b)
-#define REAL_KERNELS(name, type) \
-    KERNEL(sum_##name, type, a + b) \
-    KERNEL(prod_##name, type, a * b) \
+#define REAL_KERNELS(name, type)                          \
+    KERNEL(sum_##name, type, a + b)                       \
+    KERNEL(prod_##name, type, a *b)                       \
     KERNEL(max_##name, type, (a >= b) | (a != a) ? a : b) \
     KERNEL(min_##name, type, (a <= b) | (a != a) ? a : b)
 

@@ -8,7 +8,13 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-enum { BLOCK_BITS = 10, BLOCK = 1 << BLOCK_BITS, SLICE_BITS = 51 - BLOCK_BITS, MOST_PASSES = 3, BLOCKS_PER_CARRY = 1 << 16 };
+enum {
+    BLOCK_BITS = 10,
+    BLOCK = 1 << BLOCK_BITS,
+    SLICE_BITS = 51 - BLOCK_BITS,
+    MOST_PASSES = 3,
+    BLOCKS_PER_CARRY = 1 << 16
+};
 enum { LANES = 4, NOT_FINITE = 2047 };
 static const uint64_t LOW = 0xffffffff;
 
@@ -84,7 +90,7 @@ INLINE void add_block(ExactSum *sum, double *block, ptrdiff_t count) {
     while (count % (2 * LANES)) block[count++] = 0;
     for (int pass = 0; pass < MOST_PASSES; pass++) {
         const int largest = largest_exponent(block, count);
-        /* With nothing but zeros and subnormal numbers, the lowest cut takes all their bits. */
+        /* The lower cutter must be a normal number. The smallest takes all bits that there can be. */
         const int exponent = largest + BLOCK_BITS + 2 > SLICE_BITS ? largest + BLOCK_BITS + 2 : SLICE_BITS + 1;
         if (exponent >= NOT_FINITE) break;
         if (!add_slices(sum, block, count, exponent)) return;
@@ -92,21 +98,22 @@ INLINE void add_block(ExactSum *sum, double *block, ptrdiff_t count) {
     for (ptrdiff_t k = 0; k < count; k++) add_real(sum, block[k]);
 }
 
-#define EACH_CELL(type, stride, statement) \
-    for (ptrdiff_t k = 0; k < count; k++) { \
-        type cell; \
+#define EACH_CELL(type, stride, statement)                          \
+    for (ptrdiff_t k = 0; k < count; k++) {                         \
+        type cell;                                                  \
         memcpy(&cell, from + k * (ptrdiff_t)(stride), sizeof cell); \
-        statement; \
+        statement;                                                  \
     }
-#define LOAD_REALS(name, type) \
-    case CELL_##name: \
-        if (stride == sizeof(type)) \
+#define LOAD_REALS(name, type)                                                                          \
+    case CELL_##name:                                                                                   \
+        if (stride == sizeof(type))                                                                     \
             EACH_CELL(type, sizeof(type), into[k] = multiplies ? into[k] * (double)cell : (double)cell) \
-        else \
-            EACH_CELL(type, stride, into[k] = multiplies ? into[k] * (double)cell : (double)cell) \
+        else                                                                                            \
+            EACH_CELL(type, stride, into[k] = multiplies ? into[k] * (double)cell : (double)cell)       \
         break;
 
-INLINE void load_reals(double *restrict into, const char *from, ptrdiff_t stride, ptrdiff_t count, CellType type, bool multiplies) {
+INLINE void load_reals(double *restrict into, const char *from, ptrdiff_t stride, ptrdiff_t count, CellType type,
+                       bool multiplies) {
     switch (type == CELL_BOOL ? CELL_UINT8 : type) {
         INTEGER_TYPES(LOAD_REALS)
         REAL_TYPES(LOAD_REALS)
@@ -134,7 +141,8 @@ static bool first_row(Rows *rows, const Terms *terms) {
     int count = 0;
     for (int k = 0; k < terms->axes; k++) {
         if (!terms->shape[k]) return false;
-        if (terms->shape[k] > 1) rows->axis[count++] = (struct Axis){terms->shape[k], {a->strides[k], b->strides[k]}, 0};
+        if (terms->shape[k] > 1)
+            rows->axis[count++] = (struct Axis){terms->shape[k], {a->strides[k], b->strides[k]}, 0};
     }
     if (!count) rows->axis[count++] = (struct Axis){.length = 1};
     qsort(rows->axis, (size_t)count, sizeof *rows->axis, by_stride);
@@ -169,9 +177,11 @@ INLINE void add_rows(ExactSum *sum, const Terms *terms, Rows *rows) {
     do
         for (ptrdiff_t done = 0, count; done < along.length; done += count) {
             count = along.length - done < BLOCK - filled ? along.length - done : BLOCK - filled;
-            load_reals(block + filled, rows->row[0] + done * along.strides[0], along.strides[0], count, terms->factors[0].type, false);
+            load_reals(block + filled, rows->row[0] + done * along.strides[0], along.strides[0], count,
+                       terms->factors[0].type, false);
             if (rows->factors > 1)
-                load_reals(block + filled, rows->row[1] + done * along.strides[1], along.strides[1], count, terms->factors[1].type, true);
+                load_reals(block + filled, rows->row[1] + done * along.strides[1], along.strides[1], count,
+                           terms->factors[1].type, true);
             if ((filled += count) < BLOCK) continue;
             add_block(sum, block, filled);
             filled = 0;
@@ -182,7 +192,9 @@ INLINE void add_rows(ExactSum *sum, const Terms *terms, Rows *rows) {
 }
 
 #if defined(__x86_64__)
-__attribute__((target("avx2"))) static void add_rows_wide(ExactSum *sum, const Terms *terms, Rows *rows) { add_rows(sum, terms, rows); }
+__attribute__((target("avx2"))) static void add_rows_wide(ExactSum *sum, const Terms *terms, Rows *rows) {
+    add_rows(sum, terms, rows);
+}
 #endif
 
 static void negate(ExactSum *sum) {
@@ -236,11 +248,13 @@ void add_integers(ExactSum *sum, const Terms *terms) {
     const struct Axis along = rows.axis[0];
     __int128 total = 0, factors[2][AT_ONCE];
     do {
-        if (rows.factors == 1) total += sum_integers(rows.row[0], along.strides[0], along.length, terms->factors[0].type);
+        if (rows.factors == 1)
+            total += sum_integers(rows.row[0], along.strides[0], along.length, terms->factors[0].type);
         for (ptrdiff_t done = 0; rows.factors > 1 && done < along.length; done += AT_ONCE) {
             const ptrdiff_t count = along.length - done < AT_ONCE ? along.length - done : AT_ONCE;
             for (int k = 0; k < 2; k++)
-                load_integers(factors[k], rows.row[k] + done * along.strides[k], along.strides[k], count, terms->factors[k].type);
+                load_integers(factors[k], rows.row[k] + done * along.strides[k], along.strides[k], count,
+                              terms->factors[k].type);
             for (ptrdiff_t k = 0; k < count; k++) {
                 const __int128 a = factors[0][k], b = factors[1][k];
                 add_wide(sum->limbs, magnitude_of(a) * magnitude_of(b), (a < 0) != (b < 0));
@@ -261,7 +275,7 @@ double round_sum(const ExactSum *given) {
     if (negative) negate(&sum), carry(sum.limbs, SUM_LIMBS);
     int lowest = SUM_LIMBS;
     Wide top = 0;
-    while (lowest && !(top >> 64)) top = top << 32 | (Wide)sum.limbs[--lowest];
+    while (lowest && !(top >> 64)) top = (top << 32) + (uint64_t)sum.limbs[--lowest];
     /* Any bit further down breaks a tie. The conversion then rounds once; a subnormal result needs no rounding. */
     for (int k = 0; k < lowest; k++) top |= sum.limbs[k] != 0;
     return ldexp(negative ? -(double)top : (double)top, 32 * lowest - 1074);

@@ -28,7 +28,8 @@ static size_t chunk_bytes(const Tally *self) {
 
 static Span span_of(const Tally *self, int part) {
     const size_t chunk = at_most(self->offer.bytes - self->chunk, chunk_bytes(self));
-    const size_t each = ((chunk - 1) / (64 * (size_t)self->ranks) + 1) * 64, begin = at_most((size_t)part * each, chunk);
+    const size_t each = ((chunk - 1) / (64 * (size_t)self->ranks) + 1) * 64,
+                 begin = at_most((size_t)part * each, chunk);
     return (Span){self->chunk + begin, at_most(each, chunk - begin)};
 }
 
@@ -92,7 +93,8 @@ static int begin_hop(Tally *self, Link *first, Link *end) {
     while (!end && self->hop_end->to.kind != END_OF_HOP) self->hop_end++;
     EACH_LINK(link, self) {
         const bool needs_buffer = link->to.kind <= LINK_RECEIVE && link->to.neighbour < 0 && !link->buffer;
-        if (needs_buffer && !(link->buffer = malloc(sizeof(Header) + (is_in_bulk(self) ? MOST_PART_BYTES : MOST_SMALL_BYTES))))
+        if (needs_buffer &&
+            !(link->buffer = malloc(sizeof(Header) + (is_in_bulk(self) ? MOST_PART_BYTES : MOST_SMALL_BYTES))))
             return self->caller->run_out_of_memory(self), -1;
         if (link->to.kind == LINK_SEND && send_link(self, link) < 0) return -1;
     }
@@ -102,7 +104,8 @@ static int begin_hop(Tally *self, Link *first, Link *end) {
 }
 
 static void read_header(Tally *self, Link *link, Header header) {
-    self->flags |= header.flags_and_length >> LENGTH_BITS | (header.signature == self->offer.signature ? 0 : TALLY_DIFFERS);
+    self->flags |=
+        header.flags_and_length >> LENGTH_BITS | (header.signature == self->offer.signature ? 0 : TALLY_DIFFERS);
     link->bytes = header.flags_and_length & ((1 << LENGTH_BITS) - 1);
 }
 
@@ -162,7 +165,8 @@ static void end_hop(Tally *self) {
             self->result = other;
         }
     }
-    EACH_LINK(link, self) if (link->to.kind == LINK_RECEIVE && link->to.neighbour >= 0) acknowledge(link->expectation.note);
+    EACH_LINK(link, self)
+    if (link->to.kind == LINK_RECEIVE && link->to.neighbour >= 0) acknowledge(link->expectation.note);
 }
 
 static int begin_next_hop(Tally *self) {

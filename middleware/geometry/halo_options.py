@@ -1,7 +1,8 @@
 """The options of a halo exchange, checked and put in one form, so that equal requests compare equal."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,25 +42,39 @@ def _spelled(value: Any) -> str:
 Beyond = str | Constant | None
 
 
-class HaloOptions(NamedTuple):
+@dataclass(frozen=True)
+class HaloOptions:
     width: tuple[Width, ...]
     periodic: tuple[bool, ...]
     orthogonal: bool
     wall: tuple[tuple[Beyond, Beyond], ...]
+    dtype: np.dtype[Any] = field(repr=False)
 
-    def operands(self, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """A cell for each side of each axis: its constant, or else zero."""
-        zero = bytes(dtype.itemsize)
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {
+            "width": self.width,
+            "periodic": self.periodic,
+            "orthogonal": self.orthogonal,
+            "wall": self.wall,
+        }
+
+    @cached_property
+    def operands(self) -> NDArray[Any]:
+        """A read-only cell for each side of each axis: its constant, or else zero."""
+        zero = bytes(self.dtype.itemsize)
         raw = [side.raw if isinstance(side, Constant) else zero for sides in self.wall for side in sides]
-        return np.frombuffer(b"".join(raw), dtype)
+        return np.frombuffer(b"".join(raw), self.dtype)
 
+    @cached_property
     def zeroed(self) -> "HaloOptions":
         """With every constant at zero. That leaves the plan as it is, and is the linear part of a reflect."""
-        return self._replace(wall=tuple([(_zeroed(lo), _zeroed(hi)) for lo, hi in self.wall]))
+        return replace(self, wall=tuple([(_zeroed(lo), _zeroed(hi)) for lo, hi in self.wall]))
 
-    def without_values(self) -> "HaloOptions":
-        """With the word "value" for every constant."""
-        return self._replace(wall=tuple([(_worded(lo), _worded(hi)) for lo, hi in self.wall]))
+    @cached_property
+    def outline(self) -> str:
+        """The `repr`, with the word "value" for every constant."""
+        return repr(replace(self, wall=tuple([(_worded(lo), _worded(hi)) for lo, hi in self.wall])))
 
 
 def _worded(side: Beyond) -> Beyond:
@@ -83,7 +98,9 @@ def halo_options(
     for k, entry in enumerate(() if wall is None else per_axis("wall", wall, len(walls))):
         lo, hi = map(_wall, per_side("wall", entry), (dtype, dtype))
         walls[k] = (None, None) if wraps[k] else (lo, hi)
-    return HaloOptions(selected_widths(layout, width), wraps, flag("orthogonal", orthogonal), tuple(walls))
+    return HaloOptions(
+        selected_widths(layout, width), wraps, flag("orthogonal", orthogonal), tuple(walls), dtype
+    )
 
 
 def selected_widths(layout: Layout, width: object) -> tuple[Width, ...]:

@@ -111,6 +111,13 @@ class Layout:
             axes.append(replace(axis, lo=lo, hi=hi, full=width == "full"))
         return Layout(self.grid, tuple(axes))
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.grid, self.axes))
+
     @cached_property
     def ndim(self) -> int:
         return len(self.axes)

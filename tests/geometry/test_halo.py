@@ -21,7 +21,7 @@ def plans_of(layout, order="C", **options):
 
 
 def operands_of(layout, **options):
-    return halo_options(layout, FLOAT, **options).operands(FLOAT)
+    return halo_options(layout, FLOAT, **options).operands
 
 
 @pytest.mark.parametrize(("ndim", "rounds"), [(1, 250), (2, 120), (3, 30), (4, 8), (7, 3)])
@@ -107,7 +107,7 @@ def test_spellings_of_the_same_options_are_equal():
 def test_constants_take_the_dtype(dtype, wall, stored):
     layout = Layout.distribute(4, None, Grid.of(1)).with_shadow(1)
     options = halo_options(layout, np.dtype(dtype), wall=wall)
-    operands = options.operands(np.dtype(dtype))
+    operands = options.operands
     assert [operands[fill.operand] for fill in reflect_plan(layout, 0, options).fills] == [stored, stored]
 
 

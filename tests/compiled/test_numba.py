@@ -1,0 +1,108 @@
+"""Whole time loops inside `numba.njit`."""
+
+import weakref
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import middleware as mw
+from middleware.requests.settings import settings
+from support.interrupts import interrupting
+
+pytestmark = pytest.mark.mpi_ranks(2)
+WORLD = MPI.COMM_WORLD
+RANK, SIZE = WORLD.rank, WORLD.size
+
+
+@pytest.fixture
+def numba():
+    return pytest.importorskip("numba")
+
+
+def smooth(u, steps):
+    cells, largest = u.padded, 0.0
+    for _ in range(steps):
+        u.reflect()
+        means = (cells[:-2] + cells[2:]) / 2
+        largest = mw.reduction(means[0], "max")
+        for k in range(len(means)):
+            u.local[k] = means[k]
+    u.reduce_shadow()
+    return largest, u.sum(), u.dot(u), u.min(), u.max()
+
+
+def test_a_compiled_loop_gives_what_python_does(numba):
+    results = []
+    for run in smooth, numba.njit(nogil=True)(smooth):
+        u = mw.zeros(12, shadow=1, periodic=True)
+        u.local = u.indices()[0] ** 2
+        results.append((run(u, 5), u.gather(None).tolist()))
+    assert results[0] == results[1]
+    memory = weakref.ref(u.padded)
+    del u
+    assert memory() is None
+
+
+def test_requests_integers_and_tuples(numba):
+    @numba.njit
+    def step(halo, u, rank):
+        halo.Start()
+        halo.Wait()
+        return (
+            u,
+            u.sum(),
+            mw.reduction(rank),
+            mw.reduction((rank, 0.5), op="min"),
+            mw.reduction(rank > 0, "or"),
+        )
+
+    u = mw.zeros(6, np.int32, shadow=1)
+    u.local = 2
+    with mw.reflect_init(u, periodic=True) as halo:
+        same, *numbers = step(halo, u, RANK)
+    assert same is u and (u.padded == 2).all() and repr(numbers) == "[12, 1, (0, 0.5), True]"
+
+
+def test_errors_timeouts_and_ctrl_c_reach_python(numba, comm, monkeypatch):
+    total = numba.njit(nogil=True)(lambda u: u.sum())
+    u = mw.zeros(mw.Template(4, onto=comm), np.int64)
+    u.local = 2**62
+    with pytest.raises(OverflowError):
+        total(u)
+    u.local = 1
+    if RANK == 0:
+        with pytest.raises(KeyboardInterrupt), interrupting(KeyboardInterrupt):
+            total(u)
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="sum waiting for"):
+            patch.setitem(vars(settings()), "timeout", 0.01)
+            total(u)
+    WORLD.Barrier()
+    assert total(u) == 4
+
+
+def test_a_fraction_from_another_rank_is_not_cut_off(numba):
+    if RANK == 0:
+        with pytest.raises(TypeError, match="float"):
+            numba.njit(lambda: mw.reduction(1))()
+    else:
+        assert mw.reduction(0.5) == 1.5
+
+
+@pytest.mark.mpi_ranks(1)
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda u: u.gather(), "'gather'"),
+        (lambda u: mw.gmove(u, u), "'gmove'"),
+        (lambda u: u.reflect(periodic=True), r"reflect\(periodic=\) cannot be compiled"),
+        (lambda u: u.dot(u.local), "other is a array"),
+        (lambda u: mw.reduction(u.local), "reduction of a array.* cannot be compiled"),
+        (lambda u: mw.reduction(1.0, "&"), "does not take a value of dtype float64"),
+        (lambda u: mw.reduction(1.0, "max" if u.sum() else "min"), "pass a literal"),
+        (lambda u: mw.reduction(1.0, async_id=1), r"reduction\(async_id=\) cannot be compiled"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(call, text, numba):
+    with pytest.raises(numba.TypingError, match=text):
+        numba.njit(call)(mw.zeros(4, shadow=1))
