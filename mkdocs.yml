@@ -44,6 +44,7 @@ nav:
       - coarrays.md
       - checkpoints.md
       - gpu.md
+      - compiled.md
   - Requests and derivatives:
       - requests.md
       - partitioned.md
