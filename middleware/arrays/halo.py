@@ -1,10 +1,8 @@
 """From a call of reflect or reduce_shadow to its work, and to the way of running that."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter
-from typing import Any, cast
 
 from ..geometry.halo import reflect_plan
 from ..geometry.halo_options import HaloOptions, halo_options
@@ -33,8 +31,9 @@ def checked_options(
     """
     for share in shares:
         require_members(operation, share.nodes)
-    stream = tuple(map(_IDENTITY, shares))
-    with sharing_errors(shares[0].nodes, operation, stream, blocking) if settings().check else nullcontext():
+    if not settings().check:
+        return [_options_of(operation, share, *arguments) for share in shares]
+    with sharing_errors(shares[0].nodes, operation, tuple(map(_IDENTITY, shares)), blocking):
         return [_options_of(operation, share, *arguments) for share in shares]
 
 
@@ -102,7 +101,7 @@ def halo_action(
     work = halo_work(operation, shares, options)
     if settings().check:
         return partial(run_checked, work, halo_checks(operation, shares, options), async_id)
-    action: Any = work if async_id is None else partial(work.start, async_id)
+    action = work if async_id is None else partial(work.start, async_id)
     if len(shares) == 1 and work.may_be_pattern:
-        action.varied = MovingWall(shares[0].layout, shares[0].padded.dtype, options[0])
-    return cast(Callable[[], object], action)
+        vars(action)["varied"] = MovingWall(shares[0].layout, options[0])
+    return action

@@ -18,8 +18,8 @@ _EXACT_IN_A_FLOAT = 1 << 24
 class MovingWall:
     """The `varied` of a replayed action. It gives None for whatever needs the full checks."""
 
-    def __init__(self, layout: Layout, dtype: np.dtype[Any], options: HaloOptions) -> None:
-        self._layout, self._dtype, self._options = layout, dtype, options
+    def __init__(self, layout: Layout, options: HaloOptions) -> None:
+        self._layout, self._dtype, self._options = layout, options.dtype, options
         self._known: tuple[object, NDArray[np.intp] | None, float] = (), None, 0.0
 
     def __call__(self, action: Any, wall: object) -> Action | None:

@@ -83,6 +83,7 @@ typedef struct {
     double next_check;                /* by a loop of tests, for a failed rank */
     Py_ssize_t reap_calls, survivors; /* since, and of, the last look for dropped requests */
     PyObject *long_waits;             /* the subjects of the waits that have stopped spinning, in all threads */
+    PyObject *spare_room;             /* of the last large tally: fresh pages would double the time of the next */
     PyObject *native_marks;           /* by address, mpi4py's requests that an "any" call has passed over */
     PyObject *hook_names[HOOK_COUNT], *dtype_name, *base_name, *turns_name, *check_name;
 } Engine;

@@ -23,8 +23,7 @@ int cell_type_of(PyObject *array) {
 
 static bool offer_buffer(Part *part, PyObject *value, int flags) {
     if (PyObject_GetBuffer(value, &part->view, flags) < 0) return PyErr_Clear(), false;
-    if (part->root >= 0 && !part->is_root) return true;
-    part->offer.value = part->view.buf;
+    part->offer.value = part->root < 0 || part->is_root ? part->view.buf : NULL;
     part->offer.bytes = (size_t)part->view.len;
     return true;
 }

@@ -1,9 +1,10 @@
 #include "tally.h"
+#include "../core/box.h"
 #include "shared_memory.h"
 
 #include <structmember.h>
 
-enum { MOST_IDLE = 4 };
+enum { MOST_IDLE = 4, MOST_SPARE_BYTES = 32 << 20 };
 
 static PyTypeObject *TallyType;
 PyTypeObject *TurnsType;
@@ -72,6 +73,7 @@ static void clear_call(TallyObject *self) {
 
 void put_back(Turns *turns, TallyObject *self) {
     if (self->has_failed) return;
+    if (self->room && Py_REFCNT(self->room) == 1 && Py_SIZE(self->room) <= MOST_SPARE_BYTES) replace(&engine.spare_room, self->room);
     clear_call(self);
     if (PyList_Size(turns->idle) < MOST_IDLE && PyList_Append(turns->idle, (PyObject *)self) < 0) PyErr_Clear();
 }
@@ -86,7 +88,7 @@ TallyObject *take_tally(Turns *turns) {
 }
 
 void write_result(TallyObject *self) {
-    if (!self->part.is_root) memcpy(self->part.view.buf, self->core.result, self->core.result_bytes);
+    if (!self->part.is_root) copy_bytes(self->part.view.buf, self->core.result, self->core.result_bytes);
 }
 
 static int finish(Request *request) {
@@ -105,8 +107,11 @@ static int finish(Request *request) {
 
 static bool make_room(TallyObject *self) {
     Part *part = &self->part;
-    if (!part->offer.combine || self->core.bulk == self->core.end) return false;
-    if (!(self->room = PyByteArray_FromStringAndSize(NULL, part->view.len))) return PyErr_Clear(), false;
+    if (part->kind != ARRAY || self->core.bulk == self->core.end) return false;
+    if (engine.spare_room && Py_SIZE(engine.spare_room) == part->view.len)
+        self->room = engine.spare_room, engine.spare_room = NULL;
+    else if (!(self->room = PyByteArray_FromStringAndSize(NULL, part->view.len)))
+        return PyErr_Clear(), false;
     part->offer.room = PyByteArray_AsString(self->room);
     return true;
 }
@@ -122,8 +127,9 @@ bool prepare_tally(TallyObject *self, uint64_t signature, PyObject *value, int o
 
 int let_go_of_value(TallyObject *self) {
     Part *part = &self->part;
-    PyObject *copy = self->room ? PyBytes_FromStringAndSize(part->view.buf, part->view.len) : NULL;
-    if (self->room && !copy) return fail(self);
+    const bool is_read = self->room && part->offer.value;
+    PyObject *copy = is_read ? PyBytes_FromStringAndSize(part->view.buf, part->view.len) : NULL;
+    if (is_read && !copy) return fail(self);
     PyBuffer_Release(&part->view);
     if (!copy) return 0;
     PyObject_GetBuffer(copy, &part->view, PyBUF_SIMPLE);

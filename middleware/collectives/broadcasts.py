@@ -69,9 +69,13 @@ def bcast(value: T, root: int | Target = 0, on: Target | None = None, async_id: 
     return value
 
 
-def _offer_of(array: NDArray[Any], root: int) -> Offer:
-    is_small = array.nbytes <= _core.MOST_SMALL_BYTES
-    return Offer(np.array(array, order="C"), root=root) if is_small else Offer(declines=True)
+def _offer_of(call: Call, array: NDArray[Any], root: int) -> Offer:
+    if array.nbytes > _core.MOST_SMALL_BYTES and (call.async_id is not None or not call.turns.has_bulk):
+        return Offer(declines=True)
+    return Offer(
+        np.array(array, order="C") if call.nodes.rank == root else np.empty(array.shape, array.dtype),
+        root=root,
+    )
 
 
 def _start_broadcast(call: Call, array: NDArray[Any], root: int) -> None:
@@ -86,7 +90,7 @@ def _start_broadcast(call: Call, array: NDArray[Any], root: int) -> None:
         if call.nodes.rank != root and not np.may_share_memory(raw, array):
             array[...] = np.frombuffer(raw, array.dtype).reshape(array.shape)
 
-    call.run({"root": root, "value": _outline(array)}, _offer_of(array, root), bytes, by_mpi, deliver)
+    call.run({"root": root, "value": _outline(array)}, _offer_of(call, array, root), bytes, by_mpi, deliver)
 
 
 def _broadcast_now(call: Call, value: object, on_host: Any, root: int) -> object:
@@ -134,7 +138,7 @@ def _broadcast_now(call: Call, value: object, on_host: Any, root: int) -> object
             assign(cast(NDArray[Any], value), other)
         return value if outline or is_root else other
 
-    offer = Offer(header, root=root) if cells is None else _offer_of(cells, root)
+    offer = Offer(header, root=root) if cells is None else _offer_of(call, cells, root)
     return call.run({"root": root}, offer, read, by_mpi, deliver, let_go)
 
 

@@ -11,7 +11,7 @@ from ..arrays.tasks import Target, nodes_of, require_members
 from ..binding import _core
 from ..binding.replay import shortcut
 from ..context.agreement import agree
-from ..context.interrupts import Offer
+from ..context.interrupts import Offer, Turns
 from ..context.tallies import Tallied
 from ..geometry.arguments import position
 from ..gpu.devices import require_host
@@ -37,8 +37,12 @@ class Call:
         require_members(operation, self.nodes)
 
     @property
+    def turns(self) -> Turns:
+        return self.nodes._team_turns()
+
+    @property
     def comm(self) -> MPI.Intracomm:
-        return self.nodes._team_turns().comm
+        return self.turns.comm
 
     def parsed(self, parse: Callable[[], T]) -> T:
         """`parse()`. In check mode, if it raises, the other nodes raise too."""
@@ -59,10 +63,9 @@ class Call:
         sent: Callable[[], object] = lambda: None,
     ) -> Any:
         """What `deliver` makes of the result; or None, if that is left for the async wait. See `Tallied`."""
-        turns = self.nodes._team_turns()
         if self._is_default:
-            _core.engine.executing = turns
-        call = Tallied(turns, self.operation, arguments, offer, read, by_mpi)
+            _core.engine.executing = self.turns
+        call = Tallied(self.turns, self.operation, arguments, offer, read, by_mpi)
         if self.async_id is None:
             return call.run(sent, deliver)
         return join_async(self.async_id, call.start(deliver))

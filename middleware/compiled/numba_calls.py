@@ -49,6 +49,11 @@ class _Emitter:
         kind = ir.FunctionType(returns, [each.type for each in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
 
+    def method_call(self, *objects: Any) -> Any:
+        kind = ir.FunctionType(self.api.pyobj, [self.api.pyobj] * 2, var_arg=True)
+        function = cgutils.get_or_insert_function(self.builder.module, kind, "PyObject_CallMethodObjArgs")
+        return self.builder.call(function, [*objects, self.api.pyobj(None)])
+
     def once(self, make: Callable[[], Any]) -> Any:
         """An object that is made at the first call, and kept for good."""
         module = self.builder.module
@@ -93,8 +98,7 @@ def _method_call(name: str, result: Any, kinds: Sequence[ObjectType]) -> tuple[A
         code = _Emitter(context, builder)
         code.see_signals()
         owner, *others = (object_in(context, builder, *each) for each in zip(kinds, values, strict=True))
-        method = code.own(code.api.object_getattr(owner, code.text(name)))
-        value = code.native(result, code.own(code.api.call_function_objargs(method, others)))
+        value = code.native(result, code.own(code.method_call(owner, code.text(name), *others)))
         code.end()
         return value
 

@@ -37,16 +37,17 @@ class RequestType(ObjectType):
 
 @typeof_impl.register(Array)
 def _type_of_array(array: Array, _: object) -> ArrayType:
-    if "_numba_type" not in vars(array):
+    """Numba looks for that attribute first, so later calls do not come here."""
+    if "_numba_type_" not in vars(array):
         if not isinstance(array.padded, np.ndarray):
             raise TypeError(
                 f"{array} is on {array.device}, where numba.njit cannot reach it; call it from Python"
             )
         views = {"padded": array.padded} | ({} if array._local is None else {"local": array.local})
-        vars(array)["_numba_type"] = ArrayType(
+        vars(array)["_numba_type_"] = ArrayType(
             "mw.Array", {name: typeof(each) for name, each in views.items()}
         )
-    found: ArrayType = vars(array)["_numba_type"]
+    found: ArrayType = vars(array)["_numba_type_"]
     return found
 
 

@@ -96,7 +96,16 @@ KERNELS(DEFINE)
         last_two_loops(box, to, from, operation, box->run, box->has_twin);                               \
     }
 WIDE_KERNELS(DEFINE_WIDE)
+
+__attribute__((target("avx2"))) static void copy_wide(char *to, const char *from, ptrdiff_t bytes) { copy_row(to, from, bytes); }
 #endif
+
+void copy_bytes(char *to, const char *from, size_t bytes) {
+#ifdef __x86_64__
+    if (bytes >= SHORTEST_ROW && __builtin_cpu_supports("avx2")) return copy_wide(to, from, (ptrdiff_t)bytes);
+#endif
+    memcpy(to, from, bytes);
+}
 
 Kernel *choose_kernel(const Box *box, Operation wanted) {
 #ifdef __x86_64__

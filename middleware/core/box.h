@@ -50,6 +50,7 @@ struct Box {
 };
 
 Kernel *choose_kernel(const Box *, Operation);
+void copy_bytes(char *to, const char *from, size_t bytes); /* `memcpy`, for memory that another core holds */
 void run_loops(const Box *, int first_loop, char *to, char *from);
 
 static inline void run_box(const Box *box, Bases bases) {

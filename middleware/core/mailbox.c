@@ -141,9 +141,9 @@ void mailbox_count_user(Mailbox *self, size_t bytes, int change) {
 
 Parcel *mailbox_take(Mailbox *self, size_t bytes, int64_t *offset) {
     SizeClass *class = class_of(self, &bytes);
-    if (!class->ready || !self->spare_notes) mailbox_reclaim(self);
-    Parcel *slot = class->ready ? pop(&class->ready) : new_slot(self, class, bytes);
-    if (!slot) {
+    if ((offset && !class->ready) || !self->spare_notes) mailbox_reclaim(self);
+    Parcel *slot = !offset ? NULL : class->ready ? pop(&class->ready) : new_slot(self, class, bytes);
+    if (offset && !slot) {
         for (int k = 0; k < SIZE_CLASSES; k++) give_back(self, &self->classes[k]);
         slot = new_slot(self, class, bytes);
     }
@@ -154,7 +154,7 @@ Parcel *mailbox_take(Mailbox *self, size_t bytes, int64_t *offset) {
         return NULL;
     }
     note->slot = slot;
-    *offset = slot ? slot->offset : -1;
+    if (offset) *offset = slot ? slot->offset : -1;
     return note;
 }
 

@@ -60,7 +60,7 @@ char *mailbox_address(const Mailbox *, int64_t offset);
 /* Large slots go back to the system when nothing bound needs their size. */
 void mailbox_count_user(Mailbox *, size_t bytes, int change);
 
-/* `*slot` is negative if there is no room. NULL if there is none even for a note. */
+/* `*slot` is negative if there is no room. NULL if there is none even for a note. Without `slot`, only a note. */
 Parcel *mailbox_take(Mailbox *, size_t bytes, int64_t *slot);
 Receipt mailbox_post(Mailbox *, int neighbour, Parcel *, const Note *contents);
 void mailbox_reclaim(Mailbox *);

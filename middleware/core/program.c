@@ -68,7 +68,10 @@ int program_add(Program *self, Operation wanted, const Box *move) {
     ptrdiff_t bytes = move->run, reach = move->run;
     for (const Loop *loop = move->loops; loop < move->loops + move->depth; loop++) {
         if (__builtin_mul_overflow(bytes, loop->length, &bytes)) return EOVERFLOW;
-        reach += (loop->length - 1) * (move->to.base == BUFFER ? loop->to : loop->from);
+        ptrdiff_t span;
+        if (__builtin_mul_overflow(loop->length - 1, move->to.base == BUFFER ? loop->to : loop->from, &span) ||
+            __builtin_add_overflow(reach, span, &reach))
+            return EOVERFLOW;
     }
     if (bytes > PTRDIFF_MAX - self->moved_bytes) return EOVERFLOW;
     const Place packed = move->to.base == BUFFER ? move->to : move->from;

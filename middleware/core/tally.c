@@ -1,4 +1,5 @@
 #include "tally.h"
+#include "box.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -37,8 +38,9 @@ static Span span_of(const Tally *self, int part) {
 static void take_own(const Tally *self, Link *link) {
     if (is_in_bulk(self)) {
         const Span span = span_of(self, link->to.part);
-        link->data = (self->hop == self->bulk ? self->offer.value : self->offer.room) + span.offset;
-        link->bytes = span.bytes;
+        const bool is_first = self->hop == self->bulk, has_none = is_first && !self->offer.value;
+        link->data = (is_first && !has_none ? self->offer.value : self->offer.room) + span.offset;
+        link->bytes = has_none ? 0 : span.bytes;
     } else {
         link->data = self->result;
         link->bytes = has_result(self) ? self->result_bytes : 0;
@@ -54,13 +56,13 @@ static int start_message(Tally *self, Link *link, size_t bytes) {
 static int post(Tally *self, Link *link, Header header) {
     Note note = {.stream = self->stream, .signature = header.signature, .bytes = header.flags_and_length};
     const bool fits_in_note = link->bytes <= sizeof note.slot;
-    Parcel *parcel = mailbox_take(self->mailbox, link->bytes, &note.slot);
+    Parcel *parcel = mailbox_take(self->mailbox, link->bytes, fits_in_note ? NULL : &note.slot);
     if (!parcel) return self->caller->run_out_of_memory(self), -1;
     int64_t tag = 0;
     if (fits_in_note)
         memcpy(&note.slot, link->data, link->bytes);
     else if (note.slot >= 0)
-        memcpy(mailbox_address(self->mailbox, note.slot), link->data, link->bytes);
+        copy_bytes(mailbox_address(self->mailbox, note.slot), link->data, link->bytes);
     else if ((tag = self->caller->spill(self, link, link->data, link->bytes)) < 0)
         return -1;
     else
@@ -75,7 +77,7 @@ static int send_link(Tally *self, Link *link) {
     link->awaited = link->to.neighbour < 0;
     if (!link->awaited) return post(self, link, header);
     memcpy(link->buffer, &header, sizeof header);
-    memcpy(link->buffer + sizeof header, link->data, link->bytes);
+    copy_bytes(link->buffer + sizeof header, link->data, link->bytes);
     return start_message(self, link, link->bytes);
 }
 
@@ -99,7 +101,8 @@ static int begin_hop(Tally *self, Link *first, Link *end) {
         if (link->to.kind == LINK_SEND && send_link(self, link) < 0) return -1;
     }
     EACH_LINK(link, self) if (link->to.kind == LINK_RECEIVE && expect_link(self, link) < 0) return -1;
-    if (self->mailbox) mailbox_reclaim(self->mailbox);
+    /* Small notes are taken back when they run out, which saves looking at lines that the others hold. */
+    if (self->mailbox && self->offer.bytes > sizeof(int64_t)) mailbox_reclaim(self->mailbox);
     return 0;
 }
 
@@ -149,7 +152,7 @@ static size_t fold(Tally *self, Link **next, char *into) {
         so_far = so_far ? into : link->data;
         bytes = link->bytes;
     }
-    if (so_far && so_far != into) memcpy(into, so_far, bytes);
+    if (so_far && so_far != into) copy_bytes(into, so_far, bytes);
     return bytes;
 }
 
@@ -187,8 +190,8 @@ int tally_start(Tally *self, Offer offer) {
     self->flags = offer.flags;
     self->chunk = 0;
     self->result = self->small;
-    self->result_bytes = offer.room ? 0 : offer.bytes;
-    if (self->result_bytes) memcpy(self->result, offer.value, offer.bytes);
+    self->result_bytes = offer.room || !offer.value ? 0 : offer.bytes;
+    if (self->result_bytes) copy_bytes(self->result, offer.value, offer.bytes);
     return begin_hop(self, self->links, has_result(self) ? NULL : self->bulk - 1);
 }
 

@@ -55,7 +55,7 @@ typedef struct {
 typedef struct {
     uint64_t signature, flags;
     Combine *combine; /* or NULL, if only one rank has a value */
-    const char *value;
+    const char *value; /* or NULL, on the other ranks */
     size_t bytes;
     char *room; /* for the result, if the value is large */
 } Offer;

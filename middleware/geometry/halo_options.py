@@ -50,6 +50,9 @@ class HaloOptions:
     wall: tuple[tuple[Beyond, Beyond], ...]
     dtype: np.dtype[Any] = field(repr=False)
 
+    def __hash__(self) -> int:
+        return hash(self.outline)
+
     @property
     def arguments(self) -> dict[str, object]:
         return {

@@ -63,7 +63,7 @@ class Team:
             "rank": self._rank,
             "ranks": len(ranks),
         }
-        self.turns.start_tally = self._start
+        self.turns.start_tally, self.turns.has_bulk = self._start, has_bulk
         on_drop(context, partial(_disband, self.turns))
 
     def _waypoints(self, hops: Iterable[Hop]) -> bytes:

@@ -41,9 +41,6 @@ class Work(_core.Work):
     None stands for a plain ndarray. Without owners, it keeps one exchange to itself.
     """
 
-    varied: object
-    """See `replayed`."""
-
     def __init__(
         self,
         context: Context,
@@ -76,7 +73,7 @@ class Work(_core.Work):
         self.nbytes = 0 if self._owners else self.binding.nbytes + self.binding.buffer_bytes
         built_in = self._gpus and b"".join(map(bytes, operands))  # a GPU's exchange has its own copy of them
         self._key = self.binding, context, stream, label.operation, built_in or None, *map(id, self._owners)
-        self._signature = digest((stream, label.operation, label.arguments))
+        self._signature = digest((label.operation, label.arguments)) ^ stream
         signature = self._signature ^ crc32(b"".join(map(significant_bytes, operands)))
         self._with_gpu_arrays: Arrays = arrays if self._gpus else ()
         on_host = only_host_arrays(arrays) if self._gpus else arrays
