@@ -18,9 +18,10 @@ from ..gpu.devices import assign, device_name, device_of
 from ..requests.request import Prequest
 from ..requests.settings import settings
 from .checks import Checked
-from .creation import Blueprint, blueprint_of, create, template_of_blocks
+from .creation import Blueprint, create, template_of_blocks
 from .gathering import gather, scatter
-from .halo import REDUCE_SHADOW, REFLECT, checked_options, halo_action, halo_checks, halo_work
+from .halo import REDUCE_SHADOW, REFLECT, checked_options, halo_checks, halo_work
+from .halo_patterns import halo_call
 from .memory import as_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .onesided_gmove import expose
@@ -76,10 +77,7 @@ class Array(Distributed, Subscriptable):
         wall: Any = None,
     ) -> None:
         self._template = as_template(template)
-        blueprint = blueprint_of(self._template, shadow)
-        self._take(
-            blueprint, create(self._template._nodes, blueprint, data, dtype, order, device, (periodic, wall))
-        )
+        self._take(*create(self._template, shadow, data, dtype, order, device, (periodic, wall)))
 
     def _twin(self, role: str, padded: NDArray[Any]) -> "Array":
         """An array like this one in other memory. Local, as every rank gives it the same `role`."""
@@ -213,7 +211,7 @@ class Array(Distributed, Subscriptable):
         >>> u.reflect(periodic=True)
         >>> assert (u.padded == 5).all()
         """
-        return self._halo_action(REFLECT, async_id, width, periodic, orthogonal, wall)
+        return halo_call(REFLECT, self._share, async_id, (width, periodic, orthogonal, wall))
 
     @replayed
     def reduce_shadow(
@@ -249,11 +247,7 @@ class Array(Distributed, Subscriptable):
         >>> u.reduce_shadow(periodic=True)
         >>> assert u.local[0] == u.local[-1] == 2
         """
-        return self._halo_action(REDUCE_SHADOW, async_id, width, periodic, orthogonal, wall)
-
-    def _halo_action(self, operation: str, async_id: int | None, *arguments: object) -> Action:
-        options = checked_options(operation, [self._share], arguments, blocking=async_id is None)
-        return halo_action(operation, [self._share], options, async_id)
+        return halo_call(REDUCE_SHADOW, self._share, async_id, (width, periodic, orthogonal, wall))
 
     def inner(self, width: Any = None) -> Box:
         """Slices of `local` for the cells whose stencil, reaching `width`, touches no shadow. Local.

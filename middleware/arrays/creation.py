@@ -1,11 +1,13 @@
 """The collective part of making an array: its ranks agree on it, or all raise."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from copy import deepcopy
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..binding import _core
 from ..context.agreement import agreeing, agreement, awaiting_all, digest, gather_objects, show
 from ..context.interrupts import Turns
 from ..context.tallies import combine
@@ -13,7 +15,7 @@ from ..geometry.distributions import GBlock
 from ..geometry.grid import Ranks
 from ..geometry.halo_options import halo_options
 from ..geometry.layout import Layout, widths
-from ..geometry.remembering import remembered
+from ..geometry.remembering import pickled
 from ..geometry.selection import Selection
 from ..gpu.devices import allocate, checked_device, device_of
 from ..transfer.stream_tags import Serial
@@ -25,10 +27,11 @@ from .tasks import executing_ranks, require_members
 from .template import Template
 
 MAKING, _MADE_BEFORE = "making an array", "arrays made before"
+MOST_MOULDS = 8
 
 
 class Blueprint(NamedTuple):
-    """All that this rank's share of an array has in common with any other that is made alike."""
+    """Where this rank's cells lie in any array of one layout."""
 
     layout: Layout
     padded_shape: tuple[int, ...]
@@ -37,81 +40,106 @@ class Blueprint(NamedTuple):
     whole: tuple[Selection, bytes]
 
 
-class _Terms(NamedTuple):
-    """What the ranks must agree on, and what else depends on the dtype."""
+class _Mould(NamedTuple):
+    """All that arrays which are made alike have in common. A template keeps a few."""
 
+    blueprint: Blueprint
+    dtype: np.dtype[Any]
+    is_fortran: bool
+    node_sets: tuple[Ranks, Ranks]
     arguments: dict[str, object]
     signature: int
     outline: str
-    periodic: object
-    wall: object
-
-
-def blueprint_of(template: Template, shadow: object) -> Blueprint:
-    return remembered(_blueprint, (template._layout, template._nodes._coords), (shadow,))
-
-
-def _blueprint(bare: Layout, coords: tuple[int, ...] | None, shadow: object) -> Blueprint:
-    layout = bare.with_shadow(shadow)
-    cuts: Any = tuple(axis.owned_slice(axis.coord(coords)) if coords else slice(0) for axis in layout.axes)
-    return Blueprint(
-        layout,
-        layout.padded_shape(coords),
-        None if None in cuts else cuts,
-        coded(Selection.whole(layout.shape)),
-    )
-
-
-def _terms(layout: Layout, dtype: np.dtype[Any], executing: Ranks, periodic: object, wall: object) -> _Terms:
-    wraps = halo_options(layout, dtype, periodic=periodic, wall=wall).periodic
-    arguments = _described(layout, dtype) | {"executing nodes": executing, "periodic": wraps}
-    outline = f"{' x '.join(map(str, layout.shape))} {dtype}"
-    return _Terms(arguments, digest(show(MAKING, arguments)), outline, wraps, wall)
+    defaults: tuple[object, object]
+    halo_patterns: dict[Hashable, Any] | None
 
 
 def create(
-    nodes: Nodes,
-    blueprint: Blueprint,
+    template: Template,
+    shadow: object,
     data: object,
     dtype: DTypeLike | None,
     order: str,
     device: object,
     defaults: tuple[object, object],
-) -> Share:
+) -> tuple[Blueprint, Share]:
     """`defaults` are those of `periodic` and `wall`."""
-    layout, shape = blueprint.layout, blueprint.padded_shape
-    wanted = None if dtype is None else checked_dtype(dtype)
-    if order not in ("C", "F"):
-        raise ValueError(f"order={order!r}: pass 'C' or 'F'")
-    require_members(MAKING, nodes)
-
-    sets, is_member = (executing_ranks(nodes), nodes._grid.ranks), nodes._coords is not None
-    try:
-        padded = (
-            _memory(shape, data, wanted, order, device)
-            if is_member
-            else _memory_outside(shape, data, wanted, device)
+    nodes, key = template._nodes, None
+    if device is None and nodes._coords is not None and (data is None or type(data) is np.ndarray):
+        given = pickled((shadow, "d" if dtype is float else dtype, order, defaults))
+        key = given and (
+            given,
+            _core.engine.replay_scope,
+            None if data is None else (data.dtype, data.strides),
         )
-        terms = remembered(_terms, (layout, padded.dtype, sets[0]), defaults)
-    except (TypeError, ValueError, MemoryError, ImportError, RuntimeError) as error:
-        if is_member:
-            turns, arguments = _counted(nodes, sets, {"error": repr(error)})
-            turns.run(
-                (MAKING, arguments),
-                agreement(turns.comm, MAKING, {}, error),
-                awaiting_all(turns.comm, MAKING),
+    mould: _Mould | None = template._moulds.get(key)
+    if mould is None:
+        blueprint = _blueprint(template._layout.with_shadow(shadow), nodes._coords)
+        dtype = None if dtype is None else checked_dtype(dtype)
+        if order not in ("C", "F"):
+            raise ValueError(f"order={order!r}: pass 'C' or 'F'")
+    require_members(MAKING, nodes)
+    try:
+        if mould is not None:
+            padded = _memory(mould.blueprint.padded_shape, data, mould.dtype, order, None)
+        else:
+            wanted, shape = cast("np.dtype[Any] | None", dtype), blueprint.padded_shape
+            padded = (
+                _memory(shape, data, wanted, order, device)
+                if nodes.is_member
+                else _memory_outside(shape, data, wanted, device)
             )
+            mould = _mould_of(blueprint, nodes, padded, defaults)
+            if len(template._moulds) >= MOST_MOULDS:
+                template._moulds.clear()
+            if key:
+                template._moulds[key] = mould = mould._replace(halo_patterns={})
+    except (TypeError, ValueError, MemoryError, ImportError, RuntimeError) as error:
+        if nodes.is_member:
+            turns, arguments = _counted(nodes, _node_sets(nodes), {"error": repr(error)})
+            steps = agreement(turns.comm, MAKING, {}, error)
+            turns.run((MAKING, arguments), steps, awaiting_all(turns.comm, MAKING))
         raise
-    if is_member:
-        turns, arguments = _counted(nodes, sets, terms.arguments)
-        serial, fortran = arguments[_MADE_BEFORE], np.array(runs_fortran_way(padded))
-        combine(turns, MAKING, arguments, terms.signature ^ serial, fortran, "or")
-    else:
-        serial, fortran = nodes._context.next_serial(sets), np.array(False)
-    identity, subject = (*sets, Serial(serial)), f"array {serial} ({terms.outline})"
-    return Share(
-        layout, nodes, padded, identity, "F" if fortran else "C", subject, terms.periodic, terms.wall
+    return mould.blueprint, _agreed_share(mould, nodes, padded)
+
+
+def _blueprint(layout: Layout, coords: tuple[int, ...] | None) -> Blueprint:
+    cuts: Any = tuple(axis.owned_slice(axis.coord(coords)) if coords else slice(0) for axis in layout.axes)
+    whole = coded(Selection.whole(layout.shape))
+    return Blueprint(layout, layout.padded_shape(coords), None if None in cuts else cuts, whole)
+
+
+def _node_sets(nodes: Nodes) -> tuple[Ranks, Ranks]:
+    return executing_ranks(nodes), nodes._grid.ranks
+
+
+def _mould_of(
+    blueprint: Blueprint, nodes: Nodes, padded: NDArray[Any], defaults: tuple[object, object]
+) -> _Mould:
+    layout, dtype, sets, (periodic, wall) = blueprint.layout, padded.dtype, _node_sets(nodes), defaults
+    wraps = halo_options(layout, dtype, periodic=periodic, wall=wall).periodic
+    arguments = _described(layout, dtype) | {"executing nodes": sets[0], "periodic": wraps}
+    signature, outline = digest(show(MAKING, arguments)), f"{' x '.join(map(str, layout.shape))} {dtype}"
+    is_fortran = nodes.is_member and runs_fortran_way(padded)
+    return _Mould(
+        blueprint, dtype, is_fortran, sets, arguments, signature, outline, (wraps, deepcopy(wall)), None
     )
+
+
+def _agreed_share(mould: _Mould, nodes: Nodes, padded: NDArray[Any]) -> Share:
+    sets, is_fortran = mould.node_sets, np.array(mould.is_fortran)
+    if nodes._coords is None:
+        serial = nodes._context.next_serial(sets)
+    else:
+        turns, arguments = _counted(nodes, sets, mould.arguments)
+        serial = arguments[_MADE_BEFORE]
+        combine(turns, MAKING, arguments, mould.signature ^ serial, is_fortran, "or")
+    identity, subject = (*sets, Serial(serial)), f"array {serial} ({mould.outline})"
+    share = Share(
+        mould.blueprint.layout, nodes, padded, identity, "F" if is_fortran else "C", subject, *mould.defaults
+    )
+    share.halo_patterns = mould.halo_patterns
+    return share
 
 
 def _counted(nodes: Nodes, sets: Hashable, arguments: dict[str, object]) -> tuple[Turns, dict[str, Any]]:

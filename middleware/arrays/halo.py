@@ -14,7 +14,6 @@ from ..requests.settings import settings
 from ..transfer.exchange import Label
 from ..transfer.work import Work
 from .checks import ArgumentCheck, run_checked, sharing_errors
-from .moving_walls import MovingWall
 from .share import Share
 from .tasks import require_members
 
@@ -32,23 +31,25 @@ def checked_options(
     for share in shares:
         require_members(operation, share.nodes)
     if not settings().check:
-        return [_options_of(operation, share, *arguments) for share in shares]
+        return [_options_of(operation, share, arguments) for share in shares]
     with sharing_errors(shares[0].nodes, operation, tuple(map(_IDENTITY, shares)), blocking):
-        return [_options_of(operation, share, *arguments) for share in shares]
+        return [_options_of(operation, share, arguments) for share in shares]
 
 
-def _options_of(
-    operation: str, share: Share, width: object, periodic: object, orthogonal: object, wall: object
-) -> HaloOptions:
-    if (dtype := share.padded.dtype).kind not in "iufcm" and operation == REDUCE_SHADOW:
-        raise TypeError(f"reduce_shadow adds cells, which dtype={dtype} does not allow; use a numeric dtype")
-    given = (
+def with_defaults(share: Share, arguments: Sequence[object]) -> tuple[object, ...]:
+    width, periodic, orthogonal, wall = arguments
+    return (
         width,
         share.periodic if periodic is ... else periodic,
         orthogonal,
         share.wall if wall is ... else wall,
     )
-    return remembered(halo_options, (share.layout, dtype), given)
+
+
+def _options_of(operation: str, share: Share, arguments: Sequence[object]) -> HaloOptions:
+    if (dtype := share.padded.dtype).kind not in "iufcm" and operation == REDUCE_SHADOW:
+        raise TypeError(f"reduce_shadow adds cells, which dtype={dtype} does not allow; use a numeric dtype")
+    return remembered(halo_options, (share.layout, dtype), with_defaults(share, arguments))
 
 
 def halo_plan(operation: str, rank: int, *arrays: tuple[Layout, HaloOptions, str]) -> Plan:
@@ -101,7 +102,11 @@ def halo_action(
     work = halo_work(operation, shares, options)
     if settings().check:
         return partial(run_checked, work, halo_checks(operation, shares, options), async_id)
-    action = work if async_id is None else partial(work.start, async_id)
-    if len(shares) == 1 and work.may_be_pattern:
-        vars(action)["varied"] = MovingWall(shares[0].layout, options[0])
+    return action_of(work, async_id)
+
+
+def action_of(work: Work, async_id: int | None) -> Callable[[], object]:
+    if async_id is None:
+        return work
+    vars(action := partial(work.start, async_id))["varied"] = work.varied
     return action

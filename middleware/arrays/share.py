@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..context.window import Window
 from ..geometry.layout import Layout
-from ..transfer.cache import cache
+from ..transfer.cache import BYTES_PER_ARRAY_BYTE, Cache, cache
 from .nodes import Nodes
 
 
@@ -29,8 +29,14 @@ class Share:
     wall: object = None
     """The defaults of its halo calls."""
     window: Window | None = field(default=None, init=False)
+    halo_patterns: dict[Hashable, Any] | None = field(default=None, init=False)
+    """Shared with the arrays that were made alike."""
     refusals: int = field(default=0, init=False)
     """Of gather and scatter."""
 
     def __post_init__(self) -> None:
-        cache.make_room_for(self, self.padded.size * self.padded.itemsize)
+        self._room = BYTES_PER_ARRAY_BYTE * self.padded.size * self.padded.itemsize
+        cache.most_bytes += self._room
+
+    def __del__(self, cache: Cache = cache) -> None:  # at exit, the module's names may be gone
+        cache.most_bytes -= self._room

@@ -1,5 +1,6 @@
 """Templates: index spaces spread over nodes, which arrays are aligned with."""
 
+from functools import cached_property
 from typing import Any
 
 from mpi4py import MPI
@@ -39,6 +40,10 @@ class Template(Distributed):
         if not self._nodes.size:
             raise ValueError(f"onto={onto!r} is empty; pass at least one node")
         self._layout = Layout.distribute(sizes, dist, self._nodes._grid)
+
+    @cached_property
+    def _moulds(self) -> dict[object, Any]:
+        return {}
 
     def align(self, shape: Any, axes: Any = None, offset: Any = 0) -> "Template":
         """A template whose index i along axis k lies with `i + offset[k]` along our `axes[k]`. Local.

@@ -240,6 +240,7 @@ class Work:
 
     arrays: Final[tuple[Any, ...]]
     exchange: Any  # that it tries first
+    borrowed: Any  # or this, for one round
     def __init__(
         self,
         arrays: tuple[Any, ...],

@@ -89,6 +89,7 @@ static void remember(Replayer *self, const Given *given, PyObject *action, bool 
     PyObject *varied = arguments && may_vary ? PyObject_GetAttrString(action, "varied") : NULL;
     Py_XDECREF(all);
     PyErr_Clear();
+    if (varied == Py_None) Py_CLEAR(varied);
     if (!self->calls) self->calls = PyMem_Calloc(REMEMBERED, sizeof(Call));
     Call old = {given->method, arguments, Py_XNewRef(given->keywords), Py_NewRef(action), varied, engine.replay_scope};
     if (arguments && self->calls) {

@@ -19,8 +19,8 @@ VARYING = "wall"
 def replayed(body: Callable[Concatenate[R, P], Action]) -> Callable[Concatenate[R, P], None]:
     """Compile a method whose body returns an action. The method calls that, and returns None.
 
-    The body runs only for literal arguments that are new. If only the VARYING one is, and an action has the
-    attribute `varied`, then `varied(action, argument)` may give the new action, or else None.
+    The body runs only for literal arguments that are new. If only the VARYING one is, and an action has a
+    `varied` other than None, then `varied(action, argument)` may give the new action, or else None.
     """
     names = list(inspect.signature(body).parameters)[1:]
     place = names.index(VARYING) if VARYING in names else -1

@@ -154,8 +154,10 @@ static int set_exchange(Work *self, PyObject *exchange, void *unused) { return r
 
 /* A call takes no Python, unless its last exchange is in use or some round may have to be resumed. */
 static Request *claim_last_exchange(Work *self) {
-    PyObject *exchange = *exchange_of(self);
-    return exchange && !engine.announces_starts && claim_exchange(exchange, self) ? (Request *)Py_NewRef(exchange) : NULL;
+    PyObject *exchange = self->borrowed ? self->borrowed : Py_XNewRef(*exchange_of(self));
+    self->borrowed = NULL;
+    if (exchange && (engine.announces_starts || !claim_exchange(exchange, self))) Py_CLEAR(exchange);
+    return (Request *)exchange;
 }
 
 PyObject *run_work(Work *self) {
@@ -185,12 +187,14 @@ static int work_traverse(Work *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->exchange);
     Py_VISIT(self->pattern);
+    Py_VISIT(self->borrowed);
     return 0;
 }
 
 static int work_clear(Work *self) {
     Py_CLEAR(self->exchange);
     Py_CLEAR(self->pattern);
+    Py_CLEAR(self->borrowed);
     while (self->pinned) PyBuffer_Release(&self->views[--self->pinned]);
     Py_CLEAR(self->arrays);
     PyMem_Free(self->views);
@@ -201,7 +205,8 @@ static int work_clear(Work *self) {
 #define ADD_OPERATION(name) PyModule_AddIntConstant(module, #name, name) < 0 ||
 
 int init_work(PyObject *module) {
-    static PyMemberDef members[] = {{"arrays", T_OBJECT, offsetof(Work, arrays), READONLY}, {NULL}};
+    static PyMemberDef members[] = {{"arrays", T_OBJECT, offsetof(Work, arrays), READONLY},
+                                    {"borrowed", T_OBJECT, offsetof(Work, borrowed)}, {NULL}};
     static PyGetSetDef properties[] = {{"exchange", (getter)get_exchange, (setter)set_exchange}, {NULL}};
     static PyMethodDef methods[] = {{"start", METHOD(start_work), METH_O, NULL},
                                     {"on", METHOD(on_method), METH_VARARGS, NULL},

@@ -10,6 +10,7 @@ typedef struct Work {
     Py_buffer *views;   /* pin them */
     Py_ssize_t pinned, first_written, stop_written;
     PyObject *exchange; /* that ran it last, and is tried first; or NULL */
+    PyObject *borrowed; /* an exchange for its first round only; or NULL */
     struct Work *pattern; /* if this is a copy of that with another array; they share their attributes and exchange */
     bool lacks_array;     /* so it only serves as a pattern */
 } Work;

@@ -1,7 +1,7 @@
 """What we keep for each communicator of the user's."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from itertools import count
 from typing import Any, TypeVar
@@ -47,7 +47,7 @@ class Context:
         """Unlike its id, never that of a later context."""
         self.form_team: Callable[[Context, MPI.Intracomm, Sequence[int]], object] | None = None
         """Set once the ranks know their hosts."""
-        self._serials: Counter[Hashable] = Counter()
+        self._serials: dict[Hashable, Iterator[int]] = defaultdict(count)
         self._services: dict[Callable[[Context], Any], Any] = {}
         self._owned: list[MPI.Intracomm] = []
         on_drop(self, partial(unused_comms.extend, self._owned))
@@ -79,8 +79,7 @@ class Context:
 
     def next_serial(self, key: Hashable) -> int:
         """0, 1, 2, ... for each `key`, which is kept for good: never make one per array or call. Local."""
-        self._serials[key] += 1
-        return self._serials[key] - 1
+        return next(self._serials[key])
 
     def own(self, comm: MPI.Intracomm) -> MPI.Intracomm:
         """Have `comm` freed with this context. Local."""

@@ -113,6 +113,7 @@ static bool pack_interleaved(Exchange *self) {
 }
 
 void exchange_start(Exchange *self, Round round) {
+    round.runs_ahead |= round.stream != self->round.stream; /* what another stream has sent must not hold it up */
     self->round = round;
     self->held = self->discarded = self->failed = false;
     run_locally(self, self->before);

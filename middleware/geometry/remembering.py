@@ -8,17 +8,21 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def remembered(check: Callable[..., T], known: tuple[Hashable, ...], given: tuple[object, ...]) -> T:
-    """`check(*known, *given)`, for a pure function. What the user has `given` is told apart by its pickle,
-    since `==` takes True for 1, and a list may change."""
+def pickled(given: object) -> bytes | None:
+    """Tells a user's arguments apart, which `==` does not: it takes True for 1, and a list may change."""
     try:
-        pickled = pickle.dumps(given)
+        return pickle.dumps(given)
     except Exception:
-        return check(*known, *given)
-    result: T = _checked(check, known, pickled)
+        return None
+
+
+def remembered(check: Callable[..., T], known: tuple[Hashable, ...], given: tuple[object, ...]) -> T:
+    """`check(*known, *given)`, for a pure function of what the user has `given`."""
+    key = pickled(given)
+    result: T = check(*known, *given) if key is None else _checked(check, known, key)
     return result
 
 
 @lru_cache(128)
-def _checked(check: Callable[..., Any], known: tuple[Hashable, ...], pickled: bytes) -> Any:
-    return check(*known, *pickle.loads(pickled))
+def _checked(check: Callable[..., Any], known: tuple[Hashable, ...], key: bytes) -> Any:
+    return check(*known, *pickle.loads(key))

@@ -27,6 +27,7 @@ class Cache:
     def __init__(self) -> None:
         self.entries: dict[Hashable, _Entry] = {}
         self.most_bytes = BASE_BYTES
+        """Each distributed array adds to it for as long as it lives."""
         self._bytes_at_most = 0
 
     @property
@@ -54,14 +55,6 @@ class Cache:
 
     def forget(self, key: Hashable) -> None:
         self.entries.pop(key, None)
-
-    def make_room_for(self, owner: object, array_bytes: int) -> None:
-        """While `owner` lives, the cache may grow in proportion to its array."""
-        self._resize(BYTES_PER_ARRAY_BYTE * array_bytes)
-        weakref.finalize(owner, self._resize, -BYTES_PER_ARRAY_BYTE * array_bytes).atexit = False
-
-    def _resize(self, change: int) -> None:
-        self.most_bytes += change
 
     def _trim(self) -> None:
         self._bytes_at_most = self.nbytes

@@ -93,8 +93,8 @@ class Exchange(_core.Exchange, Prequest):
             self._messages.free()
 
     def _describe(self) -> str:
-        awaited = self._awaited()
-        return f"{self._label} waiting for {name_ranks(awaited)}" if awaited else str(self._label)
+        awaited, label = self._awaited(), getattr(self._work, "label", self._label)
+        return f"{label} waiting for {name_ranks(awaited)}" if awaited else str(label)
 
     def _check_stall(self, seconds: float) -> None:
         if not self._end_if_broken() and self._fault and seconds > _SECONDS_TO_RUN_ON_AFTER_A_FAULT:

@@ -1,6 +1,6 @@
 """A work: one call's plan on one set of arrays. It finds a binding and an exchange for them, and runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import product, starmap
 from operator import attrgetter
@@ -23,10 +23,12 @@ from .binding import Arrays, Binding, Planner
 from .cache import cache
 from .device_staging import DeviceStaging, only_host_arrays
 from .exchange import Exchange, Label
+from .hosts import Host
 
 # Above this, making an exchange costs little beside a round, and the call may well be the only one.
 MOST_BYTES_KEPT_FOR_NDARRAYS = 1 << 20
 MOST_EXCHANGES_KEPT = 2
+MOST_BYTES_SHARED = 1 << 14
 _FORM = attrgetter("shape", "strides", "dtype")
 
 
@@ -41,6 +43,9 @@ class Work(_core.Work):
     None stands for a plain ndarray. Without owners, it keeps one exchange to itself.
     """
 
+    varied: object = None
+    """See `replayed`."""
+
     def __init__(
         self,
         context: Context,
@@ -53,7 +58,7 @@ class Work(_core.Work):
         disjoint: bool = False,
         owners: Sequence[object] = (),
     ) -> None:
-        self.context, self.label, self.adds = context, label, adds
+        self.context, self.adds = context, adds
         arrays, self._cuts = (*sources, *targets, *operands), (len(sources), len(sources) + len(targets))
         devices = tuple(map(device_of, arrays))
         self._gpus = set(devices) - {None}
@@ -69,17 +74,33 @@ class Work(_core.Work):
         has_ndarray = None in owners
         if has_ndarray and (self._gpus or self.binding.buffer_bytes > MOST_BYTES_KEPT_FOR_NDARRAYS):
             owners = ()
-        self._owners, stream = list(filter(None, owners)), digest(label.stream)
-        self.nbytes = 0 if self._owners else self.binding.nbytes + self.binding.buffer_bytes
-        built_in = self._gpus and b"".join(map(bytes, operands))  # a GPU's exchange has its own copy of them
-        self._key = self.binding, context, stream, label.operation, built_in or None, *map(id, self._owners)
-        self._signature = digest((label.operation, label.arguments)) ^ stream
-        signature = self._signature ^ crc32(b"".join(map(significant_bytes, operands)))
+        self.nbytes = 0 if any(owners) else self.binding.nbytes + self.binding.buffer_bytes
         self._with_gpu_arrays: Arrays = arrays if self._gpus else ()
-        on_host = only_host_arrays(arrays) if self._gpus else arrays
         self.may_be_pattern = disjoint and not self._gpus
-        """Whether `on` may put other arrays in its slots: the sources, the targets, then the operands."""
-        super().__init__(on_host, *self._cuts, stream, signature, has_ndarray)
+        """Whether other arrays may take its slots: the sources, the targets, then the operands."""
+        self._call_digest = digest((label.operation, label.arguments))
+        self._operands_digest = crc32(b"".join(map(significant_bytes, operands)))
+        on_host = only_host_arrays(arrays) if self._gpus else arrays
+        self._take(label, on_host, list(filter(None, owners)), has_ndarray)
+
+    def _take(self, label: Label, arrays: tuple[Any, ...], owners: list[object], runs_ahead: bool) -> None:
+        self.label, self._owners, self._stream = label, owners, digest(label.stream)
+        signature = self._stream ^ self._call_digest ^ self._operands_digest
+        super().__init__(arrays, *self._cuts, self._stream, signature, runs_ahead)
+
+    @property
+    def _key(self) -> Hashable:
+        built_in = self._gpus and b"".join(
+            map(bytes, self.operands)
+        )  # a GPU's exchange has its own copy of them
+        return (
+            self.binding,
+            self.context,
+            self._stream,
+            self.label.operation,
+            built_in or None,
+            *map(id, self._owners),
+        )
 
     @property
     def sources(self) -> Arrays:
@@ -98,7 +119,7 @@ class Work(_core.Work):
 
     def with_operands(self, operands: NDArray[Any]) -> Self | None:
         """For a work with one target, whose dtype has no padding."""
-        return self.on(self._cuts[1], operands, self._signature ^ crc32(operands.data))
+        return self.on(self._cuts[1], operands, self._stream ^ self._call_digest ^ crc32(operands.data))
 
     def persistent(self) -> Exchange:
         """An inactive request of its own, which does this work at each start."""
@@ -159,6 +180,32 @@ class Work(_core.Work):
 
     def _announce_start(self) -> None:
         holding.go_on(self)
+
+
+class Pattern:
+    """Makes works like one on a single array, for other arrays of that layout. It keeps no array.
+
+    Their first rounds share an exchange if they can, since a temporary array may have no second.
+    """
+
+    def __init__(self, work: Work) -> None:
+        self.arguments, self._operands = work.label.arguments, work.operands[0]
+        self._attributes = vars(work) | {"_owners": None}
+        host, legs = work.context.existing_service(Host), work.binding.legs
+        # An MPI request serves one stream, and a large buffer should go with its array.
+        self._can_share = all(
+            host and leg.peer in host.neighbours and leg.nbytes <= MOST_BYTES_SHARED for leg in legs
+        )
+        self._can_share &= not work.binding.staging_bytes
+        self._exchange: Exchange | None = None
+
+    def work_for(self, label: Label, array: NDArray[Any], owner: object) -> Work:
+        work = Work.__new__(Work)
+        work.__dict__ = self._attributes.copy()
+        work._take(label, (array, array, self._operands), [owner], False)
+        if self._can_share:
+            work.borrowed = self._exchange = self._exchange or work._new_exchange()
+        return work
 
 
 def view(arrays: Arrays, section: Section) -> NDArray[Any]:

@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.arrays import halo
+from middleware.requests.settings import settings
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 3)
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -145,3 +146,37 @@ def test_bad_defaults_are_refused_when_the_array_is_made():
     if SIZE > 1:
         with pytest.raises(ValueError, match="differ in periodic"):
             holding(periodic=RANK == 0)
+
+
+def test_arrays_that_are_made_alike_share_their_checks_but_not_their_messages(comm):
+    template, arrays = mw.Template(WHOLE.shape, ["block", "*"], comm), []
+    for step in range(12):
+        data = np.zeros((5, 6), order="CF"[step % 2]) if step % 3 else None
+        arrays.append(u := mw.Array(template, 1, data))
+        u.local = WHOLE[u.indices()] + step
+    for async_id in None, 1, 1:
+        for u in arrays[:: -1 if async_id and RANK else 1]:
+            u.padded[[0, -1]] = -1
+            u.reflect(periodic=True, async_id=async_id)
+        mw.wait_async(1)
+        for step, u in enumerate(arrays):
+            equal(u.padded, np.pad(WHOLE + step, 1, "wrap")[3 * RANK :][:5])
+    watched = [weakref.ref(u.padded) for u in arrays]
+    del arrays, u, data
+    assert not any(each() is not None for each in watched)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_timeout_names_the_array_that_borrows_an_exchange(comm, monkeypatch):
+    template = mw.Template(8, onto=comm)
+    for _ in range(3):
+        mw.zeros(template, shadow=1).reflect()
+    u = mw.zeros(template, shadow=1)
+    u.local = 1
+    if RANK == 0:
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="reflect of array 3 "):
+            patch.setitem(vars(settings()), "timeout", 0.01)
+            u.reflect()
+    MPI.COMM_WORLD.Barrier()
+    u.reflect()
+    assert u.padded.sum() == 5

@@ -1,5 +1,6 @@
 """One binding serves all memory of a layout, and the cache that keeps them is bounded."""
 
+import gc
 import weakref
 from types import SimpleNamespace
 
@@ -31,16 +32,25 @@ def test_the_least_recently_used_make_room():
     assert list(table.entries) == [8, 9, "first"]
 
 
-def test_a_value_beyond_the_bound_displaces_nothing_until_an_array_makes_room():
+def test_a_value_beyond_the_bound_displaces_nothing_until_there_is_room():
     table, owner = Cache(), Owner()
     table.get("small", sized(8))
     table.get("large", sized(BASE_BYTES))
     assert list(table.entries) == ["small"]
-    table.make_room_for(owner, BASE_BYTES)
+    table.most_bytes += BASE_BYTES
     table.get("large", sized(BASE_BYTES), [owner])
     assert list(table.entries) == ["small", "large"]
     del owner
-    assert list(table.entries) == ["small"] and table.most_bytes == BASE_BYTES
+    assert list(table.entries) == ["small"]
+
+
+@pytest.mark.mpi_ranks(1)
+def test_an_array_makes_room_for_as_long_as_it_lives():
+    gc.collect()
+    before, u = cache.most_bytes, mw.zeros(1000)
+    assert cache.most_bytes == before + 2 * u.padded.nbytes
+    del u
+    assert cache.most_bytes == before
 
 
 def test_the_number_of_entries_is_bounded():
