@@ -154,7 +154,7 @@ def _checked_operator(call: Call, value: object, op: object, indices: list[Any])
         require_kind(name, checked_array("value", value).dtype)
     elif isinstance(value, tuple) and name not in LOCATING:
         for k, entry in enumerate(value):
-            _check_number(f"value[{k}]", entry, name, "a tuple holds only numbers")
+            _check_number(f"value[{k}]", entry, name, "pass a tuple of numbers")
     else:
         _check_number("value", value, name, "pass a number or a NumPy array, such as u.local")
     if name in LOCATING and not indices:

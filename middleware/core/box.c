@@ -97,7 +97,9 @@ KERNELS(DEFINE)
     }
 WIDE_KERNELS(DEFINE_WIDE)
 
-__attribute__((target("avx2"))) static void copy_wide(char *to, const char *from, ptrdiff_t bytes) { copy_row(to, from, bytes); }
+__attribute__((target("avx2"))) static void copy_wide(char *to, const char *from, ptrdiff_t bytes) {
+    copy_row(to, from, bytes);
+}
 #endif
 
 void copy_bytes(char *to, const char *from, size_t bytes) {

@@ -54,7 +54,7 @@ typedef struct {
 /* What comes with each start. A small value is copied at once; a large one is read until the end. */
 typedef struct {
     uint64_t signature, flags;
-    Combine *combine; /* or NULL, if only one rank has a value */
+    Combine *combine;  /* or NULL, if only one rank has a value */
     const char *value; /* or NULL, on the other ranks */
     size_t bytes;
     char *room; /* for the result, if the value is large */

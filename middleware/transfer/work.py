@@ -193,10 +193,10 @@ class Pattern:
         self._attributes = vars(work) | {"_owners": None}
         host, legs = work.context.existing_service(Host), work.binding.legs
         # An MPI request serves one stream, and a large buffer should go with its array.
-        self._can_share = all(
-            host and leg.peer in host.neighbours and leg.nbytes <= MOST_BYTES_SHARED for leg in legs
+        self._can_share = not work.binding.staging_bytes and all(
+            host and leg.nbytes <= MOST_BYTES_SHARED and host.neighbour(leg.peer, leg.nbytes) is not None
+            for leg in legs
         )
-        self._can_share &= not work.binding.staging_bytes
         self._exchange: Exchange | None = None
 
     def work_for(self, label: Label, array: NDArray[Any], owner: object) -> Work:

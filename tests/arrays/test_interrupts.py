@@ -347,8 +347,8 @@ def test_a_call_that_a_signal_breaks_off_half_way_is_never_begun_again(comm, mon
 
     nodes = mw.Nodes(comm=comm)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
-        patch.setattr(reductions, "_reduce_marked", breaking)
-        mw.reduction(1, on=nodes)
+        patch.setattr(reductions, "_reduce_numbers", breaking)
+        mw.reduction(2**70, on=nodes)
     assert "broken off half way" in caught.value.__notes__[0]
     for _ in range(2):
         with pytest.raises(MPI.Exception, match="out of step"):

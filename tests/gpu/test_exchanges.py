@@ -1,6 +1,5 @@
 """reflect, reduce_shadow and gmove on GPU arrays, against the serial models."""
 
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.arrays import halo
 from middleware.arrays.assignment import assignment_of, parties
 from middleware.gpu.devices import assign, to_host
 from middleware.gpu.launches import DeviceProgram
@@ -232,8 +230,7 @@ def test_a_failed_launch_raises_on_both_ranks(either_route, monkeypatch):
 
 
 def test_check_mode_watches_the_sources(monkeypatch):
-    checking = replace(settings(), check=True)
-    monkeypatch.setattr(halo, "settings", lambda: checking)
+    monkeypatch.setitem(vars(settings()), "check", True)
     u = ring()
     u.reflect(periodic=True, async_id=1)
     assign(u.local[1:2], 5)
