@@ -42,6 +42,18 @@ class Reflect(Case):
         equal(self.u.padded, np.pad(self.whole + step, 1, "wrap")[4 * RANK :][:6])
 
 
+class MovingWall(Case):
+    def fill(self, step):
+        super().fill(step)
+        self.wall = step + 0.5
+
+    def call(self):
+        self.u.reflect(wall=self.wall)
+
+    def check(self, step, _):
+        equal(self.u.padded, np.pad(self.whole + step, 1, constant_values=step + 0.5)[4 * RANK :][:6])
+
+
 class ReduceShadow(Case):
     def fill(self, step):
         self.u.padded = step
@@ -118,6 +130,32 @@ class ArraySum(Case):
 
     def check(self, step, _):
         equal(self.u.local, SIZE * step + sum(range(SIZE)))
+
+
+class ContiguousSum(Case):
+    count = 3
+
+    def fill(self, step):
+        self.values = getattr(self, "values", np.empty(self.count))
+        self.values[:] = np.arange(self.count) + step
+
+    def call(self):
+        mw.reduction(self.values, on=self.nodes)
+
+    def check(self, step, _):
+        equal(self.values, SIZE * (np.arange(self.count) + step))
+
+
+class LongSum(ContiguousSum):
+    count = 50_000  # of several chunks
+
+
+class ExactSum(Case):
+    def call(self):
+        return self.u.sum()
+
+    def check(self, step, total):
+        assert total == (self.whole + step).sum()
 
 
 class ScalarSum(Case):
@@ -215,10 +253,11 @@ class MakingAnArray(Barrier):
         self.u = made
 
 
-RETURN_NEW_VALUES = GmoveToANewNdarray, Gather, MakingAnArray
+RETURN_NEW_VALUES = GmoveToANewNdarray, Gather, MakingAnArray, ExactSum
 SEND_ON_THE_ROOT_ONLY = Scatter, ArrayBcast, LongBcast, ObjectBcast
 CASES = [
     *(Reflect, ReduceShadow, Gmove, CastingGmove, OneSidedGmove, OverlappingGmove, ArraySum, ScalarSum),
+    *(MovingWall, ContiguousSum, LongSum),
     *(PaddedCells, LocatedMaximum, Barrier, SyncImages, *RETURN_NEW_VALUES, *SEND_ON_THE_ROOT_ONLY),
 ]
 

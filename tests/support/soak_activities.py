@@ -1,5 +1,6 @@
 """What the soak does. An activity sets its data, starts its requests, and then checks every byte."""
 
+import math
 import time
 from functools import partial
 
@@ -87,6 +88,21 @@ class ReduceShadow(Reflect):
         self.expected[self.inside] *= self.copies
 
 
+class MovingWall(Reflect):
+    def __init__(self, lane, shape, width, grid):
+        super().__init__(lane, shape, width, grid)
+        self.request.Free()
+        spans = [np.arange(index.min() - width, index.max() + width + 1) for index in self.u.indices()]
+        self.is_beyond = (
+            sum((span < 0) | (span >= n) for span, n in zip(np.ix_(*spans), shape, strict=True)) > 0
+        )
+        self.call = lambda **options: self.u.reflect(wall=-lane.step, **options)
+
+    def prepare(self):
+        super().prepare()
+        self.expected[self.is_beyond] = -self.lane.step
+
+
 class Gmove(Exchange):
     def __init__(self, lane, shape):
         super().__init__(lane)
@@ -125,7 +141,7 @@ class ShortLivedArray(Activity):
 class Collective(Activity):
     def in_turn(self):
         lane, size = self.lane, self.lane.nodes.size
-        base = np.arange(lane.common.choice([1, 50, 3000])) + lane.step
+        base = np.arange(lane.common.choice([1, 50, 3000, 30_000])) + lane.step
         async_id = lane.async_id() if lane.common.random() < 0.7 else None
         self.values, kind = base + lane.rank, lane.common.randrange(4)
         if kind == 0:
@@ -144,6 +160,25 @@ class Collective(Activity):
 
     def verify(self):
         require_equal(self.values, self.expected)
+
+
+class Totals(Activity):
+    def __init__(self, lane):
+        super().__init__(lane)
+        self.u = mw.zeros(mw.Template((9, 31), onto=lane.nodes), shadow=1)
+        self.whole = np.random.default_rng(0).standard_normal(self.u.shape)
+
+    def in_turn(self):
+        lane, u, whole = self.lane, self.u, self.whole * self.lane.step
+        u.local, cell = whole[u.indices()], (lane.common.randrange(9), lane.common.randrange(31))
+        mw.gmove(read := np.empty(()), u[cell])
+        self.found = u.sum(), u.dot(u), u.max(), read, *mw.reduction((lane.rank, 0.5), "max", lane.nodes)
+        sums = math.fsum(whole.flat), math.fsum((whole * whole).flat)
+        self.expected = *sums, whole.max(), whole[cell], lane.nodes.size - 1, 0.5
+        return []
+
+    def verify(self):
+        require_equal(self.found, self.expected)
 
 
 def _add(first, second, _):
@@ -314,6 +349,7 @@ def light_activities(lane):
         *(Persistent(lane, nbytes, mode) for mode in MODES[:3] for nbytes in (8, 500)),
         *(Partitioned(lane, 96, partitions) for partitions in ((4, 3), (1, 1))),
         *(Nonblocking(lane, nbytes) for nbytes in (0, 300)),
+        MovingWall(lane, *halos[1]),
         Gmove(lane, (7, 9)),
         Cancelled(lane),
         Generalized(lane),
@@ -331,6 +367,7 @@ def heavy_activities(lane):
         Nonblocking(lane, 200_000),
         Gmove(lane, (130, 150)),
         ShortLivedArray(lane),
+        Totals(lane),
         Collective(lane),
         Collective(lane),
     ]

@@ -17,7 +17,7 @@ import middleware as mw
 from middleware.requests import diagnosis
 from support.interrupts import Alarm
 
-_WAITS = re.compile(r"\.(Wait|wait|reflect)\(")
+_WAITS = re.compile(r"\.(Wait|wait|reflect|reduction)\(")
 
 
 def _line_of(frame):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
+import middleware as mw
 from middleware.binding import _core
 from middleware.context.context import context_of
 from middleware.geometry.plan import Loop, Move, Plan, Section
@@ -178,6 +179,18 @@ def test_a_full_mailbox_spills_to_mpi_and_recovers(cramped):
             for k, shift in reversed(list(enumerate(shifts))):
                 shift.check(k + step)
     assert len(caught) == 1
+
+
+def test_collectives_spill_too(cramped):
+    nodes, arrays = mw.Nodes(comm=cramped), [np.full(2000, WORLD.rank + k) for k in range(40)]
+    with pytest.warns(RuntimeWarning, match="no room left"):
+        for array in arrays:
+            mw.reduction(array, "max", nodes, async_id=1)
+    WORLD.Barrier()
+    large = mw.reduction(np.full(100_000, WORLD.rank), "max", nodes)
+    mw.wait_async(1)
+    for k, array in enumerate([large, *arrays[1:]]):
+        np.testing.assert_array_equal(array, WORLD.size - 1 + k)
 
 
 def test_shared_memory_holds_two_rounds_at_most_and_is_given_back():
