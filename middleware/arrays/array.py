@@ -89,7 +89,7 @@ class Array(Distributed, Subscriptable):
 
     def _take(self, blueprint: Blueprint, share: Share) -> None:
         self._blueprint, self._share, self._layout, self._nodes = blueprint, share, share.layout, share.nodes
-        self._selection, self._code = blueprint.whole
+        (self._selection, self._code), self._periodic = blueprint.whole, share.periodic
         self._local = None if blueprint.owned is None else share.padded[blueprint.owned]
 
     @classmethod

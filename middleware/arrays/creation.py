@@ -99,6 +99,8 @@ def create(
             turns, arguments = _counted(nodes, _node_sets(nodes), {"error": repr(error)})
             steps = agreement(turns.comm, MAKING, {}, error)
             turns.run((MAKING, arguments), steps, awaiting_all(turns.comm, MAKING))
+        else:
+            nodes._context.next_serial(_node_sets(nodes))
         raise
     return mould.blueprint, _agreed_share(mould, nodes, padded)
 
@@ -117,7 +119,8 @@ def _mould_of(
     blueprint: Blueprint, nodes: Nodes, padded: NDArray[Any], defaults: tuple[object, object]
 ) -> _Mould:
     layout, dtype, sets, (periodic, wall) = blueprint.layout, padded.dtype, _node_sets(nodes), defaults
-    wraps = halo_options(layout, dtype, periodic=periodic, wall=wall).periodic
+    # A rank that is none of the nodes fills no wall, and may not know the dtype that its values must fit.
+    wraps = halo_options(layout, dtype, periodic=periodic, wall=wall if nodes.is_member else None).periodic
     arguments = _described(layout, dtype) | {"executing nodes": sets[0], "periodic": wraps}
     signature, outline = digest(show(MAKING, arguments)), f"{' x '.join(map(str, layout.shape))} {dtype}"
     is_fortran = nodes.is_member and runs_fortran_way(padded)

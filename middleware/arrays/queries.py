@@ -18,6 +18,7 @@ class Distributed:
 
     _layout: Layout
     _nodes: Nodes
+    _periodic: object = False
 
     @property
     def _coords(self) -> tuple[int, ...] | None:
@@ -116,7 +117,7 @@ class Distributed:
         pairs = zip(self._layout.axes, _cell("local index", index, self.local_shape), strict=True)
         return tuple(axis.global_index(axis.coord(self._coords or ()), i) for axis, i in pairs)
 
-    def neighbors(self, axis: int, periodic: Any = False) -> tuple[int, int]:
+    def neighbors(self, axis: int, periodic: Any = ...) -> tuple[int, int]:
         """The owners of the cells just before and just after this rank's along an axis. Local.
 
         Ranks that own nothing are passed over.
@@ -126,7 +127,7 @@ class Distributed:
         axis : int
             The axis of the index space to look along.
         periodic : bool or sequence of bool
-            Wraps all axes, or each.
+            Wraps all axes, or each. By default an array wraps as its halo calls do, and a template does not.
 
         Returns
         -------
@@ -141,7 +142,7 @@ class Distributed:
         True
         """
         axis = position("axis", axis, self.ndim)
-        wraps = flags("periodic", periodic, self.ndim)[axis]
+        wraps = flags("periodic", self._periodic if periodic is ... else periodic, self.ndim)[axis]
         if not all(self.local_shape):
             return MPI.PROC_NULL, MPI.PROC_NULL
         first, last = (self.global_index((end,) * self.ndim) for end in (0, -1))

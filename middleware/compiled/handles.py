@@ -1,13 +1,15 @@
 """Lends a persistent request to a kernel that includes `middleware.h`."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..binding import _core
 from ..requests.request import Prequest
 
-# Handles are never freed, so a kernel that keeps one for too long gets an error and not a crash.
-_idle: list[_core.Handle] = []
+# Handles are never freed, and rest long between uses, so a kernel that keeps one for too long gets an error.
+_idle: deque[_core.Handle] = deque()
+_FEWEST_IDLE = 1024
 
 
 @contextmanager
@@ -31,10 +33,7 @@ def c_handle(request: Prequest) -> Iterator[int]:
         raise TypeError(
             f"request is a {type(request).__name__}; pass one from mw.reflect_init or mw.gmove_init"
         )
-    try:
-        handle = _idle.pop()
-    except IndexError:
-        handle = _core.Handle()
+    handle = _idle.popleft() if len(_idle) > _FEWEST_IDLE else _core.Handle()
     handle.open(request)
     try:
         yield handle.address

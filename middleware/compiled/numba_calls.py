@@ -21,6 +21,7 @@ from ..collectives.reductions import reduction
 from .numba_types import ArrayType, ObjectType, RequestType, object_in
 
 _DTYPES = {types.Boolean: "?", types.Integer: "i8", types.Float: "f8", types.Complex: "c16"}
+_NO_RESULT = "this rank is none of the array's nodes, so it gets no number; call the function within mw.task"
 
 
 class _Emitter:
@@ -82,6 +83,11 @@ class _Emitter:
     def native(self, kind: Any, result: Any) -> Any:
         if kind == types.none:
             return self.context.get_dummy_value()
+        with self.builder.if_then(
+            self.builder.icmp_unsigned("==", result, self.api.borrow_none()), likely=False
+        ):
+            self.api.err_set_string("PyExc_TypeError", _NO_RESULT)
+            self.leave_on_error(cgutils.true_bit)
         if isinstance(kind, types.BaseTuple):
             entries = [self.native(each, self.api.tuple_getitem(result, k)) for k, each in enumerate(kind)]
             return self.context.make_tuple(self.builder, kind, entries)

@@ -120,8 +120,8 @@ class Exchange(_core.Exchange, Prequest):
             self._work.drop_exchanges()  # Open MPI 4 frees a persistent request that fails
         if cause is not None and error_class != MPI.ERR_TRUNCATE:
             return cause if error_class is None else Error(error_class, f"{label} with rank {peer}: {cause}")
-        for other in _core.every_request(gc.get_objects):
-            is_a_rival = isinstance(other, Exchange) and other._context is self._context
+        for other in _core.every_request(gc.get_objects) if self._messages else ():  # only those have tags
+            is_a_rival = isinstance(other, Exchange) and other._context is self._context and other._messages
             if is_a_rival and other._label.stream != label.stream and other._tag() == self._tag():
                 return Error(
                     MPI.ERR_TAG,

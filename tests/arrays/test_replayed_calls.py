@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -138,6 +139,8 @@ def test_an_array_lends_its_defaults_to_every_halo_call():
     v = mw.Array.from_local(np.ones(4), 1, periodic=True)
     v.reduce_shadow()
     equal(v.local, 2)
+    assert v.neighbors(0) == ((RANK - 1) % SIZE, (RANK + 1) % SIZE)
+    assert v.neighbors(0, False) == v.template.neighbors(0) != v.neighbors(0) or 0 < RANK < SIZE - 1
 
 
 def test_bad_defaults_are_refused_when_the_array_is_made():
@@ -146,6 +149,27 @@ def test_bad_defaults_are_refused_when_the_array_is_made():
     if SIZE > 1:
         with pytest.raises(ValueError, match="differ in periodic"):
             holding(periodic=RANK == 0)
+
+
+@pytest.mark.parametrize("fault", [{"device": "abacus"}, {"wall": "egde"}, {"periodic": 7.5}])
+def test_a_refused_array_counts_on_ranks_that_are_none_of_its_nodes_too(fault, comm):
+    nodes = mw.Nodes(comm=comm)
+    template = mw.Template(8, onto=nodes[:1])
+    with pytest.raises((TypeError, ValueError)) if RANK == 0 else suppress(TypeError, ValueError):
+        mw.zeros(template, shadow=1, **fault)
+    u, v = mw.zeros(template), mw.zeros(mw.Template(8, onto=nodes))
+    u.local = 5
+    mw.gmove(v, u)
+    equal(v.gather(None), 5)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_ranks_that_differ_on_a_borrowed_exchange_are_told_so(comm):
+    template = mw.Template(8, onto=comm)
+    for wall in 1.0, 2.0, 1.0, 2.0:
+        mw.zeros(template, shadow=1).reflect(wall=wall)
+    with pytest.raises(ValueError, match="made another call"):
+        mw.zeros(template, shadow=1).reflect(wall=1.0 + RANK)
 
 
 def test_arrays_that_are_made_alike_share_their_checks_but_not_their_messages(comm):

@@ -40,7 +40,8 @@ def test_a_kernel_runs_a_whole_time_loop(language, library, tmp_path):
     with mw.reflect_init(u) as halo:
         with mw.c_handle(halo) as handle:
             assert shift(handle, u, 7) == 7
-        assert shift(handle, u, 7) == 0
+        with mw.c_handle(halo):
+            assert shift(handle, u, 7) == 0
     np.testing.assert_array_equal(u.gather(None), np.roll(np.arange(10), 7))
 
 

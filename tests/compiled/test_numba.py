@@ -89,6 +89,16 @@ def test_a_fraction_from_another_rank_is_not_cut_off(numba):
         assert mw.reduction(0.5) == 1.5
 
 
+def test_a_rank_that_is_none_of_the_nodes_gets_no_number(numba):
+    u, largest = mw.zeros(mw.Template(4, onto=mw.Nodes()[:1]), bool), numba.njit(lambda u: u.max())
+    u.local = True
+    if RANK == 0:
+        assert largest(u) is True
+    else:
+        with pytest.raises(TypeError, match="none of the array's nodes"):
+            largest(u)
+
+
 @pytest.mark.mpi_ranks(1)
 @pytest.mark.parametrize(
     ("call", "text"),
