@@ -48,7 +48,8 @@ static PyObject *start(Turns *turns, TallyObject *tally, const Collective *call,
         return started < 0 || join_async(call->async_id, &tally->base) < 0 ? NULL : Py_NewRef(call->value);
     }
     if (started < 0 || request_wait(&tally->base, Py_None) < 0) return request_is_active(&tally->base) ? hand_over(turns, tally, begun) : NULL;
-    if (!has_result(&tally->core)) return hand_over(turns, tally, begun);
+    /* A signal that came during the work is raised now, while the call can still be resumed. */
+    if (PyErr_CheckSignals() < 0 || !has_result(&tally->core)) return hand_over(turns, tally, begun);
     PyObject *result = deliver(tally, call->value);
     if (result) put_back(turns, tally);
     return result;

@@ -108,6 +108,7 @@ static int finish(Request *request) {
 static bool make_room(TallyObject *self) {
     Part *part = &self->part;
     if (part->kind != ARRAY || self->core.bulk == self->core.end) return false;
+    if (part->root >= 0 && part->view.len > MOST_SPARE_BYTES) return false; /* MPI's way needs no second array */
     if (engine.spare_room && Py_SIZE(engine.spare_room) == part->view.len)
         self->room = engine.spare_room, engine.spare_room = NULL;
     else if (!(self->room = PyByteArray_FromStringAndSize(NULL, part->view.len)))
@@ -118,7 +119,8 @@ static bool make_room(TallyObject *self) {
 
 bool prepare_tally(TallyObject *self, uint64_t signature, PyObject *value, int op, int root, bool is_async) {
     Part *part = &self->part;
-    part->signature = signature, part->op = op, part->root = root, part->is_root = root == self->rank;
+    /* Through MPI an async broadcast cannot match a blocking one, so it must not seem to while it is small. */
+    part->signature = signature + (is_async && root >= 0), part->op = op, part->root = root, part->is_root = root == self->rank;
     if (!make_offer(part, value)) return false;
     const bool is_small = !part->view.obj || part->view.len <= MOST_SMALL_BYTES;
     part->offer.flags |= is_async ? TALLY_ASYNC : 0;
@@ -282,7 +284,7 @@ int init_tally(PyObject *module) {
                            {Py_tp_methods, methods}, {Py_tp_members, members},         {Py_tp_dealloc, collectable_dealloc}, {0}};
     PyType_Spec spec = {"middleware.binding._core.Tally", sizeof(TallyObject), 0, COLLECTABLE, slots};
     if (OPERATORS(ADD_OPERATOR) CELL_TYPES(ADD_CELL_TYPE) ADD_CONSTANT(TALLY_DIFFERS) ADD_CONSTANT(TALLY_DECLINED)
-            ADD_CONSTANT(TALLY_ASYNC) ADD_CONSTANT(MOST_SMALL_BYTES) init_turns(module) < 0)
+            ADD_CONSTANT(TALLY_ASYNC) ADD_CONSTANT(MOST_SMALL_BYTES) ADD_CONSTANT(MOST_SPARE_BYTES) init_turns(module) < 0)
         return -1;
     return (TallyType = add_type(module, &spec, RequestType)) ? 0 : -1;
 }

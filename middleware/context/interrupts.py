@@ -103,11 +103,13 @@ class Turns(_core.Turns):
         return self._pending.call if self._pending and self._pending.can_resume() else None
 
     def take_handed(self) -> _core.Tally | None:
-        """The tally that a shortcut has started for the very call that comes next."""
-        tally, self.handed = self.handed, None
-        if tally is not None:
-            tally._operation = None
-        return tally
+        """The tally that a shortcut has started for the very call that comes next.
+
+        It stays `handed` until `run` has started that call, so the shortcut sees if a signal comes between.
+        """
+        if self.handed is not None:
+            self.handed._operation = None
+        return self.handed
 
     def run(
         self,
@@ -133,7 +135,7 @@ class Turns(_core.Turns):
             if not request._is_active:
                 request._start()
                 self.begun += 1
-            self._pending = None
+            self._pending = self.handed = None
             if self._interrupt is not None:
                 raise self._take_interrupt()
             return request.wait()

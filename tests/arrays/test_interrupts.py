@@ -1,11 +1,17 @@
 """A blocking call that a timeout or a signal breaks off: every rank still sees each step once, in order."""
 
+import ctypes
+import operator
+import signal
+from functools import partial
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import middleware as mw
 from middleware.collectives import reductions
+from middleware.context.interrupts import Turns
 from middleware.requests.settings import settings
 from support.interrupts import Alarm, interrupting
 
@@ -392,6 +398,35 @@ def test_a_call_that_a_signal_breaks_off_half_way_is_never_begun_again(comm, mon
     for _ in range(2):
         with pytest.raises(MPI.Exception, match="out of step"):
             mw.reduction(1, on=nodes)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_signal_while_python_takes_over_a_begun_call_does_not_let_it_begin_again(comm, monkeypatch):
+    def breaking(*_):
+        raise KeyboardInterrupt
+
+    nodes = mw.Nodes(comm=comm)
+    mw.barrier(nodes)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Turns, "_next", breaking)
+        mw.reduction(np.ones(1 + RANK), on=nodes)  # the compiled call sees that they differ
+    with pytest.raises(MPI.Exception, match="broke an earlier call off"):
+        mw.reduction(1, on=nodes)
+
+
+@pytest.mark.mpi_ranks(1)
+def test_a_signal_during_the_work_of_a_reduction_leaves_it_pending():
+    def handle(*_):
+        raise Alarm
+
+    values, earlier = np.ones(1 << 22), signal.signal(signal.SIGUSR1, handle)
+    mw.reduction(values)
+    # With no Python between the two calls, the handler has not run when the reduction begins.
+    calls = partial(ctypes.CDLL(None)["raise"], signal.SIGUSR1), partial(mw.reduction, values)
+    with pytest.raises(Alarm) as caught:
+        list(map(operator.call, calls))
+    signal.signal(signal.SIGUSR1, earlier)
+    assert caught.value.request.wait() is values
 
 
 def test_set_up_calls_resume_too(tmp_path):

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -106,6 +107,24 @@ def test_different_calls_raise_on_all_ranks(nodes):
 def test_numbers_keep_their_kind(value, op, result):
     for _ in range(2):
         assert repr(mw.reduction(value, op)) == repr(result)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_broadcast_is_async_on_all_ranks_or_on_none(nodes):
+    with pytest.raises(ValueError, match="another call"):
+        mw.bcast(np.ones(3), 0, nodes, async_id=1 if RANK else None)
+        mw.wait_async(1)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_very_large_broadcast_takes_no_second_array():
+    values = np.full(5 << 20, RANK + 1.0)
+    mw.barrier()
+    tracemalloc.start()
+    mw.bcast(values)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < values.nbytes / 8 and (values == 1).all()
 
 
 def test_a_tuple_holds_only_numbers():
