@@ -19,7 +19,8 @@ typedef struct {
 
 /* mpi4py's requests have no room for a mark and no hash. Theirs are kept by address, and go when they do. */
 static PyObject *forget(PyObject *address, PyObject *unused) {
-    return none_or_error(PyDict_GetItem(engine.native_marks, address) ? PyDict_DelItem(engine.native_marks, address) : 0);
+    return none_or_error(PyDict_GetItem(engine.native_marks, address) ? PyDict_DelItem(engine.native_marks, address)
+                                                                      : 0);
 }
 
 static int set_mark(PyObject *entry, bool marked) {

@@ -46,11 +46,11 @@ struct Request {
     const RequestOps *ops;
     RequestState state;
     bool persistent;
-    bool driven; /* moves only when we poll it, unlike a request that MPI advances */
-    bool freed;  /* by the user; an active round still runs to its end */
-    bool busy;   /* a call into its ops is under way, perhaps without the GIL */
-    bool observed; /* its class has a `_consumed` hook */
-    bool lent;     /* others have its MPI handle, and may start a round with it */
+    bool driven;           /* moves only when we poll it, unlike a request that MPI advances */
+    bool freed;            /* by the user; an active round still runs to its end */
+    bool busy;             /* a call into its ops is under way, perhaps without the GIL */
+    bool observed;         /* its class has a `_consumed` hook */
+    bool lent;             /* others have its MPI handle, and may start a round with it */
     uint64_t start_serial; /* tells its rounds apart */
     uint64_t passed_over;  /* the round in which an "any" call took another request instead */
     PyObject *error, *listeners;
@@ -67,7 +67,8 @@ typedef struct {
     PyObject *attempt, *pending, *idle, *sleepers, *nudge;
     PyObject *mpi_exception, *integer_type, *float_type, *scalar_type, *ndarray_type, *section_type;
     PyObject *cell_types, *operators, *settings, *async_pools, *cache_entries, *executing, *pickle, *unpickle;
-    int (*mpi_isend)(void *, int count, uintptr_t type, int peer, int tag, uintptr_t comm, void *request), (*mpi_irecv)(void *, int, uintptr_t, int, int, uintptr_t, void *);
+    int (*mpi_isend)(void *, int count, uintptr_t type, int peer, int tag, uintptr_t comm, void *request),
+        (*mpi_irecv)(void *, int, uintptr_t, int, int, uintptr_t, void *);
     uintptr_t mpi_byte;
     int (*mpi_start)(void *request), (*mpi_test)(void *request, int *flag, void *status);
     int (*mpi_type_get_name)(void *datatype, char *name, int *length);
@@ -134,7 +135,8 @@ PyObject *list_of_requests(PyObject *requests);
 
 /* Each adds its part to the module. */
 PyTypeObject *add_type(PyObject *module, PyType_Spec *, PyTypeObject *base);
-int init_request(PyObject *module), init_engine(PyObject *module), init_progress(PyObject *module), init_native(PyObject *module);
+int init_request(PyObject *module), init_engine(PyObject *module), init_progress(PyObject *module),
+    init_native(PyObject *module);
 int init_lists(PyObject *module), init_any(PyObject *module), init_signal(PyObject *module);
 
 #define METHOD(function) (PyCFunction)(void (*)(void))(function)

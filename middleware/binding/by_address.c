@@ -1,5 +1,6 @@
 /* Calls to MPI by the addresses in the engine. They look the same in every MPI: a handle is an int or a pointer,
- * and either takes one register or one word of the stack. Through mpi4py's methods, a small message takes a quarter longer. */
+ * and either takes one register or one word of the stack. Through mpi4py's methods, a small message takes a quarter
+ * longer. */
 #include "binding.h"
 
 #include <stdio.h>
@@ -30,7 +31,8 @@ static int call_mpi(void *request, void *status) {
 
 int message_by_address(bool sends, void *buffer, int bytes, int peer, int tag, uintptr_t comm, void *request) {
     PyThreadState *thread = PyEval_SaveThread();
-    const int code = (sends ? engine.mpi_isend : engine.mpi_irecv)(buffer, bytes, engine.mpi_byte, peer, tag, comm, request);
+    const int code =
+        (sends ? engine.mpi_isend : engine.mpi_irecv)(buffer, bytes, engine.mpi_byte, peer, tag, comm, request);
     PyEval_RestoreThread(thread);
     return code ? raise_code(code) : 0;
 }

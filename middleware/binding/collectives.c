@@ -32,7 +32,10 @@ static PyObject *deliver(TallyObject *tally, PyObject *value) {
     case NO_VALUE: Py_RETURN_NONE;
     case ARRAY: return write_result(tally), Py_NewRef(value);
     case PICKLE:
-        return tally->part.is_root ? Py_NewRef(value) : PyObject_CallFunction(engine.unpickle, "N", PyBytes_FromStringAndSize(core->result, (Py_ssize_t)core->result_bytes));
+        return tally->part.is_root
+                   ? Py_NewRef(value)
+                   : PyObject_CallFunction(engine.unpickle, "N",
+                                           PyBytes_FromStringAndSize(core->result, (Py_ssize_t)core->result_bytes));
     default: return numbers_of(&tally->part, core);
     }
 }
@@ -47,7 +50,8 @@ static PyObject *start(Turns *turns, TallyObject *tally, const Collective *call,
         tally->turns = (Turns *)Py_NewRef((PyObject *)turns);
         return started < 0 || join_async(call->async_id, &tally->base) < 0 ? NULL : Py_NewRef(call->value);
     }
-    if (started < 0 || request_wait(&tally->base, Py_None) < 0) return request_is_active(&tally->base) ? hand_over(turns, tally, begun) : NULL;
+    if (started < 0 || request_wait(&tally->base, Py_None) < 0)
+        return request_is_active(&tally->base) ? hand_over(turns, tally, begun) : NULL;
     /* A signal that came during the work is raised now, while the call can still be resumed. */
     if (PyErr_CheckSignals() < 0 || !has_result(&tally->core)) return hand_over(turns, tally, begun);
     PyObject *result = deliver(tally, call->value);
@@ -72,8 +76,11 @@ static PyObject *attempt(PyObject *given_turns, const Collective *call, PyObject
     if (!tally) return NULL;
     Py_INCREF(given_turns);
     PyObject *result = NULL;
-    PyObject *sent = is_object && call->root == tally->rank ? PyObject_CallFunctionObjArgs(engine.pickle, call->value, NULL) : Py_NewRef(call->value);
-    if (sent && call->root < tally->core.ranks && prepare_tally(tally, call->signature, sent, call->op, call->root, is_async))
+    PyObject *sent = is_object && call->root == tally->rank
+                         ? PyObject_CallFunctionObjArgs(engine.pickle, call->value, NULL)
+                         : Py_NewRef(call->value);
+    if (sent && call->root < tally->core.ranks &&
+        prepare_tally(tally, call->signature, sent, call->op, call->root, is_async))
         result = start(turns, tally, call, begun);
     else
         put_back(turns, tally);
@@ -106,7 +113,8 @@ static int operator_of(PyObject *name) {
 }
 
 static PyObject *reduction(PyObject *name, PyObject *const *given, PyObject **begun) {
-    const Collective call = {name, given[0], or_null(given[3]), .op = given[1] ? operator_of(given[1]) : OP_SUM, .root = -1};
+    const Collective call = {name, given[0], or_null(given[3]), .op = given[1] ? operator_of(given[1]) : OP_SUM,
+                             .root = -1};
     return call.op < 0 || !is_none(given[4]) ? NULL : attempt_on(given[2], &call, begun);
 }
 
@@ -123,11 +131,14 @@ static PyObject *barrier(PyObject *name, PyObject *const *given, PyObject **begu
 }
 
 static PyObject *combine(PyObject *name, PyObject *const *given, PyObject **begun) {
-    const Collective call = {given[1], given[4], NULL, PyLong_AsUnsignedLongLongMask(given[3]), operator_of(given[5]), -1};
+    const Collective call = {given[1], given[4], NULL, PyLong_AsUnsignedLongLongMask(given[3]), operator_of(given[5]),
+                             -1};
     return call.op < 0 || PyErr_Occurred() ? NULL : attempt(given[0], &call, begun);
 }
 
-const Shortcut reduction_shortcut = {"reduction", {"value", "op", "on", "async_id", "location"}, 1, 4, reduction, check_handed};
+const Shortcut reduction_shortcut = {"reduction", {"value", "op", "on", "async_id", "location"}, 1, 4, reduction,
+                                     check_handed};
 const Shortcut bcast_shortcut = {"bcast", {"value", "root", "on", "async_id"}, 1, 4, bcast, check_handed};
 const Shortcut barrier_shortcut = {"barrier", {"on", "async_id"}, 0, 2, barrier, check_handed};
-const Shortcut combine_shortcut = {"combine", {"turns", "operation", "arguments", "signature", "value", "op"}, 6, 6, combine, check_handed};
+const Shortcut combine_shortcut = {
+    "combine", {"turns", "operation", "arguments", "signature", "value", "op"}, 6, 6, combine, check_handed};

@@ -32,13 +32,38 @@ PyObject *hook_result(void *request, Hook hook, ...) {
 #define TABLE(name) {#name, T_OBJECT_EX, offsetof(Engine, name), READONLY}
 #define ADDRESS(name) {#name, T_ULONG, offsetof(Engine, name)}
 static PyMemberDef attributes[] = {
-    OBJECT(poke), OBJECT(stalled), OBJECT(is_interrupt), OBJECT(integer_type),
-    OBJECT(float_type), OBJECT(scalar_type), OBJECT(ndarray_type), OBJECT(section_type),
-    OBJECT(settings), OBJECT(cache_entries), {"executing", T_OBJECT, offsetof(Engine, executing)}, OBJECT(pickle), OBJECT(unpickle),
-    TABLE(cell_types), TABLE(operators), TABLE(async_pools), ADDRESS(mpi_isend), ADDRESS(mpi_irecv), ADDRESS(mpi_byte),
-    OBJECT(status_type), OBJECT(native_type), OBJECT(native_test), OBJECT(native_peek),
-    OBJECT(attempt), OBJECT(pending), OBJECT(idle), OBJECT(nudge),
-    OBJECT(mpi_exception), ADDRESS(mpi_start), ADDRESS(mpi_test), ADDRESS(mpi_type_get_name), ADDRESS(mpi_reduce_local),
+    OBJECT(poke),
+    OBJECT(stalled),
+    OBJECT(is_interrupt),
+    OBJECT(integer_type),
+    OBJECT(float_type),
+    OBJECT(scalar_type),
+    OBJECT(ndarray_type),
+    OBJECT(section_type),
+    OBJECT(settings),
+    OBJECT(cache_entries),
+    {"executing", T_OBJECT, offsetof(Engine, executing)},
+    OBJECT(pickle),
+    OBJECT(unpickle),
+    TABLE(cell_types),
+    TABLE(operators),
+    TABLE(async_pools),
+    ADDRESS(mpi_isend),
+    ADDRESS(mpi_irecv),
+    ADDRESS(mpi_byte),
+    OBJECT(status_type),
+    OBJECT(native_type),
+    OBJECT(native_test),
+    OBJECT(native_peek),
+    OBJECT(attempt),
+    OBJECT(pending),
+    OBJECT(idle),
+    OBJECT(nudge),
+    OBJECT(mpi_exception),
+    ADDRESS(mpi_start),
+    ADDRESS(mpi_test),
+    ADDRESS(mpi_type_get_name),
+    ADDRESS(mpi_reduce_local),
     {"closed", T_BOOL, offsetof(Engine, closed)},
     {"announces_starts", T_BOOL, offsetof(Engine, announces_starts)},
     {"replay_scope", T_LONG, offsetof(Engine, replay_scope)},
@@ -50,11 +75,14 @@ static PyMemberDef attributes[] = {
 int init_engine(PyObject *module) {
     for (int k = 0; k < HOOK_COUNT; k++)
         if (!(engine.hook_names[k] = PyUnicode_InternFromString(hooks[k].method))) return -1;
-    if (!(engine.long_waits = PyList_New(0)) || !(engine.native_marks = PyDict_New()) || !(engine.sleepers = PySet_New(NULL)))
+    if (!(engine.long_waits = PyList_New(0)) || !(engine.native_marks = PyDict_New()) ||
+        !(engine.sleepers = PySet_New(NULL)))
         return -1;
-    if (!(engine.cell_types = PyDict_New()) || !(engine.operators = PyDict_New()) || !(engine.async_pools = PyDict_New()) ||
-        !(engine.dtype_name = PyUnicode_InternFromString("dtype")) || !(engine.base_name = PyUnicode_InternFromString("base")) ||
-        !(engine.turns_name = PyUnicode_InternFromString("_turns")) || !(engine.check_name = PyUnicode_InternFromString("check")))
+    if (!(engine.cell_types = PyDict_New()) || !(engine.operators = PyDict_New()) ||
+        !(engine.async_pools = PyDict_New()) || !(engine.dtype_name = PyUnicode_InternFromString("dtype")) ||
+        !(engine.base_name = PyUnicode_InternFromString("base")) ||
+        !(engine.turns_name = PyUnicode_InternFromString("_turns")) ||
+        !(engine.check_name = PyUnicode_InternFromString("check")))
         return -1;
     engine.status_type = Py_NewRef((PyObject *)Py_TYPE(Py_None));
     engine.native_type = Py_NewRef((PyObject *)RequestType);

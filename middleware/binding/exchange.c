@@ -11,13 +11,15 @@ typedef struct {
     PyObject *fetched; /* a list of the messages that this round has fetched, or NULL */
     PyObject *fault;
     PyObject *interrupt; /* that broke off a step in Python, and waits for the next poll */
-    Work *work; /* of this round or the next */
+    Work *work;          /* of this round or the next */
     bool keeps_work;
 } ExchangeObject;
 
 static PyTypeObject *ExchangeType;
 
-static ExchangeObject *owner_of(Exchange *core) { return (ExchangeObject *)((char *)core - offsetof(ExchangeObject, core)); }
+static ExchangeObject *owner_of(Exchange *core) {
+    return (ExchangeObject *)((char *)core - offsetof(ExchangeObject, core));
+}
 
 /* The buffer of an ndarray stays where it is for as long as the ndarray lives. */
 static int find_buffer(PyObject *array, Message *message) {
@@ -62,7 +64,8 @@ static int64_t spill(Exchange *core, const Leg *leg) {
 static int fetch(Exchange *core, Leg *leg, const Note *note) {
     ExchangeObject *self = owner_of(core);
     if (!self->fetched && !(self->fetched = PyList_New(0))) return -1;
-    PyObject *message = hook_result(self, HOOK_FETCH, leg->neighbour, (unsigned long long)note->bytes, (long long)(-1 - note->slot));
+    PyObject *message =
+        hook_result(self, HOOK_FETCH, leg->neighbour, (unsigned long long)note->bytes, (long long)(-1 - note->slot));
     const bool has_it = message && PyList_Append(self->fetched, message) == 0 && find_message(message, &leg->message);
     Py_XDECREF(message);
     return has_it ? 0 : -1;
@@ -70,8 +73,10 @@ static int fetch(Exchange *core, Leg *leg, const Note *note) {
 
 static void fail(Exchange *core, int peer, Fault fault) {
     ExchangeObject *self = owner_of(core);
-    if (fault == NO_ROOM) PyErr_SetString(PyExc_MemoryError, "/dev/shm is full: enlarge it, or set MIDDLEWARE_SHARED_MEMORY=0");
-    if (fault == PEER_FAILED) PyErr_Format(PyExc_RuntimeError, "rank %d failed to pack its cells for %S; see its error", peer, self);
+    if (fault == NO_ROOM)
+        PyErr_SetString(PyExc_MemoryError, "/dev/shm is full: enlarge it, or set MIDDLEWARE_SHARED_MEMORY=0");
+    if (fault == PEER_FAILED)
+        PyErr_Format(PyExc_RuntimeError, "rank %d failed to pack its cells for %S; see its error", peer, self);
     if (fault == REVOKED) PyErr_SetString(PyExc_ConnectionError, "shared memory was revoked");
     PyObject *cause = take_error();
     if (!self->fault) self->fault = hook_result(self, HOOK_EXPLAIN, peer, cause ? cause : Py_None);
@@ -84,7 +89,8 @@ static void take_gil(void *thread) { PyEval_RestoreThread(thread); }
 
 bool claim_exchange(PyObject *exchange, Work *work) {
     ExchangeObject *self = (ExchangeObject *)exchange;
-    if (!PyObject_TypeCheck(exchange, ExchangeType) || self->base.state != INACTIVE || self->work || work->lacks_array) return false;
+    if (!PyObject_TypeCheck(exchange, ExchangeType) || self->base.state != INACTIVE || self->work || work->lacks_array)
+        return false;
     self->work = (Work *)Py_NewRef((PyObject *)work);
     return true;
 }
@@ -125,14 +131,16 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *keyw
 }
 
 static PyObject *bind(ExchangeObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"legs", "mailbox", "waits_to_write", "before", "at_start", "before_unpacking", "at_end", "staging", NULL};
-    static const Caller caller = {start_by_address, test_message, run_foreign, spill, fetch, fail, release_gil, take_gil};
+    static char *names[] = {"legs",    "mailbox", "waits_to_write", "before", "at_start", "before_unpacking", "at_end",
+                            "staging", NULL};
+    static const Caller caller = {start_by_address, test_message, run_foreign, spill, fetch, fail,
+                                  release_gil,      take_gil};
     Exchange core = {&caller};
     PyObject *legs, *mailbox;
     int waits_to_write, is_send;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "$O!OpO&O&O&O&O&", names, &PyTuple_Type, &legs, &mailbox, &waits_to_write,
-                                     find_task, &core.before, find_task, &core.at_start, find_task, &core.before_unpacking,
-                                     find_task, &core.at_end, find_buffer, &core.staging))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "$O!OpO&O&O&O&O&", names, &PyTuple_Type, &legs, &mailbox,
+                                     &waits_to_write, find_task, &core.before, find_task, &core.at_start, find_task,
+                                     &core.before_unpacking, find_task, &core.at_end, find_buffer, &core.staging))
         return NULL;
     if (self->parts) return PyErr_Format(PyExc_ValueError, "an exchange is bound once");
     if (!(self->parts = PyDict_Values(keywords))) return NULL;
@@ -140,8 +148,8 @@ static PyObject *bind(ExchangeObject *self, PyObject *args, PyObject *keywords) 
     core.waits_to_write = waits_to_write;
     if (!(self->core.legs = core.legs = PyMem_Calloc((size_t)Py_SIZE(legs), sizeof(Leg)))) return PyErr_NoMemory();
     for (Leg *leg = core.legs; core.count < Py_SIZE(legs); leg++, core.sends += is_send)
-        if (!PyArg_Parse(PyTuple_GetItem(legs, core.count++), "(inpO&iO&O&)", &leg->peer, &leg->bytes, &is_send, find_task,
-                         &leg->task, &leg->neighbour, find_message, &leg->message, find_task, &leg->relay))
+        if (!PyArg_Parse(PyTuple_GetItem(legs, core.count++), "(inpO&iO&O&)", &leg->peer, &leg->bytes, &is_send,
+                         find_task, &leg->task, &leg->neighbour, find_message, &leg->message, find_task, &leg->relay))
             return NULL;
     self->core = core;
     exchange_open(&self->core);
@@ -193,12 +201,16 @@ int init_exchange(PyObject *module) {
                                     {"_claim", claim, METH_O, NULL},
                                     {"_awaited", METHOD(awaited), METH_NOARGS, NULL},
                                     {NULL}};
-    static PyMemberDef members[] = {MEMBER("_fault", T_OBJECT, fault, READONLY), MEMBER("_work", T_OBJECT, work, READONLY),
-                                    MEMBER("_is_held", T_BOOL, core.held, 0), MEMBER("_is_discarded", T_BOOL, core.discarded, 0),
-                                    MEMBER("_keeps_work", T_BOOL, keeps_work, 0), {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, exchange_new},     {Py_tp_traverse, exchange_traverse},
-                           {Py_tp_clear, exchange_clear}, {Py_tp_dealloc, collectable_dealloc},
-                           {Py_tp_methods, methods},      {Py_tp_members, members},
+    static PyMemberDef members[] = {
+        MEMBER("_fault", T_OBJECT, fault, READONLY),  MEMBER("_work", T_OBJECT, work, READONLY),
+        MEMBER("_is_held", T_BOOL, core.held, 0),     MEMBER("_is_discarded", T_BOOL, core.discarded, 0),
+        MEMBER("_keeps_work", T_BOOL, keeps_work, 0), {NULL}};
+    PyType_Slot slots[] = {{Py_tp_new, exchange_new},
+                           {Py_tp_traverse, exchange_traverse},
+                           {Py_tp_clear, exchange_clear},
+                           {Py_tp_dealloc, collectable_dealloc},
+                           {Py_tp_methods, methods},
+                           {Py_tp_members, members},
                            {0}};
     PyType_Spec spec = {"middleware.binding._core.Exchange", sizeof(ExchangeObject), 0, COLLECTABLE, slots};
     return (ExchangeType = add_type(module, &spec, RequestType)) ? 0 : -1;

@@ -17,7 +17,9 @@ static int call(mw_request *calls, bool starts) {
     const PyGILState_STATE state = PyGILState_Ensure();
     int result = -1;
     if (self->request && !self->error) {
-        result = starts && PyErr_CheckSignals() < 0 ? -1 : discard(PyObject_CallMethodObjArgs(self->request, starts ? self->start : self->wait, NULL));
+        result = starts && PyErr_CheckSignals() < 0
+                     ? -1
+                     : discard(PyObject_CallMethodObjArgs(self->request, starts ? self->start : self->wait, NULL));
         if (result < 0) self->error = take_error();
     }
     PyGILState_Release(state);
@@ -31,11 +33,14 @@ static PyObject *handle_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     Handle *self = (Handle *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     self->calls = (mw_request){start_request, wait_for_request};
-    if (!(self->start = PyUnicode_InternFromString("Start")) || !(self->wait = PyUnicode_InternFromString("Wait"))) Py_CLEAR(self);
+    if (!(self->start = PyUnicode_InternFromString("Start")) || !(self->wait = PyUnicode_InternFromString("Wait")))
+        Py_CLEAR(self);
     return (PyObject *)self;
 }
 
-static PyObject *open_handle(Handle *self, PyObject *request) { return replace(&self->request, request), Py_NewRef(Py_None); }
+static PyObject *open_handle(Handle *self, PyObject *request) {
+    return replace(&self->request, request), Py_NewRef(Py_None);
+}
 
 static PyObject *close_handle(Handle *self, PyObject *unused) {
     PyObject *error = self->error;
@@ -55,9 +60,14 @@ static void handle_dealloc(Handle *self) {
 }
 
 int init_handle(PyObject *module) {
-    static PyMethodDef methods[] = {{"open", METHOD(open_handle), METH_O, NULL}, {"close", METHOD(close_handle), METH_NOARGS, NULL}, {NULL}};
+    static PyMethodDef methods[] = {
+        {"open", METHOD(open_handle), METH_O, NULL}, {"close", METHOD(close_handle), METH_NOARGS, NULL}, {NULL}};
     static PyGetSetDef properties[] = {{"address", (getter)get_address}, {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, handle_new}, {Py_tp_dealloc, handle_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, properties}, {0}};
+    PyType_Slot slots[] = {{Py_tp_new, handle_new},
+                           {Py_tp_dealloc, handle_dealloc},
+                           {Py_tp_methods, methods},
+                           {Py_tp_getset, properties},
+                           {0}};
     PyType_Spec spec = {"middleware.binding._core.Handle", sizeof(Handle), 0, Py_TPFLAGS_DEFAULT, slots};
     return add_type(module, &spec, NULL) ? 0 : -1;
 }

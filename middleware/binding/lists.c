@@ -99,8 +99,7 @@ static int batch_is_over(PyObject *argument) {
 static int consume_ours(Batch *batch) {
     for (Py_ssize_t k = 0; k < batch->count; k++) {
         PyObject *entry = PyList_GetItem(batch->entries, k);
-        if (is_ours(entry) && record(batch, k, request_consume((Request *)entry, status_at(batch, k))) < 0)
-            return -1;
+        if (is_ours(entry) && record(batch, k, request_consume((Request *)entry, status_at(batch, k))) < 0) return -1;
     }
     return 0;
 }
@@ -144,7 +143,8 @@ static PyObject *start_all(PyObject *module, PyObject *requests) {
     int result = 0;
     for (Py_ssize_t k = 0; result == 0 && k < count; k++)
         if (!can_start(PyList_GetItem(entries, k))) result = refuse_start(PyList_GetItem(entries, k), k);
-    for (Py_ssize_t k = 0; result == 0 && k < count; k++) result = discard(hook_result(PyList_GetItem(entries, k), HOOK_START));
+    for (Py_ssize_t k = 0; result == 0 && k < count; k++)
+        result = discard(hook_result(PyList_GetItem(entries, k), HOOK_START));
     Py_DECREF(entries);
     return none_or_error(result);
 }
@@ -186,11 +186,9 @@ static PyObject *still_current(PyObject *module, PyObject *rounds) {
 static PyObject *checked_requests(PyObject *module, PyObject *requests) { return list_of_requests(requests); }
 
 int init_lists(PyObject *module) {
-    static PyMethodDef functions[] = {{"wait_all", METHOD(wait_all), METH_FASTCALL, NULL},
-                                      {"start_all", start_all, METH_O, NULL},
-                                      {"checked_requests", checked_requests, METH_O, NULL},
-                                      {"rounds_of", rounds_of, METH_O, NULL},
-                                      {"still_current", still_current, METH_O, NULL},
-                                      {NULL}};
+    static PyMethodDef functions[] = {
+        {"wait_all", METHOD(wait_all), METH_FASTCALL, NULL},  {"start_all", start_all, METH_O, NULL},
+        {"checked_requests", checked_requests, METH_O, NULL}, {"rounds_of", rounds_of, METH_O, NULL},
+        {"still_current", still_current, METH_O, NULL},       {NULL}};
     return PyModule_AddFunctions(module, functions);
 }

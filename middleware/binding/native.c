@@ -45,9 +45,7 @@ void prefetch_native(const Request *request, int depth) {
     for (uintptr_t at = 0; at < 192; at += 64) __builtin_prefetch((const void *)(handle + at));
 }
 
-static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    return request_new(type, &ops);
-}
+static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *keywords) { return request_new(type, &ops); }
 
 static PyObject *attach(Native *self, PyObject *args) {
     PyObject *start, *test, *status;
@@ -82,9 +80,8 @@ static int native_clear(Native *self) {
 }
 
 int init_native(PyObject *module) {
-    static PyMethodDef methods[] = {{"_attach", METHOD(attach), METH_VARARGS, NULL},
-                                    {"_lend", METHOD(lend), METH_NOARGS, NULL},
-                                    {NULL}};
+    static PyMethodDef methods[] = {
+        {"_attach", METHOD(attach), METH_VARARGS, NULL}, {"_lend", METHOD(lend), METH_NOARGS, NULL}, {NULL}};
     PyType_Slot slots[] = {{Py_tp_new, native_new},     {Py_tp_traverse, native_traverse},
                            {Py_tp_clear, native_clear}, {Py_tp_dealloc, collectable_dealloc},
                            {Py_tp_methods, methods},    {0}};

@@ -8,7 +8,8 @@ static void sign(Part *part, uint64_t word) {
 }
 
 static int type_of_dtype(PyObject *owner) {
-    PyObject *dtype = PyObject_GetAttr(owner, engine.dtype_name), *number = dtype ? PyDict_GetItem(engine.cell_types, dtype) : NULL;
+    PyObject *dtype = PyObject_GetAttr(owner, engine.dtype_name),
+             *number = dtype ? PyDict_GetItem(engine.cell_types, dtype) : NULL;
     dtype ? Py_DECREF(dtype) : PyErr_Clear();
     return number ? (int)PyLong_AsLong(number) : -1;
 }
@@ -16,7 +17,8 @@ static int type_of_dtype(PyObject *owner) {
 int cell_type_of(PyObject *array) {
     /* Any other base may be an MPI.buffer over a GPU's memory. An array keeps its base alive. */
     for (PyObject *owner = array; owner != Py_None; Py_DECREF(owner))
-        if (!Py_IS_TYPE(owner, (PyTypeObject *)engine.ndarray_type) || !(owner = PyObject_GetAttr(owner, engine.base_name)))
+        if (!Py_IS_TYPE(owner, (PyTypeObject *)engine.ndarray_type) ||
+            !(owner = PyObject_GetAttr(owner, engine.base_name)))
             return PyErr_Clear(), -1;
     return array == Py_None ? -1 : type_of_dtype(array);
 }
@@ -37,13 +39,15 @@ static bool offer_array(Part *part, PyObject *array) {
     return true;
 }
 
-/* Ranks may differ in their types. A flag says that some rank's number is a float, or under a bitwise operator, no bool. */
+/* Ranks may differ in their types. A flag says that some rank's number is a float, or under a bitwise operator, no
+ * bool. */
 static bool put_plain(Part *part, Py_ssize_t k, PyObject *number) {
     const bool is_float = PyFloat_Check(number);
     const uint64_t flag = (uint64_t)TALLY_FIRST_OWN_FLAG << k;
     int overflows = 0;
     if (!is_float && !PyLong_Check(number)) return false;
-    const int64_t whole = is_float ? 0 : PyLong_AsLongLongAndOverflow(number, &overflows), most = EXACT_IN_A_DOUBLE / part->ranks;
+    const int64_t whole = is_float ? 0 : PyLong_AsLongLongAndOverflow(number, &overflows),
+                  most = EXACT_IN_A_DOUBLE / part->ranks;
     if (part->op >= OP_AND) {
         part->truths[k] = is_float ? PyFloat_AsDouble(number) != 0 : whole != 0;
         return true;
@@ -59,7 +63,8 @@ static bool put_plain(Part *part, Py_ssize_t k, PyObject *number) {
 }
 
 static bool put_number(Part *part, Py_ssize_t k, PyObject *number) {
-    if (PyFloat_Check(number) || !PyObject_TypeCheck(number, (PyTypeObject *)engine.scalar_type)) return put_plain(part, k, number);
+    if (PyFloat_Check(number) || !PyObject_TypeCheck(number, (PyTypeObject *)engine.scalar_type))
+        return put_plain(part, k, number);
     PyObject *plain = type_of_dtype(number) < 0 ? NULL : PyObject_CallMethod(number, "item", NULL);
     const bool fits = plain && put_plain(part, k, plain);
     plain ? Py_DECREF(plain) : PyErr_Clear();
@@ -88,7 +93,10 @@ static ValueKind kind_of(const Part *part, PyObject *value) {
     if (part->op < 0 && part->root < 0) return NO_VALUE;
     if (Py_IS_TYPE(value, (PyTypeObject *)engine.ndarray_type)) return ARRAY;
     if (part->root >= 0) return PICKLE;
-    return PyFloat_CheckExact(value) ? NUMBER : PyTuple_Check(value) ? TUPLE : PyComplex_Check(value) ? COMPLEX : NUMBER;
+    return PyFloat_CheckExact(value) ? NUMBER
+           : PyTuple_Check(value)    ? TUPLE
+           : PyComplex_Check(value)  ? COMPLEX
+                                     : NUMBER;
 }
 
 bool make_offer(Part *part, PyObject *value) {
@@ -116,7 +124,8 @@ static PyObject *number_at(const Part *part, const Tally *tally, Py_ssize_t k) {
 
 PyObject *numbers_of(const Part *part, const Tally *tally) {
     const double *reals = (const double *)tally->result;
-    if (part->kind != TUPLE) return part->kind == NUMBER ? number_at(part, tally, 0) : PyComplex_FromDoubles(reals[0], reals[1]);
+    if (part->kind != TUPLE)
+        return part->kind == NUMBER ? number_at(part, tally, 0) : PyComplex_FromDoubles(reals[0], reals[1]);
     PyObject *numbers = PyTuple_New(part->count);
     for (Py_ssize_t k = 0; numbers && k < part->count; k++) {
         PyObject *number = number_at(part, tally, k);

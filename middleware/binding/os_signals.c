@@ -42,11 +42,9 @@ static PyObject *catch_signal(PyObject *module, PyObject *args) {
 static PyObject *await_signal(PyObject *module, PyObject *unused) {
     char byte;
     ssize_t length;
-    Py_BEGIN_ALLOW_THREADS
-    do length = read(pipe_ends[0], &byte, 1);
+    Py_BEGIN_ALLOW_THREADS do length = read(pipe_ends[0], &byte, 1);
     while (length < 0 && errno == EINTR);
-    Py_END_ALLOW_THREADS
-    return PyBool_FromLong(length == 1);
+    Py_END_ALLOW_THREADS return PyBool_FromLong(length == 1);
 }
 
 static unsigned seconds_to_sleep;
@@ -71,8 +69,9 @@ static PyObject *print_later(PyObject *module, PyObject *args) {
 }
 
 int init_signal(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"catch_signal", catch_signal, METH_VARARGS, NULL}, {"await_signal", await_signal, METH_NOARGS, NULL},
-        {"print_later", print_later, METH_VARARGS, NULL}, {NULL}};
+    static PyMethodDef functions[] = {{"catch_signal", catch_signal, METH_VARARGS, NULL},
+                                      {"await_signal", await_signal, METH_NOARGS, NULL},
+                                      {"print_later", print_later, METH_VARARGS, NULL},
+                                      {NULL}};
     return PyModule_AddFunctions(module, functions);
 }

@@ -149,7 +149,8 @@ static PyObject *arrival(Precv *self, PyObject *place) {
 static PyObject *use_groups(Precv *self, PyObject *args) {
     PyObject *tools = NULL;
     if (!PyArg_ParseTuple(args, "|nnO!", &self->group_count, &self->group_bytes, &PyTuple_Type, &tools)) return NULL;
-    if (tools && PyTuple_Size(tools) != GROUP_TOOLS) return PyErr_Format(PyExc_ValueError, "pass %d tools", GROUP_TOOLS);
+    if (tools && PyTuple_Size(tools) != GROUP_TOOLS)
+        return PyErr_Format(PyExc_ValueError, "pass %d tools", GROUP_TOOLS);
     replace(&self->tools, tools);
     Py_RETURN_NONE;
 }
@@ -172,7 +173,8 @@ static PyObject *divide(Precv *self, PyObject *args) {
     if (partitions < 1 || partitions > INT32_MAX || self->missing)
         return PyErr_Format(PyExc_ValueError, "cannot divide into %zd partitions", partitions);
     if (PyObject_GetBuffer(data, &self->data, PyBUF_WRITABLE) < 0) return NULL;
-    if (!(self->missing = PyMem_Calloc(2 * (size_t)partitions, sizeof(Py_ssize_t)))) return forget(self), PyErr_NoMemory();
+    if (!(self->missing = PyMem_Calloc(2 * (size_t)partitions, sizeof(Py_ssize_t))))
+        return forget(self), PyErr_NoMemory();
     self->order = self->missing + partitions;
     self->partitions = partitions;
     self->each = Py_MAX(1, self->data.len / partitions);
@@ -210,9 +212,12 @@ int init_precv(PyObject *module) {
         {NULL},
     };
     static PyGetSetDef properties[] = {{"_round", (getter)get_round}, {"_arrived", (getter)get_arrived}, {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, precv_new},     {Py_tp_traverse, request_traverse},
-                           {Py_tp_clear, precv_clear}, {Py_tp_dealloc, collectable_dealloc},
-                           {Py_tp_methods, methods},   {Py_tp_getset, properties},
+    PyType_Slot slots[] = {{Py_tp_new, precv_new},
+                           {Py_tp_traverse, request_traverse},
+                           {Py_tp_clear, precv_clear},
+                           {Py_tp_dealloc, collectable_dealloc},
+                           {Py_tp_methods, methods},
+                           {Py_tp_getset, properties},
                            {0}};
     PyType_Spec spec = {"middleware.binding._core.Precv", sizeof(Precv), 0, COLLECTABLE, slots};
     return add_type(module, &spec, RequestType) ? 0 : -1;

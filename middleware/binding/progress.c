@@ -56,7 +56,8 @@ static int advance_each(RequestList *list, bool only_dropped, PyObject *except) 
  * the list has doubled: a program may do nothing but start and drop. */
 int reap_dropped(void) {
     if (!engine.held.length) return 0;
-    if (++engine.reap_calls < CALLS_PER_REAPED_ENTRY * (engine.held.length - 1) && engine.held.length <= 2 * engine.survivors)
+    if (++engine.reap_calls < CALLS_PER_REAPED_ENTRY * (engine.held.length - 1) &&
+        engine.held.length <= 2 * engine.survivors)
         return 0;
     engine.reap_calls = 0;
     engine.survivors = engine.held.length; /* for the calls that the polls make */
@@ -74,13 +75,9 @@ static int poke_mpi(void) {
 }
 
 static int rest(bool nap) {
-    Py_BEGIN_ALLOW_THREADS
-    if (nap)
-        nanosleep(&NAP, NULL);
-    else
-        sched_yield();
-    Py_END_ALLOW_THREADS
-    return PyErr_CheckSignals();
+    Py_BEGIN_ALLOW_THREADS if (nap) nanosleep(&NAP, NULL);
+    else sched_yield();
+    Py_END_ALLOW_THREADS return PyErr_CheckSignals();
 }
 
 /* After a test that found nothing: the caller is probably polling. */
@@ -106,8 +103,7 @@ static bool may_nap(Patience *patience, double time) {
         patience->shortest_pass = pass;
     const bool quick = pass < 2 * patience->shortest_pass + LONGEST_IDLE_POLL;
     patience->quick_passes = quick ? patience->quick_passes + 1 : 0;
-    if (time - patience->began < SECONDS_BEFORE_NAPS || patience->quick_passes < QUICK_PASSES_PER_NAP)
-        return false;
+    if (time - patience->began < SECONDS_BEFORE_NAPS || patience->quick_passes < QUICK_PASSES_PER_NAP) return false;
     patience->quick_passes = 0;
     return true;
 }
@@ -179,7 +175,8 @@ static PyObject *every_request(PyObject *module, PyObject *get_objects) {
     if (!objects) Py_CLEAR(requests);
     for (Py_ssize_t k = 0; requests && k < PyList_Size(objects); k++) {
         PyObject *each = PyList_GetItem(objects, k);
-        if ((is_ours(each) || PyObject_TypeCheck(each, (PyTypeObject *)engine.native_type)) && PyList_Append(requests, each) < 0)
+        if ((is_ours(each) || PyObject_TypeCheck(each, (PyTypeObject *)engine.native_type)) &&
+            PyList_Append(requests, each) < 0)
             Py_CLEAR(requests);
     }
     Py_XDECREF(objects);
@@ -193,7 +190,9 @@ static PyObject *keep_forever(PyObject *module, PyObject *object) {
     Py_RETURN_NONE;
 }
 
-static PyObject *is_running(PyObject *module, PyObject *unused) { return PyBool_FromLong(engine.poke && !engine.closed); }
+static PyObject *is_running(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(engine.poke && !engine.closed);
+}
 
 static PyMethodDef functions[] = {
     {"wait_until", wait_until_function, METH_VARARGS, NULL},

@@ -94,7 +94,9 @@ static int psend_poll(Request *request) {
     return call_hook(request, HOOK_CHECK_PEER);
 }
 
-static Py_ssize_t group_of(Psend *self, Py_ssize_t partition) { return (uint32_t)partition / (uint32_t)self->per_group; }
+static Py_ssize_t group_of(Psend *self, Py_ssize_t partition) {
+    return (uint32_t)partition / (uint32_t)self->per_group;
+}
 
 static void enqueue(Psend *self, Py_ssize_t partition) {
     const Py_ssize_t number = group_of(self, partition);
@@ -113,7 +115,8 @@ static void mark(Psend *self, Py_ssize_t first, Py_ssize_t stop) {
         for (Py_ssize_t k = first; k < stop; k++) enqueue(self, k);
         return;
     }
-    lane_write(&self->shared->lane, self->round, self->data.buf, (size_t)(first * self->each), (size_t)(stop * self->each));
+    lane_write(&self->shared->lane, self->round, self->data.buf, (size_t)(first * self->each),
+               (size_t)(stop * self->each));
     if ((self->ready.length += stop - first) == self->partitions)
         atomic_store_explicit(&self->shared->lane.header->rounds_written, self->round, memory_order_release);
 }
@@ -130,7 +133,8 @@ static PyObject *dispatch(Psend *self) {
 
 /* The index of a partition that is now claimed, or -1 if it may not be marked. */
 static Py_ssize_t claim(Psend *self, PyObject *partition) {
-    const Py_ssize_t k = PyLong_CheckExact(partition) ? PyLong_AsSsize_t(partition) : PyNumber_AsSsize_t(partition, NULL);
+    const Py_ssize_t k =
+        PyLong_CheckExact(partition) ? PyLong_AsSsize_t(partition) : PyNumber_AsSsize_t(partition, NULL);
     if (k < 0) PyErr_Clear();
     if (k < 0 || k >= self->partitions || self->base.state < ACTIVE || engine.closed || self->is_ready[k]) return -1;
     self->is_ready[k] = true;
@@ -251,7 +255,9 @@ static PyObject *forget_method(Psend *self, PyObject *unused) { return forget(se
 static PyObject *unwatch(Psend *self, PyObject *unused) { return PyBool_FromLong(!(self->watched = self->held)); }
 static PyObject *get_round(Psend *self, void *unused) { return PyLong_FromUnsignedLongLong(self->round); }
 static PyObject *get_holds(Psend *self, void *unused) { return PyLong_FromUnsignedLongLong(self->holds); }
-static PyObject *get_unready(Psend *self, void *unused) { return PyLong_FromSsize_t(self->partitions - self->ready.length); }
+static PyObject *get_unready(Psend *self, void *unused) {
+    return PyLong_FromSsize_t(self->partitions - self->ready.length);
+}
 static PyObject *get_held(Psend *self, void *unused) { return PyLong_FromSsize_t(self->held); }
 static PyObject *get_starting(Psend *self, void *unused) { return PyLong_FromSsize_t(self->starting); }
 static PyObject *get_in_lane(Psend *self, void *unused) { return PyBool_FromLong(self->in_lane); }
@@ -297,9 +303,12 @@ int init_psend(PyObject *module) {
         {"_in_lane", (getter)get_in_lane},
         {NULL},
     };
-    PyType_Slot slots[] = {{Py_tp_new, psend_new},     {Py_tp_traverse, request_traverse},
-                           {Py_tp_clear, psend_clear}, {Py_tp_dealloc, collectable_dealloc},
-                           {Py_tp_methods, methods},   {Py_tp_getset, properties},
+    PyType_Slot slots[] = {{Py_tp_new, psend_new},
+                           {Py_tp_traverse, request_traverse},
+                           {Py_tp_clear, psend_clear},
+                           {Py_tp_dealloc, collectable_dealloc},
+                           {Py_tp_methods, methods},
+                           {Py_tp_getset, properties},
                            {0}};
     PyType_Spec spec = {"middleware.binding._core.Psend", sizeof(Psend), 0, COLLECTABLE, slots};
     return add_type(module, &spec, RequestType) ? 0 : -1;

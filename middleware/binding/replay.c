@@ -80,7 +80,8 @@ static void forget(Call *call) {
 static bool matches(const Call *call, const Given *given, Py_ssize_t ignored) {
     bool equal = call->method == given->method && call->scope == engine.replay_scope &&
                  Py_SIZE(call->arguments) == given->total && same(call->keywords, given->keywords);
-    for (Py_ssize_t k = 0; equal && k < given->total; k++) equal = k == ignored || same(PyTuple_GetItem(call->arguments, k), given->args[k]);
+    for (Py_ssize_t k = 0; equal && k < given->total; k++)
+        equal = k == ignored || same(PyTuple_GetItem(call->arguments, k), given->args[k]);
     return equal;
 }
 
@@ -141,7 +142,8 @@ static PyObject *find_action(Replayer *self, const Given *given) {
     return action;
 }
 
-static PyObject *replay(PyObject *self, const Method *method, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+static PyObject *replay(PyObject *self, const Method *method, PyObject *const *args, Py_ssize_t count,
+                        PyObject *keywords) {
     const Given given = {method, args, keywords, count, count + (keywords ? Py_SIZE(keywords) : 0)};
     PyObject *action = find_action((Replayer *)self, &given);
     if (!action) return NULL;
@@ -152,9 +154,9 @@ static PyObject *replay(PyObject *self, const Method *method, PyObject *const *a
 
 /* A compiled method has no closure, so each Python body gets an entry point of its own. */
 static Method methods[MOST_METHODS];
-#define ENTRY(k)                                                                                          \
+#define ENTRY(k)                                                                                              \
     static PyObject *entry_##k(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) { \
-        return replay(self, &methods[k], args, count, keywords);                                          \
+        return replay(self, &methods[k], args, count, keywords);                                              \
     }
 ENTRY(0)
 ENTRY(1)
@@ -166,7 +168,8 @@ static PyObject *replayed(PyObject *module, PyObject *args) {
     static int used;
     Method method;
     const char *name, *doc;
-    if (!PyArg_ParseTuple(args, "OssUn", &method.body, &name, &doc, &method.varying, &method.varying_place)) return NULL;
+    if (!PyArg_ParseTuple(args, "OssUn", &method.body, &name, &doc, &method.varying, &method.varying_place))
+        return NULL;
     if (used == MOST_METHODS) return PyErr_Format(PyExc_RuntimeError, "replay.c has no entry point left for %s", name);
     Py_INCREF(args); /* for good: it owns the body and the strings */
     methods[used] = method;
@@ -184,8 +187,8 @@ int replayer_traverse(Replayer *self, visitproc visit, void *arg) {
 
 int init_replay(PyObject *module) {
     static PyMethodDef functions[] = {{"replayed", replayed, METH_VARARGS, NULL}, {NULL}};
-    PyType_Slot slots[] = {{Py_tp_traverse, replayer_traverse}, {Py_tp_clear, replayer_clear},
-                           {Py_tp_dealloc, collectable_dealloc}, {0}};
+    PyType_Slot slots[] = {
+        {Py_tp_traverse, replayer_traverse}, {Py_tp_clear, replayer_clear}, {Py_tp_dealloc, collectable_dealloc}, {0}};
     PyType_Spec spec = {"middleware.binding._core.Replayer", sizeof(Replayer), 0, COLLECTABLE, slots};
     return (ReplayerType = add_type(module, &spec, NULL)) ? PyModule_AddFunctions(module, functions) : -1;
 }

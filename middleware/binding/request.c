@@ -11,8 +11,7 @@ int truth_of(PyObject *result) {
 }
 
 int call_for_truth(PyObject *callable, PyObject *argument) {
-    return truth_of(argument ? PyObject_CallFunctionObjArgs(callable, argument, NULL)
-                             : PyObject_CallNoArgs(callable));
+    return truth_of(argument ? PyObject_CallFunctionObjArgs(callable, argument, NULL) : PyObject_CallNoArgs(callable));
 }
 
 /* The current exception, if there is one, which is then no longer raised. */
@@ -97,7 +96,8 @@ static int release(Request *self) {
 static void mark_as_cut_short(Request *self) {
     PyObject *interrupt = take_error();
     if (!self->error)
-        self->error = PyObject_CallFunction(PyExc_RuntimeError, "s", "a signal broke this call off as it wrote its result");
+        self->error =
+            PyObject_CallFunction(PyExc_RuntimeError, "s", "a signal broke this call off as it wrote its result");
     raise_error(interrupt);
 }
 
@@ -313,8 +313,10 @@ static PyMethodDef methods[] = {
 };
 
 static PyGetSetDef properties[] = {
-    {"_is_null", (getter)is_null},   {"_is_active", (getter)is_active},
-    {"_error", (getter)get_error},   {"_start_serial", (getter)get_serial},
+    {"_is_null", (getter)is_null},
+    {"_is_active", (getter)is_active},
+    {"_error", (getter)get_error},
+    {"_start_serial", (getter)get_serial},
     {NULL},
 };
 

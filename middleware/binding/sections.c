@@ -27,7 +27,9 @@ static PyTypeObject *SubscriptableType;
 static PyObject *subscripts; /* by key, the selection and its code */
 
 static bool put(Key *key, int64_t word) { return key->count < MOST_WORDS && (key->words[key->count++] = word, true); }
-static PyObject *bytes_of(const Key *key) { return PyBytes_FromStringAndSize((const char *)key->words, key->count * 8); }
+static PyObject *bytes_of(const Key *key) {
+    return PyBytes_FromStringAndSize((const char *)key->words, key->count * 8);
+}
 
 static bool put_code(Key *key, PyObject *code) {
     int64_t words[CODE_BYTES / 8];
@@ -83,7 +85,8 @@ static PyObject *subscript(Subscriptable *self, PyObject *given) {
 
 static bool put_side(Key *key, PyObject *side) {
     if (PyObject_TypeCheck(side, SubscriptableType))
-        return put(key, A_SECTION) && put(key, (intptr_t)((Subscriptable *)side)->share) && put_code(key, ((Subscriptable *)side)->code);
+        return put(key, A_SECTION) && put(key, (intptr_t)((Subscriptable *)side)->share) &&
+               put_code(key, ((Subscriptable *)side)->code);
     Py_buffer view;
     const int type = cell_type_of(side);
     if (type < 0 || PyObject_GetBuffer(side, &view, PyBUF_STRIDES) < 0) return PyErr_Clear(), false;
@@ -96,8 +99,11 @@ static bool put_side(Key *key, PyObject *side) {
 static PyObject *gmove_key(PyObject *target, PyObject *source) {
     Key key;
     key.count = 0;
-    const bool has_section = PyObject_TypeCheck(target, SubscriptableType) || PyObject_TypeCheck(source, SubscriptableType);
-    return has_section && put(&key, engine.replay_scope) && put_side(&key, target) && put_side(&key, source) ? bytes_of(&key) : Py_NewRef(Py_None);
+    const bool has_section =
+        PyObject_TypeCheck(target, SubscriptableType) || PyObject_TypeCheck(source, SubscriptableType);
+    return has_section && put(&key, engine.replay_scope) && put_side(&key, target) && put_side(&key, source)
+               ? bytes_of(&key)
+               : Py_NewRef(Py_None);
 }
 
 static PyObject *gmove_key_function(PyObject *module, PyObject *args) {
@@ -109,7 +115,8 @@ static PyObject *gmove_key_function(PyObject *module, PyObject *args) {
 static PyObject *recall_work(PyObject *key) {
     PyObject *entry = Py_XNewRef(PyDict_GetItem(engine.cache_entries, key));
     if (!entry) return NULL;
-    const bool is_moved = PyDict_DelItem(engine.cache_entries, key) == 0 && PyDict_SetItem(engine.cache_entries, key, entry) == 0;
+    const bool is_moved =
+        PyDict_DelItem(engine.cache_entries, key) == 0 && PyDict_SetItem(engine.cache_entries, key, entry) == 0;
     PyObject *work = is_moved ? Py_XNewRef(PyTuple_GetItem(entry, 0)) : NULL;
     Py_DECREF(entry);
     return work;
@@ -120,7 +127,9 @@ static PyObject *gmove(PyObject *name, PyObject *const *given, PyObject **begun)
     if (!is_none(given[3]) || (async_id && !PyLong_CheckExact(async_id))) return NULL;
     PyObject *key = gmove_key(target, source), *work = key ? recall_work(key) : NULL;
     Py_XDECREF(key);
-    const int slot = !PyObject_TypeCheck(source, SubscriptableType) ? 0 : !PyObject_TypeCheck(target, SubscriptableType) ? 1 : -1;
+    const int slot = !PyObject_TypeCheck(source, SubscriptableType)   ? 0
+                     : !PyObject_TypeCheck(target, SubscriptableType) ? 1
+                                                                      : -1;
     if (work && slot >= 0) {
         PyObject *pattern = work;
         work = work_on((Work *)pattern, slot, slot ? target : source);

@@ -94,8 +94,9 @@ static PyObject *apply_to_cell(PyObject *module, PyObject *args) {
     unsigned long long value;
     if (!PyArg_ParseTuple(args, "w*CK", &cell, &operation, &value)) return NULL;
     const bool usable = (cell.len == 4 || cell.len == 8) && (uintptr_t)cell.buf % (uintptr_t)cell.len == 0;
-    PyObject *before = usable ? PyLong_FromUnsignedLongLong(fetch_and_apply(cell.buf, (size_t)cell.len, operation, value))
-                              : PyErr_Format(PyExc_ValueError, "an atomic cell must be 4 or 8 aligned bytes");
+    PyObject *before = usable
+                           ? PyLong_FromUnsignedLongLong(fetch_and_apply(cell.buf, (size_t)cell.len, operation, value))
+                           : PyErr_Format(PyExc_ValueError, "an atomic cell must be 4 or 8 aligned bytes");
     PyBuffer_Release(&cell);
     return before;
 }
@@ -105,7 +106,9 @@ static PyObject *memory_fence(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static PyObject *addresses_left(PyObject *module, PyObject *unused) { return PyLong_FromSize_t(segments_addresses_left()); }
+static PyObject *addresses_left(PyObject *module, PyObject *unused) {
+    return PyLong_FromSize_t(segments_addresses_left());
+}
 static PyObject *reserved_bytes(PyObject *module, PyObject *unused) { return PyLong_FromSize_t(segments_reserved()); }
 
 static PyObject *limit_reserved_bytes(PyObject *module, PyObject *most) {
@@ -129,12 +132,19 @@ int init_shared_memory(PyObject *module) {
     PyType_Slot lane_slots[] = {{Py_tp_dealloc, lane_dealloc}, {Py_tp_getset, lane_properties}, {0}};
     PyType_Slot segment_slots[] = {
         {Py_tp_new, segment_new}, {Py_tp_dealloc, segment_dealloc}, {Py_bf_getbuffer, segment_buffer}, {0}};
-    PyType_Slot mailbox_slots[] = {{Py_tp_new, mailbox_new}, {Py_tp_dealloc, mailbox_dealloc},
-                                   {Py_tp_getset, properties}, {Py_tp_methods, methods}, {0}};
-    PyType_Spec segment = {"middleware.binding._core.Segment", sizeof(SegmentObject), 0, Py_TPFLAGS_DEFAULT, segment_slots};
-    PyType_Spec mailbox = {"middleware.binding._core.Mailbox", sizeof(MailboxObject), 0, Py_TPFLAGS_DEFAULT, mailbox_slots};
-    PyType_Spec lane = {"middleware.binding._core.Lane", sizeof(LaneObject), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, lane_slots};
+    PyType_Slot mailbox_slots[] = {{Py_tp_new, mailbox_new},
+                                   {Py_tp_dealloc, mailbox_dealloc},
+                                   {Py_tp_getset, properties},
+                                   {Py_tp_methods, methods},
+                                   {0}};
+    PyType_Spec segment = {"middleware.binding._core.Segment", sizeof(SegmentObject), 0, Py_TPFLAGS_DEFAULT,
+                           segment_slots};
+    PyType_Spec mailbox = {"middleware.binding._core.Mailbox", sizeof(MailboxObject), 0, Py_TPFLAGS_DEFAULT,
+                           mailbox_slots};
+    PyType_Spec lane = {"middleware.binding._core.Lane", sizeof(LaneObject), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                        lane_slots};
     if (segments_guard_forks()) return PyErr_NoMemory(), -1;
-    if (!(SegmentType = add_type(module, &segment, NULL)) || !(MailboxType = add_type(module, &mailbox, NULL))) return -1;
+    if (!(SegmentType = add_type(module, &segment, NULL)) || !(MailboxType = add_type(module, &mailbox, NULL)))
+        return -1;
     return (LaneType = add_type(module, &lane, NULL)) ? PyModule_AddFunctions(module, functions) : -1;
 }

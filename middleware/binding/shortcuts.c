@@ -1,6 +1,7 @@
 #include "shortcuts.h"
 
-static const Shortcut *const shortcuts[] = {&reduction_shortcut, &bcast_shortcut, &barrier_shortcut, &combine_shortcut, &gmove_shortcut};
+static const Shortcut *const shortcuts[] = {&reduction_shortcut, &bcast_shortcut, &barrier_shortcut, &combine_shortcut,
+                                            &gmove_shortcut};
 enum { COUNT = sizeof shortcuts / sizeof *shortcuts };
 
 static struct {
@@ -50,8 +51,10 @@ static PyObject *call(int number, PyObject *const *args, Py_ssize_t count, PyObj
 }
 
 /* A compiled function has no closure, so each gets an entry point of its own. */
-#define ENTRY(k) \
-    static PyObject *entry_##k(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords) { return call(k, args, count, keywords); }
+#define ENTRY(k)                                                                                                \
+    static PyObject *entry_##k(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords) { \
+        return call(k, args, count, keywords);                                                                  \
+    }
 ENTRY(0)
 ENTRY(1)
 ENTRY(2)
@@ -59,8 +62,11 @@ ENTRY(3)
 ENTRY(4)
 
 static PyObject *shortcut(PyObject *module, PyObject *args) {
-    static PyMethodDef definitions[COUNT] = {{.ml_meth = METHOD(entry_0)}, {.ml_meth = METHOD(entry_1)}, {.ml_meth = METHOD(entry_2)},
-                                             {.ml_meth = METHOD(entry_3)}, {.ml_meth = METHOD(entry_4)}};
+    static PyMethodDef definitions[COUNT] = {{.ml_meth = METHOD(entry_0)},
+                                             {.ml_meth = METHOD(entry_1)},
+                                             {.ml_meth = METHOD(entry_2)},
+                                             {.ml_meth = METHOD(entry_3)},
+                                             {.ml_meth = METHOD(entry_4)}};
     PyObject *body, *home;
     const char *name, *doc;
     if (!PyArg_ParseTuple(args, "OssU", &body, &name, &doc, &home)) return NULL;
@@ -70,7 +76,8 @@ static PyObject *shortcut(PyObject *module, PyObject *args) {
         made[number].body = body;
         if (!(made[number].name = PyUnicode_InternFromString(name))) return NULL;
         for (int k = 0; k < MOST_PARAMETERS && shortcuts[number]->parameters[k]; k++)
-            if (!(made[number].parameters[k] = PyUnicode_InternFromString(shortcuts[number]->parameters[k]))) return NULL;
+            if (!(made[number].parameters[k] = PyUnicode_InternFromString(shortcuts[number]->parameters[k])))
+                return NULL;
         definitions[number] = (PyMethodDef){name, definitions[number].ml_meth, METH_FASTCALL | METH_KEYWORDS, doc};
         return PyCFunction_NewEx(&definitions[number], NULL, home);
     }

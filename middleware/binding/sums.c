@@ -11,7 +11,8 @@ static ExactSum *sum_at(const Py_buffer *sums, Py_ssize_t row) {
 
 static bool view_factor(PyObject *array, Py_buffer *view, Factor *factor) {
     static const ptrdiff_t no_strides[1];
-    PyObject *dtype = PyObject_GetAttr(array, engine.dtype_name), *type = dtype ? PyObject_GetItem(engine.cell_types, dtype) : NULL;
+    PyObject *dtype = PyObject_GetAttr(array, engine.dtype_name),
+             *type = dtype ? PyObject_GetItem(engine.cell_types, dtype) : NULL;
     const bool has_it = type && PyObject_GetBuffer(array, view, PyBUF_STRIDES) == 0;
     if (has_it) *factor = (Factor){view->buf, view->ndim ? view->strides : no_strides, PyLong_AsLong(type)};
     Py_XDECREF(dtype);
@@ -42,7 +43,8 @@ static PyObject *add_terms(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "w*nO|Op", &sums, &row, &first, &second, &negated)) return NULL;
     Terms terms = {.negated = negated};
     ExactSum *sum = sum_at(&sums, row);
-    if (sum && view_factor(first, &views[0], &terms.factors[0]) && (second == Py_None || view_factor(second, &views[1], &terms.factors[1])))
+    if (sum && view_factor(first, &views[0], &terms.factors[0]) &&
+        (second == Py_None || view_factor(second, &views[1], &terms.factors[1])))
         add_viewed(sum, &terms, &views[0], &views[1]);
     PyBuffer_Release(&sums);
     for (int k = 0; k < 2; k++) PyBuffer_Release(&views[k]);
@@ -60,7 +62,8 @@ static PyObject *rounded_sum(PyObject *module, PyObject *args) {
 }
 
 int init_sums(PyObject *module) {
-    static PyMethodDef functions[] = {{"add_terms", add_terms, METH_VARARGS, NULL}, {"rounded_sum", rounded_sum, METH_VARARGS, NULL}, {NULL}};
+    static PyMethodDef functions[] = {
+        {"add_terms", add_terms, METH_VARARGS, NULL}, {"rounded_sum", rounded_sum, METH_VARARGS, NULL}, {NULL}};
     if (PyModule_AddIntMacro(module, SUM_WORDS) < 0 || PyModule_AddIntMacro(module, INTEGER_LIMBS) < 0) return -1;
     return PyModule_AddFunctions(module, functions);
 }

@@ -13,7 +13,8 @@ static TallyObject *owner_of(Tally *core) { return (TallyObject *)((char *)core 
 
 static int start_message(Tally *core, Link *link, size_t bytes) {
     const TallyObject *self = owner_of(core);
-    return message_by_address(link->to.kind == LINK_SEND, link->buffer, (int)bytes, link->to.peer, self->tag, self->comm, &link->handle);
+    return message_by_address(link->to.kind == LINK_SEND, link->buffer, (int)bytes, link->to.peer, self->tag,
+                              self->comm, &link->handle);
 }
 
 static int test_message(void *request) { return test_by_address(request, NULL); }
@@ -30,9 +31,11 @@ static int64_t spill(Tally *core, const Link *link, const char *data, size_t byt
 static int fetch(Tally *core, Link *link, int64_t tag) {
     TallyObject *self = owner_of(core);
     if (!self->fetched && !(self->fetched = PyList_New(0))) return -1;
-    PyObject *request, *message = hook_result(self, HOOK_FETCH, link->to.neighbour, (unsigned long long)link->bytes, (long long)tag);
+    PyObject *request,
+        *message = hook_result(self, HOOK_FETCH, link->to.neighbour, (unsigned long long)link->bytes, (long long)tag);
     Py_buffer view;
-    const bool has_it = message && PyList_Append(self->fetched, message) == 0 && PyArg_Parse(message, "(Okw*)", &request, &link->request, &view);
+    const bool has_it = message && PyList_Append(self->fetched, message) == 0 &&
+                        PyArg_Parse(message, "(Okw*)", &request, &link->request, &view);
     Py_XDECREF(message);
     if (!has_it) return -1;
     link->data = view.buf;
@@ -57,7 +60,8 @@ static int begin(Request *request) {
 
 static int poll_links(Request *request) {
     TallyObject *self = (TallyObject *)request;
-    if (self->has_failed) return PyErr_Format(PyExc_RuntimeError, "%S: a signal broke it off half way; end the job", self), -1;
+    if (self->has_failed)
+        return PyErr_Format(PyExc_RuntimeError, "%S: a signal broke it off half way; end the job", self), -1;
     const int over = tally_poll(&self->core);
     if (over == 0 && self->doom) return raise_error(Py_NewRef(self->doom)), fail(self);
     return over < 0 ? fail(self) : over;
@@ -73,7 +77,8 @@ static void clear_call(TallyObject *self) {
 
 void put_back(Turns *turns, TallyObject *self) {
     if (self->has_failed) return;
-    if (self->room && Py_REFCNT(self->room) == 1 && Py_SIZE(self->room) <= MOST_SPARE_BYTES) replace(&engine.spare_room, self->room);
+    if (self->room && Py_REFCNT(self->room) == 1 && Py_SIZE(self->room) <= MOST_SPARE_BYTES)
+        replace(&engine.spare_room, self->room);
     clear_call(self);
     if (PyList_Size(turns->idle) < MOST_IDLE && PyList_Append(turns->idle, (PyObject *)self) < 0) PyErr_Clear();
 }
@@ -120,7 +125,8 @@ static bool make_room(TallyObject *self) {
 bool prepare_tally(TallyObject *self, uint64_t signature, PyObject *value, int op, int root, bool is_async) {
     Part *part = &self->part;
     /* Through MPI an async broadcast cannot match a blocking one, so it must not seem to while it is small. */
-    part->signature = signature + (is_async && root >= 0), part->op = op, part->root = root, part->is_root = root == self->rank;
+    part->signature = signature + (is_async && root >= 0);
+    part->op = op, part->root = root, part->is_root = root == self->rank;
     if (!make_offer(part, value)) return false;
     const bool is_small = !part->view.obj || part->view.len <= MOST_SMALL_BYTES;
     part->offer.flags |= is_async ? TALLY_ASYNC : 0;
@@ -144,7 +150,8 @@ static PyObject *offer(TallyObject *self, PyObject *args) {
     PyObject *value;
     int op, root, is_async, declines;
     if (!PyArg_ParseTuple(args, "KOiipp", &signature, &value, &op, &root, &is_async, &declines)) return NULL;
-    if (self->base.state != INACTIVE || op >= OPERATOR_COUNT) return PyErr_Format(PyExc_ValueError, "%S cannot take %R", self, args);
+    if (self->base.state != INACTIVE || op >= OPERATOR_COUNT)
+        return PyErr_Format(PyExc_ValueError, "%S cannot take %R", self, args);
     const bool carries = !declines && prepare_tally(self, signature, value, op, root, is_async);
     if (!carries) {
         clear_call(self);
@@ -156,7 +163,8 @@ static PyObject *offer(TallyObject *self, PyObject *args) {
 static PyObject *result(TallyObject *self, PyObject *unused) {
     if (self->core.hop || !has_result(&self->core)) return PyErr_Format(PyExc_ValueError, "%S has no result", self);
     if (self->room) return Py_NewRef(self->room);
-    if (self->part.kind == NUMBER || self->part.kind == COMPLEX || self->part.kind == TUPLE) return numbers_of(&self->part, &self->core);
+    if (self->part.kind == NUMBER || self->part.kind == COMPLEX || self->part.kind == TUPLE)
+        return numbers_of(&self->part, &self->core);
     return PyByteArray_FromStringAndSize(self->core.result, (Py_ssize_t)self->core.result_bytes);
 }
 
@@ -177,8 +185,8 @@ static PyObject *bind(TallyObject *self, PyObject *args, PyObject *keywords) {
     PyObject *opening, *bulk, *mailbox;
     int is_one_hop;
     if (self->core.links) return PyErr_Format(PyExc_ValueError, "a tally is bound once");
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "$SSpOKkiii", names, &opening, &bulk, &is_one_hop, &mailbox, &self->core.stream,
-                                     &self->comm, &self->tag, &self->rank, &self->core.ranks))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "$SSpOKkiii", names, &opening, &bulk, &is_one_hop, &mailbox,
+                                     &self->core.stream, &self->comm, &self->tag, &self->rank, &self->core.ranks))
         return NULL;
     self->is_one_hop = is_one_hop;
     self->part.ranks = self->core.ranks;
@@ -186,8 +194,8 @@ static PyObject *bind(TallyObject *self, PyObject *args, PyObject *keywords) {
     self->core.caller = &caller;
     self->core.mailbox = Py_IS_TYPE(mailbox, MailboxType) ? ((MailboxObject *)mailbox)->mailbox : NULL;
     PyObject *route = PySequence_Concat(opening, bulk);
-    if (route && tally_open(&self->core, (const Waypoint *)PyBytes_AsString(route), (size_t)Py_SIZE(opening) / sizeof(Waypoint),
-                            (size_t)Py_SIZE(route) / sizeof(Waypoint)))
+    if (route && tally_open(&self->core, (const Waypoint *)PyBytes_AsString(route),
+                            (size_t)Py_SIZE(opening) / sizeof(Waypoint), (size_t)Py_SIZE(route) / sizeof(Waypoint)))
         PyErr_NoMemory();
     Py_XDECREF(route);
     return none_or_error(PyErr_Occurred() ? -1 : 0);
@@ -224,12 +232,15 @@ static PyObject *take_method(Turns *self, PyObject *unused) {
 }
 
 static PyObject *put_back_method(Turns *self, PyObject *tally) {
-    if (!PyObject_TypeCheck(tally, TallyType) || ((Request *)tally)->state != INACTIVE) return PyErr_Format(PyExc_ValueError, "%R is no idle tally", tally);
+    if (!PyObject_TypeCheck(tally, TallyType) || ((Request *)tally)->state != INACTIVE)
+        return PyErr_Format(PyExc_ValueError, "%R is no idle tally", tally);
     put_back(self, (TallyObject *)tally);
     Py_RETURN_NONE;
 }
 
-static PyObject *drop_idle(Turns *self, PyObject *unused) { return none_or_error(PyList_SetSlice(self->idle, 0, MOST_IDLE, NULL)); }
+static PyObject *drop_idle(Turns *self, PyObject *unused) {
+    return none_or_error(PyList_SetSlice(self->idle, 0, MOST_IDLE, NULL));
+}
 
 static int turns_traverse(Turns *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
@@ -259,8 +270,13 @@ static int init_turns(PyObject *module) {
                                     {"_interrupt", T_OBJECT, offsetof(Turns, interrupt)},
                                     {"_pending", T_OBJECT, offsetof(Turns, pending)},
                                     {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, turns_new},   {Py_tp_traverse, turns_traverse}, {Py_tp_clear, turns_clear},
-                           {Py_tp_methods, methods}, {Py_tp_members, members},         {Py_tp_dealloc, collectable_dealloc}, {0}};
+    PyType_Slot slots[] = {{Py_tp_new, turns_new},
+                           {Py_tp_traverse, turns_traverse},
+                           {Py_tp_clear, turns_clear},
+                           {Py_tp_methods, methods},
+                           {Py_tp_members, members},
+                           {Py_tp_dealloc, collectable_dealloc},
+                           {0}};
     PyType_Spec spec = {"middleware.binding._core.Turns", sizeof(Turns), 0, COLLECTABLE, slots};
     return (TurnsType = add_type(module, &spec, NULL)) ? 0 : -1;
 }
@@ -276,15 +292,22 @@ int init_tally(PyObject *module) {
                                     {"_result", METHOD(result), METH_NOARGS, NULL},
                                     {"_receives", METHOD(receives), METH_NOARGS, NULL},
                                     {NULL}};
-    static PyMemberDef members[] = {MEMBER("_flags", T_ULONGLONG, core.flags, READONLY), MEMBER("_doom", T_OBJECT, doom, 0),
-                                    MEMBER("_operation", T_OBJECT, operation, 0),        MEMBER("_turn", T_LONG, turn, READONLY),
-                                    MEMBER("_array", T_OBJECT, part.view.obj, READONLY), MEMBER("_op", T_INT, part.op, READONLY),
-                                    MEMBER("_root", T_INT, part.root, READONLY),         {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, tally_new},   {Py_tp_traverse, tally_traverse}, {Py_tp_clear, tally_clear},
-                           {Py_tp_methods, methods}, {Py_tp_members, members},         {Py_tp_dealloc, collectable_dealloc}, {0}};
+    static PyMemberDef members[] = {
+        MEMBER("_flags", T_ULONGLONG, core.flags, READONLY), MEMBER("_doom", T_OBJECT, doom, 0),
+        MEMBER("_operation", T_OBJECT, operation, 0),        MEMBER("_turn", T_LONG, turn, READONLY),
+        MEMBER("_array", T_OBJECT, part.view.obj, READONLY), MEMBER("_op", T_INT, part.op, READONLY),
+        MEMBER("_root", T_INT, part.root, READONLY),         {NULL}};
+    PyType_Slot slots[] = {{Py_tp_new, tally_new},
+                           {Py_tp_traverse, tally_traverse},
+                           {Py_tp_clear, tally_clear},
+                           {Py_tp_methods, methods},
+                           {Py_tp_members, members},
+                           {Py_tp_dealloc, collectable_dealloc},
+                           {0}};
     PyType_Spec spec = {"middleware.binding._core.Tally", sizeof(TallyObject), 0, COLLECTABLE, slots};
     if (OPERATORS(ADD_OPERATOR) CELL_TYPES(ADD_CELL_TYPE) ADD_CONSTANT(TALLY_DIFFERS) ADD_CONSTANT(TALLY_DECLINED)
-            ADD_CONSTANT(TALLY_ASYNC) ADD_CONSTANT(MOST_SMALL_BYTES) ADD_CONSTANT(MOST_SPARE_BYTES) init_turns(module) < 0)
+            ADD_CONSTANT(TALLY_ASYNC) ADD_CONSTANT(MOST_SMALL_BYTES) ADD_CONSTANT(MOST_SPARE_BYTES)
+                init_turns(module) < 0)
         return -1;
     return (TallyType = add_type(module, &spec, RequestType)) ? 0 : -1;
 }

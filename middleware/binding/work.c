@@ -19,7 +19,8 @@ static int add_move(Program *program, PyObject *description) {
                      &move.from.offset, &PyTuple_Type, &loops))
         return -1;
     for (Loop *loop = move.loops; move.depth < Py_MIN(Py_SIZE(loops), MOST_LOOPS); loop++)
-        if (!PyArg_Parse(PyTuple_GetItem(loops, move.depth++), "(nnn)", &loop->length, &loop->to, &loop->from)) return -1;
+        if (!PyArg_Parse(PyTuple_GetItem(loops, move.depth++), "(nnn)", &loop->length, &loop->to, &loop->from))
+            return -1;
     if (move.depth == Py_SIZE(loops) && program_add(program, operation, &move) == 0) return 0;
     PyErr_Format(PyExc_ValueError, "%R has too many cells or loops", description);
     return -1;
@@ -33,7 +34,8 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     if (!self) return NULL;
     self->program = (Program){.boxes = PyMem_New(Box, (size_t)Py_SIZE(moves)), .in_order = in_order};
     int result = self->program.boxes ? 0 : (PyErr_NoMemory(), -1);
-    for (Py_ssize_t k = 0; result == 0 && k < Py_SIZE(moves); k++) result = add_move(&self->program, PyTuple_GetItem(moves, k));
+    for (Py_ssize_t k = 0; result == 0 && k < Py_SIZE(moves); k++)
+        result = add_move(&self->program, PyTuple_GetItem(moves, k));
     if (result < 0) Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -63,7 +65,8 @@ Task task_of(PyObject *program) {
 static char **addresses_of(Work *self) { return (char **)self->round.arrays; }
 
 static int take_arrays(Work *self, PyObject *arrays) {
-    if (!(self->views = PyMem_Calloc((size_t)Py_SIZE(arrays), sizeof(Py_buffer) + sizeof(char *)))) return PyErr_NoMemory(), -1;
+    if (!(self->views = PyMem_Calloc((size_t)Py_SIZE(arrays), sizeof(Py_buffer) + sizeof(char *))))
+        return PyErr_NoMemory(), -1;
     self->pinned = Py_SIZE(arrays);
     self->round.arrays = (char **)(self->views + self->pinned);
     self->arrays = Py_NewRef(arrays);
@@ -72,7 +75,9 @@ static int take_arrays(Work *self, PyObject *arrays) {
 
 static int pin(Work *self, Py_ssize_t slot, bool is_written) {
     PyObject *array = PyTuple_GetItem(self->arrays, slot);
-    if (array != Py_None && PyObject_GetBuffer(array, &self->views[slot], PyBUF_STRIDES | (is_written ? PyBUF_WRITABLE : 0)) < 0) return -1;
+    if (array != Py_None &&
+        PyObject_GetBuffer(array, &self->views[slot], PyBUF_STRIDES | (is_written ? PyBUF_WRITABLE : 0)) < 0)
+        return -1;
     addresses_of(self)[slot] = self->views[slot].buf;
     return 0;
 }
@@ -81,8 +86,8 @@ static int work_init(Work *self, PyObject *args, PyObject *keywords) {
     PyObject *arrays;
     int runs_ahead = 0;
     if (self->views) return PyErr_SetString(PyExc_ValueError, "a work is given its arrays once"), -1;
-    if (!PyArg_ParseTuple(args, "O!nn|KKp", &PyTuple_Type, &arrays, &self->first_written, &self->stop_written, &self->round.stream,
-                          &self->round.signature, &runs_ahead) ||
+    if (!PyArg_ParseTuple(args, "O!nn|KKp", &PyTuple_Type, &arrays, &self->first_written, &self->stop_written,
+                          &self->round.stream, &self->round.signature, &runs_ahead) ||
         take_arrays(self, arrays) < 0)
         return -1;
     self->round.runs_ahead = runs_ahead;
@@ -92,9 +97,11 @@ static int work_init(Work *self, PyObject *args, PyObject *keywords) {
 }
 
 static PyObject *arrays_with(Work *self, int slot, PyObject *array) {
-    if (slot < 0 || slot >= self->pinned || self->pattern) return PyErr_Format(PyExc_IndexError, "this is no pattern with a slot %d", slot);
+    if (slot < 0 || slot >= self->pinned || self->pattern)
+        return PyErr_Format(PyExc_IndexError, "this is no pattern with a slot %d", slot);
     PyObject *arrays = PyTuple_New(self->pinned);
-    for (Py_ssize_t k = 0; arrays && k < self->pinned; k++) PyTuple_SetItem(arrays, k, Py_NewRef(k == slot ? array : PyTuple_GetItem(self->arrays, k)));
+    for (Py_ssize_t k = 0; arrays && k < self->pinned; k++)
+        PyTuple_SetItem(arrays, k, Py_NewRef(k == slot ? array : PyTuple_GetItem(self->arrays, k)));
     return arrays;
 }
 
@@ -105,12 +112,14 @@ typedef struct {
 static Bounds bounds_of(const Py_buffer *view) {
     if (!view->obj || !view->len) return (Bounds){NULL, NULL};
     Bounds bounds = {view->buf, (const char *)view->buf + view->itemsize};
-    for (int k = 0; k < view->ndim; k++) *(view->strides[k] < 0 ? &bounds.low : &bounds.high) += (view->shape[k] - 1) * view->strides[k];
+    for (int k = 0; k < view->ndim; k++)
+        *(view->strides[k] < 0 ? &bounds.low : &bounds.high) += (view->shape[k] - 1) * view->strides[k];
     return bounds;
 }
 
 PyObject *work_on(Work *pattern, int slot, PyObject *array) {
-    PyObject *arrays = arrays_with(pattern, slot, array), *attributes = arrays ? PyObject_GenericGetDict((PyObject *)pattern, NULL) : NULL;
+    PyObject *arrays = arrays_with(pattern, slot, array),
+             *attributes = arrays ? PyObject_GenericGetDict((PyObject *)pattern, NULL) : NULL;
     Work *self = attributes ? (Work *)PyType_GenericAlloc(Py_TYPE((PyObject *)pattern), 0) : NULL;
     if (self) self->round = pattern->round, self->pattern = (Work *)Py_NewRef((PyObject *)pattern);
     if (self && (PyObject_GenericSetDict((PyObject *)self, attributes, NULL) < 0 || take_arrays(self, arrays) < 0 ||
@@ -149,8 +158,12 @@ static PyObject *drop_array(Work *self, PyObject *args) {
 }
 
 static PyObject **exchange_of(Work *self) { return &(self->pattern ? self->pattern : self)->exchange; }
-static PyObject *get_exchange(Work *self, void *unused) { return Py_NewRef(*exchange_of(self) ? *exchange_of(self) : Py_None); }
-static int set_exchange(Work *self, PyObject *exchange, void *unused) { return replace(exchange_of(self), exchange), 0; }
+static PyObject *get_exchange(Work *self, void *unused) {
+    return Py_NewRef(*exchange_of(self) ? *exchange_of(self) : Py_None);
+}
+static int set_exchange(Work *self, PyObject *exchange, void *unused) {
+    return replace(exchange_of(self), exchange), 0;
+}
 
 /* A call takes no Python, unless its last exchange is in use or some round may have to be resumed. */
 static Request *claim_last_exchange(Work *self) {
@@ -206,17 +219,21 @@ static int work_clear(Work *self) {
 
 int init_work(PyObject *module) {
     static PyMemberDef members[] = {{"arrays", T_OBJECT, offsetof(Work, arrays), READONLY},
-                                    {"borrowed", T_OBJECT, offsetof(Work, borrowed)}, {NULL}};
+                                    {"borrowed", T_OBJECT, offsetof(Work, borrowed)},
+                                    {NULL}};
     static PyGetSetDef properties[] = {{"exchange", (getter)get_exchange, (setter)set_exchange}, {NULL}};
     static PyMethodDef methods[] = {{"start", METHOD(start_work), METH_O, NULL},
                                     {"on", METHOD(on_method), METH_VARARGS, NULL},
                                     {"drop_array", METHOD(drop_array), METH_VARARGS, NULL},
                                     {NULL}};
-    PyType_Slot program_slots[] = {{Py_tp_new, program_new}, {Py_tp_dealloc, program_dealloc}, {Py_tp_call, program_call}, {0}};
-    PyType_Slot work_slots[] = {{Py_tp_init, work_init},   {Py_tp_call, work_call},   {Py_tp_traverse, work_traverse},
-                                {Py_tp_clear, work_clear}, {Py_tp_members, members}, {Py_tp_dealloc, collectable_dealloc},
-                                {Py_tp_methods, methods},  {Py_tp_getset, properties}, {0}};
-    PyType_Spec program = {"middleware.binding._core.Program", sizeof(ProgramObject), 0, Py_TPFLAGS_DEFAULT, program_slots};
+    PyType_Slot program_slots[] = {
+        {Py_tp_new, program_new}, {Py_tp_dealloc, program_dealloc}, {Py_tp_call, program_call}, {0}};
+    PyType_Slot work_slots[] = {
+        {Py_tp_init, work_init},   {Py_tp_call, work_call},    {Py_tp_traverse, work_traverse},
+        {Py_tp_clear, work_clear}, {Py_tp_members, members},   {Py_tp_dealloc, collectable_dealloc},
+        {Py_tp_methods, methods},  {Py_tp_getset, properties}, {0}};
+    PyType_Spec program = {"middleware.binding._core.Program", sizeof(ProgramObject), 0, Py_TPFLAGS_DEFAULT,
+                           program_slots};
     PyType_Spec work = {"middleware.binding._core.Work", sizeof(Work), 0, COLLECTABLE, work_slots};
     if (OPERATIONS(ADD_OPERATION) !(ProgramType = add_type(module, &program, NULL))) return -1;
     return (WorkType = add_type(module, &work, NULL)) ? 0 : -1;

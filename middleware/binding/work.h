@@ -6,11 +6,11 @@
 typedef struct Work {
     PyObject_HEAD
     Round round;
-    PyObject *arrays;   /* a tuple, with None for each that is not in host memory */
-    Py_buffer *views;   /* pin them */
+    PyObject *arrays; /* a tuple, with None for each that is not in host memory */
+    Py_buffer *views; /* pin them */
     Py_ssize_t pinned, first_written, stop_written;
-    PyObject *exchange; /* that ran it last, and is tried first; or NULL */
-    PyObject *borrowed; /* an exchange for its first round only; or NULL */
+    PyObject *exchange;   /* that ran it last, and is tried first; or NULL */
+    PyObject *borrowed;   /* an exchange for its first round only; or NULL */
     struct Work *pattern; /* if this is a copy of that with another array; they share their attributes and exchange */
     bool lacks_array;     /* so it only serves as a pattern */
 } Work;
@@ -20,7 +20,8 @@ extern PyTypeObject *WorkType;
 /* For a Program object, None, or any other function of a buffer and a work. The task borrows `program`. */
 Task task_of(PyObject *program);
 
-/* A copy of `pattern` with an array of the same shape, strides and dtype in one slot; or None if that overlaps another. */
+/* A copy of `pattern` with an array of the same shape, strides and dtype in one slot; or None if that overlaps another.
+ */
 PyObject *work_on(Work *pattern, int slot, PyObject *array);
 
 /* The blocking call, and the one with an async id. */
