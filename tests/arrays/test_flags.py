@@ -58,6 +58,12 @@ def calls():
     for owner in u, u.template:
         found[type(owner).__name__, "neighbors", "periodic"] = partial(owner.neighbors, 1)
         found[type(owner).__name__, "loop", "unbound"] = lambda o=owner, **flag: [*o.loop(expand=1, **flag)]
+    for key, make in {
+        (None, "zeros"): partial(mw.zeros, u.template),
+        (None, "Array"): partial(mw.Array, u.template),
+        ("Array", "from_local"): partial(mw.Array.from_local, start, 1),
+    }.items():
+        found[(*key, "periodic")] = lambda make=make, **flag: make(**flag).neighbors(1)
     found["Image", "lock", "blocking"] = try_lock
     found[None, "Comm", "local"] = lambda **flag: mw.Comm(MPI.COMM_SELF, **flag)._local
     yield found
@@ -74,7 +80,8 @@ def flags_of(owner, name, function):
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return set()
-    return {(owner, name, each.name) for each in parameters if isinstance(each.default, bool)}
+    flags = [each for each in parameters if isinstance(each.default, bool) or each.name == "periodic"]
+    return {(owner, name, each.name) for each in flags}
 
 
 def test_no_flag_is_left_out(calls):
