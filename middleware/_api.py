@@ -7,12 +7,16 @@ from typing import TYPE_CHECKING
 from .adjoint.tangent import Tangent as Tangent
 from .adjoint.tape import Tape as Tape
 from .arrays.array import Array as Array
-from .arrays.array import reflect_init as reflect_init
 from .arrays.array import zeros as zeros
+from .arrays.fields import reduce_shadow as reduce_shadow
+from .arrays.fields import reduce_shadow_init as reduce_shadow_init
+from .arrays.fields import reflect as reflect
+from .arrays.fields import reflect_init as reflect_init
 from .arrays.gmove import gmove as gmove
 from .arrays.gmove import gmove_init as gmove_init
 from .arrays.nodes import Nodes as Nodes
 from .arrays.partitioned_reflect import partitioned_reflect_init as partitioned_reflect_init
+from .arrays.seams import Seam as Seam
 from .arrays.tasks import task as task
 from .arrays.template import Template as Template
 from .collectives.broadcasts import bcast as bcast
@@ -22,6 +26,8 @@ from .compiled.handles import c_handle as c_handle
 from .geometry.distributions import Block as Block
 from .geometry.distributions import Cyclic as Cyclic
 from .geometry.distributions import GBlock as GBlock
+from .geometry.walls import Dirichlet as Dirichlet
+from .geometry.walls import Neumann as Neumann
 from .onesided.coarrays import Coarray as Coarray
 from .onesided.synchronization import post as post
 from .onesided.synchronization import sync_all as sync_all

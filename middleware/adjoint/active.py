@@ -84,6 +84,19 @@ class Active(Replayer):
         """This rank's cells of an active `Array` with their shadows, as an active ndarray. Local."""
         return self._block("padded")
 
+    @property
+    def T(self) -> Self:
+        """The same cells, with the axes reversed. Local."""
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Self:
+        """The same cells, with the axes in another order. Local."""
+        return self._part(lambda array: array.transpose(*axes))
+
+    def beyond(self, axis: int, side: str) -> Any:
+        """As `Array.beyond`, for a whole active `Array`. Local."""
+        return self._value.beyond(axis, side)
+
     def __getitem__(self, key: Any) -> Self:
         keys = key if isinstance(key, tuple) else (key,)
         if not all(each is None or each is ... or type(each) is slice or _is_integer(each) for each in keys):
@@ -101,7 +114,8 @@ class Active(Replayer):
         return type(self)(self._owner, cut(self._value), cut(self._derivative), self._whole or self)
 
     @replayed
-    def _exchange(self, operation: str, async_id: int | None, *options: object) -> Action:
+    def _exchange(self, operation: str, async_id: int | None, activations: int, *options: object) -> Action:
+        """`activations` keeps a call from being replayed once the source of a seam may have become active."""
         action: Action = self._owner._halo_action(self, operation, async_id, options)
         return action
 

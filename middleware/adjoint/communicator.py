@@ -1,15 +1,19 @@
 """What a tape and a tangent share: their communicators, and the calls on distributed arrays."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from mpi4py import MPI
 
 from ..arrays.array import Array
 from ..arrays.halo import REDUCE_SHADOW, REFLECT, checked_options
+from ..arrays.share import Share
 from ..binding.replay import Action
 from ..context.journal import Journal
 from ..geometry.halo_options import HaloOptions
+from ..gpu.devices import allocate, device_of
 from ..p2p.comm import Comm
 from ..requests.async_ids import checked_async_id
 from .active import Active, value_of
@@ -18,6 +22,22 @@ from .collectives import Collectives
 from .messaging import Messaging
 from .private import private_comm
 from .votes import Votes
+
+ActiveT = TypeVar("ActiveT", bound=Active)
+
+
+class HaloCall(NamedTuple):
+    """Each list has an entry for the active array, and then for the others that its seams name."""
+
+    operation: str
+    values: list[Share]
+    derivatives: list[Share]
+    options: list[HaloOptions]
+
+
+def _zero_derivative(passive: Share) -> Share:
+    zeros = allocate(passive.padded.shape, passive.padded.dtype, passive.order, device_of(passive.padded))
+    return replace(passive, padded=zeros, identity=(passive.identity, "passive"))
 
 
 class Calls(Messaging, Collectives):
@@ -28,6 +48,9 @@ class Calls(Messaging, Collectives):
         self._votes = self._context.service(Votes)
         self._journal = self._context.service(Journal)
         self._unfinished = set()
+        self._derivatives: WeakKeyDictionary[Share, Share] = WeakKeyDictionary()
+        """The latest of each array, for the seams that name it."""
+        self._activations = 0
 
     @property
     def comm(self) -> Comm:
@@ -42,6 +65,8 @@ class Calls(Messaging, Collectives):
         orthogonal: bool = False,
         async_id: int | None = None,
         wall: Any = ...,
+        *,
+        seams: Any = None,
     ) -> None:
         """`Array.reflect` for an active or passive array. Collective over its nodes.
 
@@ -49,8 +74,9 @@ class Calls(Messaging, Collectives):
         ----------
         array : active or passive Array
             A whole array, not a section.
-        width, periodic, orthogonal, async_id, wall : optional
-            As in `Array.reflect`. The value of a wall is a constant.
+        width, periodic, orthogonal, async_id, wall, seams : optional
+            As in `Array.reflect`. The value of a wall is a constant, and so is the source of a seam unless its
+            array has been made active here.
 
         Examples
         --------
@@ -62,9 +88,18 @@ class Calls(Messaging, Collectives):
         >>> assert u.adjoint.local[0] == 2
         """
         if isinstance(array, Active) and array._owner is self:
-            array._exchange(REFLECT, async_id, width, periodic, orthogonal, wall)
+            array._exchange(
+                REFLECT,
+                async_id,
+                seams is None or self._activations,
+                width,
+                periodic,
+                orthogonal,
+                wall,
+                seams,
+            )
         else:
-            self._whole(array).reflect(width, periodic, orthogonal, async_id, wall)
+            self._whole(array).reflect(width, periodic, orthogonal, async_id, wall, seams=seams)
 
     def reduce_shadow(
         self,
@@ -74,6 +109,8 @@ class Calls(Messaging, Collectives):
         orthogonal: bool = False,
         async_id: int | None = None,
         wall: Any = ...,
+        *,
+        seams: Any = None,
     ) -> None:
         """`Array.reduce_shadow` for an active or passive array. Collective over its nodes.
 
@@ -81,7 +118,7 @@ class Calls(Messaging, Collectives):
         ----------
         array : active or passive Array
             A whole array, not a section.
-        width, periodic, orthogonal, async_id, wall : optional
+        width, periodic, orthogonal, async_id, wall, seams : optional
             As in `Array.reduce_shadow`.
 
         Examples
@@ -94,9 +131,18 @@ class Calls(Messaging, Collectives):
         >>> assert (u.adjoint.padded == 1).all()
         """
         if isinstance(array, Active) and array._owner is self:
-            array._exchange(REDUCE_SHADOW, async_id, width, periodic, orthogonal, wall)
+            array._exchange(
+                REDUCE_SHADOW,
+                async_id,
+                seams is None or self._activations,
+                width,
+                periodic,
+                orthogonal,
+                wall,
+                seams,
+            )
         else:
-            self._whole(array).reduce_shadow(width, periodic, orthogonal, async_id, wall)
+            self._whole(array).reduce_shadow(width, periodic, orthogonal, async_id, wall, seams=seams)
 
     def gmove(self, target: Any, source: Any, async_id: int | None = None) -> None:
         """`mw.gmove`, whose sides may be active arrays or sections of them, such as `x[::2, 3]`.
@@ -127,6 +173,12 @@ class Calls(Messaging, Collectives):
                 require_owner(self, name, side)
         self._gmove(target, source, async_id)
 
+    def _noted(self, active: ActiveT) -> ActiveT:
+        if isinstance(active._value, Array):
+            self._derivatives[active._value._share] = active._derivative._share
+            self._activations += 1
+        return active
+
     def _whole(self, array: Any) -> Array:
         if isinstance(array, Active):
             require_owner(self, "array", array)
@@ -137,13 +189,12 @@ class Calls(Messaging, Collectives):
 
     def _halo_action(self, array: Active, operation: str, async_id: Any, given: tuple[Any, ...]) -> Action:
         """What a call comes to, each time it is made with these arguments."""
-        share = self._whole(array)._share
-        (options,) = checked_options(operation, [share], given, blocking=async_id is None)
-        return self._halo(array, operation, options, None if async_id is None else checked_async_id(async_id))
+        values, options = checked_options(operation, [self._whole(array)._share], given, async_id is None)
+        others = [self._derivatives.get(share) or _zero_derivative(share) for share in values[1:]]
+        call = HaloCall(operation, values, [array._derivative._share, *others], options)
+        return self._halo(array, call, None if async_id is None else checked_async_id(async_id))
 
-    def _halo(
-        self, array: Active, operation: str, options: HaloOptions, async_id: int | None
-    ) -> Callable[[], object]:
+    def _halo(self, array: Active, call: HaloCall, async_id: int | None) -> Callable[[], object]:
         raise NotImplementedError
 
     def _gmove(self, target: Any, source: Any, async_id: int | None) -> None:

@@ -22,6 +22,8 @@ class Functions:
         periodic: Any = ...,
         orthogonal: bool = False,
         wall: Any = ...,
+        *,
+        seams: Any = None,
     ) -> Any:
         """`tensor`, shaped as `like.padded`, after `Array.reflect`. Collective over the nodes.
 
@@ -31,7 +33,7 @@ class Functions:
             This rank's block with its shadows.
         like : Array
             It only lends its layout, and is never touched.
-        width, periodic, orthogonal, wall : optional
+        width, periodic, orthogonal, wall, seams : optional
             As in `Array.reflect`.
 
         Returns
@@ -47,7 +49,7 @@ class Functions:
         >>> assert (padded == 1).all()
         """
         form = self._form_of("tensor", tensor)
-        return self._call(halo_map(REFLECT, form, like, width, periodic, orthogonal, wall), tensor)
+        return self._call(halo_map(REFLECT, form, like, width, periodic, orthogonal, wall, seams), tensor)
 
     def reduce_shadow(
         self,
@@ -57,6 +59,8 @@ class Functions:
         periodic: Any = ...,
         orthogonal: bool = False,
         wall: Any = ...,
+        *,
+        seams: Any = None,
     ) -> Any:
         """`tensor`, shaped as `like.padded`, after `Array.reduce_shadow`. Collective over the nodes.
 
@@ -66,7 +70,7 @@ class Functions:
             This rank's block with its shadows.
         like : Array
             It only lends its layout, and is never touched.
-        width, periodic, orthogonal, wall : optional
+        width, periodic, orthogonal, wall, seams : optional
             As in `Array.reduce_shadow`.
 
         Returns
@@ -82,7 +86,9 @@ class Functions:
         >>> assert summed[1] == 2
         """
         form = self._form_of("tensor", tensor)
-        return self._call(halo_map(REDUCE_SHADOW, form, like, width, periodic, orthogonal, wall), tensor)
+        return self._call(
+            halo_map(REDUCE_SHADOW, form, like, width, periodic, orthogonal, wall, seams), tensor
+        )
 
     def gmove(self, target: Any, source: Any, target_like: Any, source_like: Any) -> Any:
         """`target` after `mw.gmove(target_like, source_like)`, as if those held the tensors. Collective.

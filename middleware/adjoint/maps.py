@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -13,6 +13,7 @@ from ..arrays.array import Array
 from ..arrays.assignment import assignment_of, parties
 from ..arrays.gmove import gmove
 from ..arrays.halo import checked_options, halo_action
+from ..arrays.seams import with_seams
 from ..arrays.sections import ArraySection, Subscriptable
 from ..arrays.tasks import require_members
 from ..binding import _core
@@ -130,13 +131,18 @@ def _exchange(operation: str, twin: Array, options: HaloOptions) -> None:
 
 def halo_map(operation: str, form: Form, like: object, *arguments: object) -> Map:
     twin = _twin(like, "tensor", form)
-    (options,) = checked_options(operation, [twin._share], arguments, blocking=False)
+    *plain, seams = arguments
+    _, (options,) = checked_options(operation, [twin._share], (*plain, None), blocking=False)
+    if seams is not None:
+        _, (options, *others) = with_seams([cast(Array, like)._share], [options], seams)
+        if others:
+            raise ValueError(f"seams names another array than like={like}; pass only seams within that one")
     linear = options.zeroed
     apply, derivative = (
         _through(twin, partial(_exchange, operation, twin, each), twin) for each in (options, linear)
     )
     transpose = _back_through(
-        twin, Reversal(partial(halo_adjoint, twin._share, operation, linear, False)), twin
+        twin, Reversal(partial(halo_adjoint, [twin._share], operation, (linear,), False)), twin
     )
     return Map(operation, form.shape, form.shape, apply, derivative, transpose)
 

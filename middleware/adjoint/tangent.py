@@ -11,11 +11,10 @@ from mpi4py import MPI
 from ..arrays.gmove import gmove
 from ..arrays.halo import halo_action
 from ..context.journal import Journal, once
-from ..geometry.halo_options import HaloOptions
 from ..requests.request import Prequest
 from .active import Active, WithTangent, adopted, derivative_for, is_differentiable, value_of
 from .buffers import Buffer
-from .communicator import Calls
+from .communicator import Calls, HaloCall
 from .envelopes import Envelope
 from .likeness import contents, place
 from .operations import Steps
@@ -80,7 +79,7 @@ class Tangent(Calls):
         array([1., 1.])
         """
         value = adopted(value)
-        return WithTangent(self, value, derivative_for(value, "tangent", tangent))
+        return self._noted(WithTangent(self, value, derivative_for(value, "tangent", tangent)))
 
     def _handles(self, buf: Any, receive: bool) -> bool:
         """A passive array may be sent a bundle, which would overflow it."""
@@ -113,18 +112,16 @@ class Tangent(Calls):
         target.write(target.value, value)
         target.write(target.derivative, tangent)
 
-    def _halo(
-        self, array: Active, operation: str, options: HaloOptions, async_id: int | None
-    ) -> Callable[[], object]:
-        arrays, both = (array._value, array._derivative), (options, options.zeroed)
-        shares = [each._share for each in arrays]
+    def _halo(self, array: Active, call: HaloCall, async_id: int | None) -> Callable[[], object]:
+        operation, values, tangents, options = call
+        arrays, linear = (array._value, array._derivative), [each.zeroed for each in options]
         if self._bundled:
-            return partial(
-                _after_the_rest, self._journal, operation, halo_action(operation, shares, both, async_id)
-            )
-        calls = [
-            halo_action(operation, [share], [own], async_id) for share, own in zip(shares, both, strict=True)
-        ]
+            both = halo_action(operation, values + tangents, options + linear, async_id)
+            return partial(_after_the_rest, self._journal, operation, both)
+        calls = (
+            halo_action(operation, values, options, async_id),
+            halo_action(operation, tangents, linear, async_id),
+        )
 
         def identity() -> object:
             return contents(arrays), options

@@ -18,7 +18,6 @@ from ..arrays.sections import Subscriptable
 from ..binding import _core
 from ..context.interrupts import significant_bytes
 from ..context.journal import breaks_off, once
-from ..geometry.halo_options import HaloOptions
 from ..gpu.devices import assign, to_host
 from ..requests.async_ids import join_async
 from ..requests.errors import Error
@@ -30,7 +29,7 @@ from ..transfer.work import Work
 from .active import Active, WithAdjoint, adopted, derivative_for, memory_of, value_of
 from .buffers import Buffer
 from .collectives import barrier
-from .communicator import Calls
+from .communicator import Calls, HaloCall
 from .envelopes import Envelope, fingerprint
 from .ledger import Ledger, Message
 from .operations import Marker, Steps
@@ -113,7 +112,7 @@ class Tape(Calls):
         active = WithAdjoint(self, value, derivative_for(value, "adjoint", adjoint))
         memory = memory_of(active.adjoint)
         self._adjoints[id(memory)] = memory
-        return active
+        return self._noted(active)
 
     def record(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Have `reverse` call `function(*args, **kwargs)` at this place: the adjoint of local work. Local.
@@ -357,13 +356,12 @@ class Tape(Calls):
         stages = partial(_reverse_transfer, _adjoint_only(source), _adjoint_only(target), pattern, partials)
         self.record(self._journal.run, "reverse", tuple, stages)
 
-    def _halo(
-        self, array: Active, operation: str, options: HaloOptions, async_id: int | None
-    ) -> Callable[[], object]:
-        key = operation, options.zeroed, async_id is not None
-        work = partial(halo_adjoint, array._derivative._share, *key)
+    def _halo(self, array: Active, call: HaloCall, async_id: int | None) -> Callable[[], object]:
+        operation, values, adjoints, options = call
+        key = tuple(adjoints), operation, tuple(each.zeroed for each in options), async_id is not None
+        work = partial(halo_adjoint, *key)
         reversal = cache.get((Reversal, id(array), key), lambda: Reversal(lru_cache(work)), [array])
-        forward = halo_action(operation, [array._value._share], [options], async_id)
+        forward = halo_action(operation, values, options, async_id)
         if async_id is not None:
             return partial(self._record_async, forward, reversal, async_id, f"{operation} of {array._value}")
         step, append = reversal.run, self._steps.append

@@ -1,6 +1,6 @@
 """The adjoints of reflect, reduce_shadow and gmove: their plans, transposed, run with addition."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,14 +27,16 @@ def _halo_adjoint_plan(operation: str, *arguments: Any) -> Plan:
     return replace(forward.transposed(), fills=tuple(Drain(section, 0) for section in zeroed))
 
 
-def halo_adjoint(adjoint: Share, operation: str, options: HaloOptions, overlaps: bool) -> Work:
+def halo_adjoint(
+    adjoints: Sequence[Share], operation: str, options: Sequence[HaloOptions], overlaps: bool
+) -> Work:
     """For zeroed `options`. With `overlaps`, the user's adjoint work runs between the start and the wait."""
-    label = halo_label(f"reverse of {operation}", [adjoint], [options])
+    label = halo_label(f"reverse of {operation}", adjoints, options)
     # Reverse starts come in the order of the forward waits, which may differ between ranks.
     label = label._replace(stream=(label.stream, operation, options))
     # Until its wait, reduce_shadow lets the user write the cells whose adjoints it reads.
     disjoint = operation == REFLECT or not overlaps
-    return halo_work(operation, [adjoint], [options], _halo_adjoint_plan, label, adds=True, disjoint=disjoint)
+    return halo_work(operation, adjoints, options, _halo_adjoint_plan, label, adds=True, disjoint=disjoint)
 
 
 def _move_adjoint_plan(has_source: bool, *arguments: Any) -> Plan:

@@ -15,17 +15,16 @@ from ..geometry.halo_options import selected_widths
 from ..geometry.layout import Width
 from ..geometry.overlap import Box, boundary_boxes, inner_box
 from ..gpu.devices import assign, device_name, device_of
-from ..requests.request import Prequest
-from ..requests.settings import settings
-from .checks import Checked
-from .creation import Blueprint, create, template_of_blocks
+from .adoption import template_of_blocks
+from .creation import Blueprint, Shadow, create
 from .gathering import gather, scatter
-from .halo import REDUCE_SHADOW, REFLECT, checked_options, halo_checks, halo_work
+from .halo import REDUCE_SHADOW, REFLECT
 from .halo_patterns import halo_call
 from .memory import as_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .onesided_gmove import expose
 from .queries import Distributed
+from .seams import Outside, beyond
 from .sections import ArraySection, Subscriptable
 from .share import Share
 from .tasks import require_members, task
@@ -101,6 +100,7 @@ class Array(Distributed, Subscriptable):
         *,
         periodic: Any = False,
         wall: Any = None,
+        outer_shadow: Any = True,
     ) -> "Array":
         """Adopt each rank's block, shadows included, and work out the template from their sizes.
 
@@ -117,6 +117,8 @@ class Array(Distributed, Subscriptable):
             nodes split the first.
         periodic, wall : optional
             The array's defaults for every halo call; see `reflect`.
+        outer_shadow : bool or sequence of bool
+            With False, for all axes or each, `padded` stops at the global ends. No wall or wrap fits there.
 
         Returns
         -------
@@ -129,9 +131,9 @@ class Array(Distributed, Subscriptable):
         >>> u.shape == (3 * u.nodes.size, 5)
         True
         """
-        template = template_of_blocks(padded, shadow, nodes)
+        template, outer = template_of_blocks(padded, shadow, nodes, outer_shadow)
         with task(template.nodes):
-            return cls(template, shadow, padded, periodic=periodic, wall=wall)
+            return cls(template, Shadow(shadow, outer), padded, periodic=periodic, wall=wall)
 
     @property
     def template(self) -> Template:
@@ -186,6 +188,8 @@ class Array(Distributed, Subscriptable):
         orthogonal: bool = False,
         async_id: int | None = None,
         wall: Any = ...,
+        *,
+        seams: Any = None,
     ) -> Action:
         """Set each shadow cell to the owned cell with the same global index. Collective over the nodes.
 
@@ -200,9 +204,11 @@ class Array(Distributed, Subscriptable):
         async_id : int, optional
             With one, the call returns at once, and `wait_async` completes it.
         wall : scalar, str or sequence, optional
-            Fills beyond the ends that do not wrap, as `np.pad` does: a value, "edge", "symmetric" or
-            "reflect", for all or per axis and side. None leaves those cells alone.
-            By default, as the array was made.
+            Fills beyond the ends that do not wrap: a `Dirichlet`, a `Neumann`, or as `np.pad` does, a value,
+            "edge", "symmetric" or "reflect". Give one for all, or per axis and side. None leaves those cells
+            alone. By default, as the array was made.
+        seams : list of Seam, optional
+            They fill cells beyond the ends from other places. Walls fill what they leave.
 
         Examples
         --------
@@ -211,7 +217,7 @@ class Array(Distributed, Subscriptable):
         >>> u.reflect(periodic=True)
         >>> assert (u.padded == 5).all()
         """
-        return halo_call(REFLECT, self._share, async_id, (width, periodic, orthogonal, wall))
+        return halo_call(REFLECT, self._share, async_id, (width, periodic, orthogonal, wall, seams))
 
     @replayed
     def reduce_shadow(
@@ -221,6 +227,8 @@ class Array(Distributed, Subscriptable):
         orthogonal: bool = False,
         async_id: int | None = None,
         wall: Any = ...,
+        *,
+        seams: Any = None,
     ) -> Action:
         """Add each shadow cell to the cell that `reflect` would fill it from. Collective over the nodes.
 
@@ -238,7 +246,9 @@ class Array(Distributed, Subscriptable):
             With one, the call returns at once, and `wait_async` completes it.
         wall : scalar, str or sequence, optional
             As in `reflect`. Mirrored and repeated cells are added to their sources; constant ones are
-            ignored.
+            ignored. Those of a `Dirichlet` wall are subtracted.
+        seams : list of Seam, optional
+            As in `reflect`. Their cells are added to their sources, times their sign.
 
         Examples
         --------
@@ -247,7 +257,29 @@ class Array(Distributed, Subscriptable):
         >>> u.reduce_shadow(periodic=True)
         >>> assert u.local[0] == u.local[-1] == 2
         """
-        return halo_call(REDUCE_SHADOW, self._share, async_id, (width, periodic, orthogonal, wall))
+        return halo_call(REDUCE_SHADOW, self._share, async_id, (width, periodic, orthogonal, wall, seams))
+
+    def beyond(self, axis: int, side: str) -> Outside:
+        """The global cells past one end, as deep as the shadow and in ascending order, for a `Seam`. Local.
+
+        Parameters
+        ----------
+        axis : int
+            The axis that ends there. The section is whole along the others.
+        side : str
+            "lo" or "hi".
+
+        Returns
+        -------
+        section
+            It may be subscripted and transposed.
+
+        Examples
+        --------
+        >>> mw.zeros((8, 6), shadow=2).beyond(0, "hi").shape
+        (2, 6)
+        """
+        return beyond(self._share, axis, side)
 
     def inner(self, width: Any = None) -> Box:
         """Slices of `local` for the cells whose stencil, reaching `width`, touches no shadow. Local.
@@ -507,45 +539,3 @@ def zeros(
     return Array(
         template_or_shape, shadow, dtype=dtype, order=order, device=device, periodic=periodic, wall=wall
     )
-
-
-def reflect_init(
-    *arrays: Array, width: Any = None, periodic: Any = ..., orthogonal: bool = False, wall: Any = ...
-) -> Prequest:
-    """A persistent request that reflects several arrays at once, with one message per peer.
-
-    Collective over the arrays' nodes, as is each `Start`.
-
-    Parameters
-    ----------
-    *arrays : Array
-        One or more, on one communicator. They may differ in shape, dtype and layout.
-    width, periodic, orthogonal, wall : optional
-        As in `Array.reflect`, for every array.
-
-    Returns
-    -------
-    Prequest
-        An inactive request.
-
-    Examples
-    --------
-    >>> u, v = mw.zeros(8, shadow=1), mw.zeros(12, int, shadow=2)
-    >>> with mw.reflect_init(u, v, periodic=True) as exchange:
-    ...     exchange.Start()
-    ...     exchange.Wait()
-    True
-    """
-    if not arrays or not all(isinstance(array, Array) for array in arrays):
-        kinds = ", ".join(type(array).__name__ for array in arrays)
-        raise TypeError(f"reflect_init({kinds}): pass one or more mw.Array, and the options by keyword")
-    if any(array.nodes._context is not arrays[0].nodes._context for array in arrays):
-        raise ValueError("reflect_init: the arrays are on different communicators; make a request for each")
-    shares = [array._share for array in arrays]
-    options = checked_options(REFLECT, shares, (width, periodic, orthogonal, wall))
-    work = halo_work(REFLECT, shares, options)
-    if not settings().check:
-        return work.persistent()
-    for check in halo_checks("reflect_init", shares, options):
-        check.start().Wait()
-    return Checked(work.persistent(), [check.start for check in halo_checks(REFLECT, shares, options)], work)

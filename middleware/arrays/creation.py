@@ -8,19 +8,19 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..binding import _core
-from ..context.agreement import agreeing, agreement, awaiting_all, digest, gather_objects, show
+from ..context.agreement import agreement, awaiting_all, digest, show
 from ..context.interrupts import Turns
 from ..context.tallies import combine
-from ..geometry.distributions import GBlock
 from ..geometry.grid import Ranks
 from ..geometry.halo_options import halo_options
-from ..geometry.layout import Layout, widths
+from ..geometry.layout import Layout
 from ..geometry.remembering import pickled
 from ..geometry.selection import Selection
 from ..gpu.devices import allocate, checked_device, device_of
 from ..transfer.stream_tags import Serial
-from .memory import adopt, as_array, checked_array, checked_dtype, is_array, require_on, runs_fortran_way
-from .nodes import Nodes, as_nodes
+from .memory import adopt, as_array, checked_dtype, is_array, require_on, runs_fortran_way
+from .nodes import Nodes
+from .profiles import profile_views
 from .sections import coded
 from .share import Share
 from .tasks import executing_ranks, require_members
@@ -38,6 +38,13 @@ class Blueprint(NamedTuple):
     owned: tuple[slice, ...] | None
     """Cuts the rank's own cells out of the padded ones, if they lie together."""
     whole: tuple[Selection, bytes]
+
+
+class Shadow(NamedTuple):
+    """A `shadow` argument, with the axes along which it goes on beyond the global ends."""
+
+    widths: object
+    outer: tuple[bool, ...] | None = None
 
 
 class _Mould(NamedTuple):
@@ -74,7 +81,10 @@ def create(
         )
     mould: _Mould | None = template._moulds.get(key)
     if mould is None:
-        blueprint = _blueprint(template._layout.with_shadow(shadow), nodes._coords)
+        blueprint = _blueprint(
+            template._layout.with_shadow(*(shadow if isinstance(shadow, Shadow) else Shadow(shadow))),
+            nodes._coords,
+        )
         dtype = None if dtype is None else checked_dtype(dtype)
         if order not in ("C", "F"):
             raise ValueError(f"order={order!r}: pass 'C' or 'F'")
@@ -120,7 +130,9 @@ def _mould_of(
 ) -> _Mould:
     layout, dtype, sets, (periodic, wall) = blueprint.layout, padded.dtype, _node_sets(nodes), defaults
     # A rank that is none of the nodes fills no wall, and may not know the dtype that its values must fit.
-    wraps = halo_options(layout, dtype, periodic=periodic, wall=wall if nodes.is_member else None).periodic
+    options = halo_options(layout, dtype, periodic=periodic, wall=wall if nodes.is_member else None)
+    profile_views(layout, padded, options)
+    wraps = options.periodic
     arguments = _described(layout, dtype) | {"executing nodes": sets[0], "periodic": wraps}
     signature, outline = digest(show(MAKING, arguments)), f"{' x '.join(map(str, layout.shape))} {dtype}"
     is_fortran = nodes.is_member and runs_fortran_way(padded)
@@ -183,51 +195,7 @@ def _described(layout: Layout, dtype: np.dtype[Any]) -> dict[str, object]:
         "nodes": layout.grid.shape,
         "distribution (dist)": tuple(axis.distribution for axis in layout.axes),
         "alignment": tuple((axis.grid_axis, axis.offset, axis.split.size) for axis in layout.axes),
+        "staggered axes": tuple(axis.split if axis.staggered else None for axis in layout.axes),
         "shadow": layout.shadow,
+        "outer_shadow": tuple(axis.outer for axis in layout.axes),
     }
-
-
-def template_of_blocks(padded: object, shadow: object, onto: object) -> Template:
-    """The template under which each rank's `padded` is its block. Collective over the nodes."""
-    nodes = Nodes() if onto is None else as_nodes("nodes", onto)
-    require_members("from_local", nodes)
-    if not nodes.is_member:
-        raise ValueError(f"from_local: this rank is not among nodes={nodes}; call it on the members only")
-    comm = nodes._private_comm()
-    with agreeing(comm, "from_local") as shown:
-        mine = _owned_shape(checked_array("padded", padded).shape, shadow, nodes)
-        shown.update({"number of axes": len(mine), "nodes": nodes.shape})
-    blocks = np.reshape(
-        gather_objects(comm, mine, "from_local waiting for all its ranks"), (*nodes.shape, -1)
-    )
-    sizes = [_sizes_along(axis, blocks[..., axis]) for axis in range(len(mine))]
-    dist = [GBlock(each) if axis < len(nodes.shape) else "*" for axis, each in enumerate(sizes)]
-    return Template([sum(each) for each in sizes], dist, nodes)
-
-
-def _owned_shape(shape: tuple[int, ...], shadow: object, nodes: Nodes) -> list[int]:
-    if len(shape) < len(nodes.shape):
-        raise ValueError(f"padded has shape {shape}, too few axes for nodes={nodes}; reshape the nodes")
-    owned = []
-    for extent, width in zip(shape, widths("shadow", shadow, len(shape)), strict=True):
-        if width == "full":
-            raise ValueError(f"shadow={shadow!r} hides what each rank owns; make a Template and pass data=")
-        if sum(width) > extent:
-            raise ValueError(
-                f"padded has shape {shape}, too small for shadow={shadow!r}; include the shadows"
-            )
-        owned.append(extent - sum(width))
-    return owned
-
-
-def _sizes_along(axis: int, extents: NDArray[Any]) -> list[int]:
-    """The block sizes along one axis, from each node's extent along it."""
-    rows = np.moveaxis(extents, axis, 0) if axis < extents.ndim else extents[np.newaxis]
-    for row in rows:
-        if np.ptp(row):
-            raise ValueError(
-                f"from_local: the blocks form no grid on nodes of shape {extents.shape}: along axis {axis}, "
-                f"some that should be alike own {np.min(row)} cells and others {np.max(row)}; "
-                "pass the nodes of your decomposition"
-            )
-    return [int(np.max(row)) for row in rows]

@@ -1,9 +1,13 @@
 """From a call of reflect or reduce_shadow to its work, and to the way of running that."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
+from itertools import product
 from operator import attrgetter
+from typing import Any
 
+from ..geometry.boundaries import boundary_plan
 from ..geometry.halo import reflect_plan
 from ..geometry.halo_options import HaloOptions, halo_options
 from ..geometry.layout import Layout
@@ -11,33 +15,43 @@ from ..geometry.plan import Plan
 from ..geometry.remembering import remembered
 from ..requests.async_ids import checked_async_id
 from ..requests.settings import settings
+from ..transfer.binding import Planner
 from ..transfer.exchange import Label
 from ..transfer.work import Work
 from .checks import ArgumentCheck, run_checked, sharing_errors
+from .profiles import profile_views, require_apart
+from .seams import with_seams
 from .share import Share
 from .tasks import require_members
 
 REFLECT, REDUCE_SHADOW = "reflect", "reduce_shadow"
-_IDENTITY, _SUBJECT, _OUTLINE = attrgetter("identity"), attrgetter("subject"), attrgetter("outline")
+_IDENTITY, _SUBJECT, _PADDED, _OUTLINE = map(attrgetter, ("identity", "subject", "padded", "outline"))
 
 
 def checked_options(
     operation: str, shares: Sequence[Share], arguments: Sequence[object], blocking: bool = True
-) -> list[HaloOptions]:
-    """Each array's (width, periodic, orthogonal, wall), where `...` stands for the array's default.
+) -> tuple[list[Share], list[HaloOptions]]:
+    """The arrays of a call, followed by those that only its seams name, and the options of each.
 
+    The arguments are (width, periodic, orthogonal, wall, seams), where `...` stands for an array's default.
     In check mode, the other ranks learn of an error.
     """
     for share in shares:
         require_members(operation, share.nodes)
-    if not settings().check:
-        return [_options_of(operation, share, arguments) for share in shares]
-    with sharing_errors(shares[0].nodes, operation, tuple(map(_IDENTITY, shares)), blocking):
-        return [_options_of(operation, share, arguments) for share in shares]
+    stream, seams = tuple(map(_IDENTITY, shares)), arguments[-1]
+    with sharing_errors(shares[0].nodes, operation, stream, blocking) if settings().check else nullcontext():
+        options = [_options_of(operation, share, shares, arguments) for share in shares]
+        if seams is None:
+            return list(shares), options
+        everything, options = with_seams(shares, options, seams)
+    for share in everything[len(shares) :]:
+        require_members(operation, share.nodes)
+    return everything, options
 
 
 def with_defaults(share: Share, arguments: Sequence[object]) -> tuple[object, ...]:
-    width, periodic, orthogonal, wall = arguments
+    """All but the seams."""
+    width, periodic, orthogonal, wall, _ = arguments
     return (
         width,
         share.periodic if periodic is ... else periodic,
@@ -46,16 +60,44 @@ def with_defaults(share: Share, arguments: Sequence[object]) -> tuple[object, ..
     )
 
 
-def _options_of(operation: str, share: Share, arguments: Sequence[object]) -> HaloOptions:
+def _options_of(
+    operation: str, share: Share, shares: Sequence[Share], arguments: Sequence[object]
+) -> HaloOptions:
     if (dtype := share.padded.dtype).kind not in "iufcm" and operation == REDUCE_SHADOW:
         raise TypeError(f"reduce_shadow adds cells, which dtype={dtype} does not allow; use a numeric dtype")
-    return remembered(halo_options, (share.layout, dtype), with_defaults(share, arguments))
+    options = remembered(halo_options, (share.layout, dtype), with_defaults(share, arguments))
+    if options.profiles and share.nodes.is_member:
+        for profile, other in product(profile_views(share.layout, share.padded, options).values(), shares):
+            require_apart(profile, other.padded)
+    return options
 
 
 def halo_plan(operation: str, rank: int, *arrays: tuple[Layout, HaloOptions, str]) -> Plan:
     plans = [reflect_plan(layout, rank, options, order) for layout, options, order in arrays]
     plan = Plan.join(plans) if len(plans) > 1 else plans[0]
+    for slot, (_, options, order) in enumerate(arrays):
+        if options.boundary_sides:
+            plan += boundary_plan([layout for layout, *_ in arrays], slot, rank, options, order)
     return plan.transposed() if operation == REDUCE_SHADOW else plan
+
+
+def planner_of(
+    plan: Callable[..., Plan], operation: str, shares: Sequence[Share], options: Sequence[HaloOptions]
+) -> Planner:
+    arrays = [(share.layout, own.zeroed, share.order) for share, own in zip(shares, options, strict=True)]
+    return plan, operation, shares[0].nodes._context.rank, *arrays
+
+
+def values_of(shares: Sequence[Share], options: Sequence[HaloOptions]) -> dict[str, Any]:
+    """What a work needs of the walls. They are its operands, so walls that differ in them share a binding."""
+    values: dict[str, Any] = {"operands": [], "signed": [], "profiles": {}}
+    for slot, (share, own) in enumerate(zip(shares, options, strict=True)):
+        values["operands"].append(own.operands)
+        values["signed"].append(own.signed)
+        if own.profiles and share.nodes.is_member:
+            views = profile_views(share.layout, share.padded, own)
+            values["profiles"] |= {(slot, operand): view for operand, view in views.items()}
+    return values
 
 
 def halo_work(
@@ -67,15 +109,13 @@ def halo_work(
     adds: bool = False,
     disjoint: bool = True,
 ) -> Work:
-    """For several arrays, each with its own options. Wall values are operands, so they share a binding."""
-    context, arrays, operands, plan_arguments = shares[0].nodes._context, [], [], []
-    for share, own in zip(shares, options, strict=True):
-        arrays.append(share.padded)
-        operands.append(own.operands)
-        plan_arguments.append((share.layout, own.zeroed, share.order))
-    planner = plan, operation, context.rank, *plan_arguments
+    """For several arrays, each with its own options."""
+    context, arrays = shares[0].nodes._context, list(map(_PADDED, shares))
+    planner, values = planner_of(plan, operation, shares, options), values_of(shares, options)
     label, adds = label or halo_label(operation, shares, options), adds or operation == REDUCE_SHADOW
-    return Work(context, label, planner, arrays, arrays, operands, adds, disjoint, owners=shares)
+    return Work(
+        context, label, planner, arrays, arrays, adds=adds, disjoint=disjoint, owners=shares, **values
+    )
 
 
 def halo_label(operation: str, shares: Sequence[Share], options: Sequence[HaloOptions]) -> Label:

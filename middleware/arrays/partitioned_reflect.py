@@ -17,7 +17,7 @@ from ..transfer.exchange import Label
 from ..transfer.stream_tags import Reservations
 from ..transfer.work import Work
 from .array import Array
-from .halo import REFLECT, checked_options, halo_label, halo_plan
+from .halo import REFLECT, checked_options, halo_label, halo_plan, planner_of, values_of
 from .share import Share
 
 MOST_SLABS = 1024
@@ -33,6 +33,7 @@ def partitioned_reflect_init(
     periodic: Any = ...,
     orthogonal: bool = False,
     wall: Any = ...,
+    seams: Any = None,
 ) -> "PartitionedReflect":
     """A persistent reflect in which each of `partitions` slabs along `axis` leaves at its `Pready`.
 
@@ -46,8 +47,8 @@ def partitioned_reflect_init(
         How many slabs each rank's block is cut into, as by `np.array_split`: 1 to 1,024.
     axis : int
         The axis to cut along.
-    width, periodic, orthogonal, wall : optional
-        As in `Array.reflect`.
+    width, periodic, orthogonal, wall, seams : optional
+        As in `Array.reflect`. What a seam takes from another array leaves at `Start`.
 
     Returns
     -------
@@ -71,22 +72,24 @@ def partitioned_reflect_init(
     axis, ndim = integer("axis", axis), array.padded.ndim
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis={axis}: the array has {ndim} axes, so pass 0 to {ndim - 1}")
-    (options,) = checked_options(REFLECT, [array._share], (width, periodic, orthogonal, wall))
-    return PartitionedReflect(array, options, partitions, axis % ndim)
+    shares, options = checked_options(REFLECT, [array._share], (width, periodic, orthogonal, wall, seams))
+    return PartitionedReflect(array, shares, options, partitions, axis % ndim)
 
 
 class PartitionedReflect(Marking):
     """Its round ends when all of this rank's slabs are ready and all of its shadows are filled."""
 
-    def __init__(self, array: Array, options: HaloOptions, partitions: int, axis: int) -> None:
+    def __init__(
+        self, array: Array, shares: list[Share], options: list[HaloOptions], partitions: int, axis: int
+    ) -> None:
         share, partitions = array._share, self._take_partitions(partitions, MOST_SLABS)
-        arguments = {"partitions": partitions, "axis": axis, **options.arguments}
+        arguments = {"partitions": partitions, "axis": axis, **options[0].arguments}
         if share.nodes.is_member:  # ranks that cut differently would wait for slabs that never come
             agree(share.nodes._private_comm(), OPERATION, {"array": share.subject, **arguments})
         edges = pairwise(slab_edges(array.indices()[axis].size, partitions))
         self._slabs = tuple((*[slice(None)] * axis, slice(*edge)) for edge in edges)
         self._subject = share.subject
-        self._exchanges = exchanges = Exchanges(share, options, partitions, axis)
+        self._exchanges = exchanges = Exchanges(shares, options, partitions, axis)
         self._open_with(memoryview(b""), per_group=1, aggregates=False)
         # Through `exchanges`, not `self`: the compiled part hides them from the garbage collector.
         self._use_groups(tuple(partial(exchanges.release, k) for k in range(partitions)), exchanges.are_over)
@@ -115,27 +118,25 @@ class PartitionedReflect(Marking):
 class Exchanges:
     """Each slab is a stream of its own, as ranks mark their slabs in any order."""
 
-    def __init__(self, share: Share, options: HaloOptions, slabs: int, axis: int) -> None:
-        context, plan, cells = (
-            share.nodes._context,
-            halo_plan(REFLECT, share.nodes._context.rank, (share.layout, options, share.order)),
-            [share.padded],
-        )
-        label = halo_label(OPERATION, [share], [options])._replace(arguments=(slabs, axis, options))
+    def __init__(self, shares: list[Share], options: list[HaloOptions], slabs: int, axis: int) -> None:
+        share, cells, values = shares[0], [each.padded for each in shares], values_of(shares, options)
+        context, plan = share.nodes._context, halo_plan(*planner_of(halo_plan, REFLECT, shares, options)[1:])
+        label = halo_label(OPERATION, shares, options)._replace(arguments=(slabs, axis, options))
 
         def bound(part: Plan, label: Label) -> list[Prequest]:
-            operands = [options.operands]
-            return (
-                []
-                if part == Plan()
-                else [Work(context, label, part, cells, cells, operands, disjoint=True).persistent()]
-            )
+            if part == Plan():
+                return []
+            return [Work(context, label, part, cells, cells, disjoint=True, **values).persistent()]
 
         reservations, tags = context.service(Reservations), range(slabs)
         if share.nodes.is_member:
             tags = reservations.reserve(share.nodes._private_comm(), slabs, OPERATION)
         self._give_back = on_drop(self, partial(reservations.give_back, tags))
-        self._incoming = bound(Plan(fills=plan.fills), label)
+        foreign = [
+            tuple(move for move in moves if move.source.slot)
+            for moves in (plan.sends, plan.receives, plan.copies)
+        ]
+        self._incoming = bound(Plan(foreign[0], foreign[1], foreign[2], plan.fills), label)
         self._outgoing: list[list[Prequest]] = []
         for part, tag in zip(slab_plans(plan, share.layout, context.rank, axis, slabs), tags, strict=True):
             own = label._replace(stream=(label.stream, "slab", tag), tag=tag)

@@ -6,7 +6,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..geometry.arguments import flags, is_sequence, position
+from ..geometry.arguments import flag, flags, is_sequence, position
 from ..geometry.distributions import Distribution
 from ..geometry.layout import Layout
 from ..geometry.loops import Iterations
@@ -49,10 +49,30 @@ class Distributed:
         """How many indices this rank owns along each axis. Local."""
         return self._layout.local_shape(self._coords)
 
-    def indices(self) -> tuple[NDArray[np.intp], ...]:
-        """This rank's global indices along each axis, shaped to broadcast as by `np.ix_`. Local."""
-        coords, none = self._coords, np.empty(0, np.intp)
-        return np.ix_(*(axis.indices(axis.coord(coords)) if coords else none for axis in self._layout.axes))
+    def indices(self, *, padded: bool = False) -> tuple[NDArray[np.intp], ...]:
+        """This rank's global indices along each axis, shaped to broadcast as by `np.ix_`. Local.
+
+        Parameters
+        ----------
+        padded : bool
+            Gives those of `padded`, which run past the ends, in place of those of `local`.
+
+        Returns
+        -------
+        tuple of ndarray
+            An array of indices per axis.
+
+        Examples
+        --------
+        >>> mw.zeros(mw.Template(3, "*"), shadow=1).indices(padded=True)
+        (array([-1,  0,  1,  2,  3]),)
+        """
+        coords, axes, padded = self._coords, self._layout.axes, flag("padded", padded)
+        if coords is None:
+            return np.ix_(*(np.arange(-axis.lo * padded, axis.hi * padded) for axis in axes))
+        return np.ix_(
+            *((axis.padded_indices if padded else axis.indices)(axis.coord(coords)) for axis in axes)
+        )
 
     def owner(self, index: Any) -> int:
         """The rank that owns a global index; of several replicas, the one in line with this rank. Local.
@@ -146,9 +166,9 @@ class Distributed:
         if not all(self.local_shape):
             return MPI.PROC_NULL, MPI.PROC_NULL
         first, last = (self.global_index((end,) * self.ndim) for end in (0, -1))
-        size = self.shape[axis]
+        size, period = self.shape[axis], self._layout.axes[axis].period
         before, after = (
-            self.owner((*first[:axis], i % size, *first[axis + 1 :]))
+            self.owner((*first[:axis], i if 0 <= i < size else i % period, *first[axis + 1 :]))
             if wraps or 0 <= i < size
             else MPI.PROC_NULL
             for i in (first[axis] - 1, last[axis] + 1)
@@ -202,6 +222,8 @@ class Distributed:
         if any(axis.size != axis.split.size for axis in self._layout.axes):
             text += f", offset={tuple(axis.offset for axis in self._layout.axes)}"
             text += f", within={tuple(axis.split.size for axis in self._layout.axes)}"
+        if staggered := tuple(k for k, axis in enumerate(self._layout.axes) if axis.staggered):
+            text += f", staggered={staggered}"
         return text
 
 

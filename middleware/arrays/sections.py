@@ -30,6 +30,31 @@ class Subscriptable(_core.Subscriptable):
     def _as_section(self) -> "ArraySection":
         raise NotImplementedError
 
+    @property
+    def T(self) -> "ArraySection":
+        """The section of the same cells, with the axes reversed. Local."""
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "ArraySection":
+        """The section of the same cells, with the axes in another order. Local.
+
+        Parameters
+        ----------
+        *axes : int
+            As for `ndarray.transpose`. With none, the axes are reversed.
+
+        Returns
+        -------
+        section
+            A side of a `gmove`, or the source of a `Seam`.
+
+        Examples
+        --------
+        >>> mw.zeros((4, 5, 6)).transpose(1, 0, 2).shape
+        (5, 4, 6)
+        """
+        return ArraySection(self._as_section()._array, self._selection.transposed(axes))
+
     def _narrowed(self, key: object) -> tuple[Selection, bytes]:
         return coded(self._selection.narrowed(key))
 

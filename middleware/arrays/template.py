@@ -70,9 +70,38 @@ class Template(Distributed):
         >>> interior.owner((4, 2)) == grid.owner((5, 3))
         True
         """
-        aligned = Template.__new__(Template)
-        aligned._nodes, aligned._layout = self._nodes, self._layout.aligned(shape, axes, offset)
-        return aligned
+        return self._with(self._layout.aligned(shape, axes, offset))
+
+    def stagger(self, *axes: int) -> "Template":
+        """A template for the faces or corners of our cells, with one more index along those axes. Local.
+
+        Point i lies with cell i, and the last point with the last cell. If such an axis is periodic, only the
+        indices outside it wrap, with the period of the cells; the program keeps the last point equal to the
+        first.
+
+        Parameters
+        ----------
+        *axes : int
+            The axes to stagger, none of them cyclic.
+
+        Returns
+        -------
+        Template
+            The staggered template, on the same nodes.
+
+        Examples
+        --------
+        >>> cells = mw.Template((8, 6))
+        >>> faces = cells.stagger(0)
+        >>> faces.shape, faces.owner((8, 2)) == cells.owner((7, 2))
+        ((9, 6), True)
+        """
+        return self._with(self._layout.staggered(axes))
+
+    def _with(self, layout: Layout) -> "Template":
+        other = Template.__new__(Template)
+        other._nodes, other._layout = self._nodes, layout
+        return other
 
     def __getitem__(self, key: Any) -> "TemplateSection":
         """A section, which stands for its owners. `"*"` is this rank's own share of an axis. Local."""

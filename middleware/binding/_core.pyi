@@ -13,6 +13,7 @@ class Engine:
 
     integer_type: type  # np.integer, whose values count as literal arguments
     float_type: type  # np.float64, likewise
+    literal_type: type  # of our own arguments that never change, likewise
     scalar_type: type  # np.generic
     ndarray_type: type
     section_type: type  # what a subscript gives
@@ -234,6 +235,13 @@ ADD_DOUBLE: Final[int]
 ADD_LONG_DOUBLE: Final[int]
 DRAIN_FLOAT: Final[int]
 DRAIN_DOUBLE: Final[int]
+WEIGH_8: Final[int]
+WEIGH_16: Final[int]
+WEIGH_32: Final[int]
+WEIGH_64: Final[int]
+WEIGH_FLOAT: Final[int]
+WEIGH_DOUBLE: Final[int]
+WEIGH_LONG_DOUBLE: Final[int]
 
 class Work:
     """The arrays of a start, of which some are written. Calling it makes one blocking round."""
@@ -263,7 +271,7 @@ class Work:
     def _announce_start(self) -> None: ...
 
 class Program:
-    """Moves of (operation, item size, target's slot and offset, source's slot and offset, loops)."""
+    """Moves of (operation, item size, target's slot and offset, each source's and its weight, loops)."""
 
     def __new__(cls, moves: tuple[tuple[Any, ...], ...], in_order: bool, /) -> Self: ...
     def __call__(self, buffer: Any, work: Work, /) -> None: ...

@@ -65,7 +65,7 @@ typedef struct {
     PyObject *poke, *stalled, *is_interrupt;
     PyObject *status_type, *native_type, *native_test, *native_peek;
     PyObject *attempt, *pending, *idle, *sleepers, *nudge;
-    PyObject *mpi_exception, *integer_type, *float_type, *scalar_type, *ndarray_type, *section_type;
+    PyObject *mpi_exception, *integer_type, *float_type, *literal_type, *scalar_type, *ndarray_type, *section_type;
     PyObject *cell_types, *operators, *settings, *async_pools, *cache_entries, *executing, *pickle, *unpickle;
     int (*mpi_isend)(void *, int count, uintptr_t type, int peer, int tag, uintptr_t comm, void *request),
         (*mpi_irecv)(void *, int, uintptr_t, int, int, uintptr_t, void *);

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..geometry.walls import Literal
 from . import _core
 
 CELL_TYPES = _core.engine.cell_types
@@ -24,4 +25,5 @@ OPERATOR_NUMBERS = {
 }
 _core.engine.operators.update(OPERATOR_NUMBERS.items())
 _core.engine.ndarray_type, _core.engine.scalar_type = np.ndarray, np.generic
+_core.engine.literal_type = Literal
 _core.engine.integer_type, _core.engine.float_type = np.integer, np.float64

@@ -37,6 +37,7 @@ static PyMemberDef attributes[] = {
     OBJECT(is_interrupt),
     OBJECT(integer_type),
     OBJECT(float_type),
+    OBJECT(literal_type),
     OBJECT(scalar_type),
     OBJECT(ndarray_type),
     OBJECT(section_type),

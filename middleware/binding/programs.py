@@ -5,6 +5,7 @@ from enum import Flag, auto
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..geometry.cells import Cells
 from . import _core
@@ -29,10 +30,16 @@ class Step(NamedTuple):
     target: Cells
     source: Cells
     operation: Operation = Operation.COPY
+    weights: tuple[int, int] = (1, 1)
+    """With ADD, the factors of the source and of the target."""
+    terms: tuple["Step", ...] = ()
+    """Sums that follow a copy, into the same target."""
 
 
 _INTEGER_SUMS = {1: _core.ADD_8, 2: _core.ADD_16, 4: _core.ADD_32, 8: _core.ADD_64}
 _FLOAT_SUMS = {"f": _core.ADD_FLOAT, "d": _core.ADD_DOUBLE, "g": _core.ADD_LONG_DOUBLE}
+_WEIGHTED_INTEGERS = {1: _core.WEIGH_8, 2: _core.WEIGH_16, 4: _core.WEIGH_32, 8: _core.WEIGH_64}
+_WEIGHTED_FLOATS = {"f": _core.WEIGH_FLOAT, "d": _core.WEIGH_DOUBLE, "g": _core.WEIGH_LONG_DOUBLE}
 _DRAINING_SUMS = {"f": _core.DRAIN_FLOAT, "d": _core.DRAIN_DOUBLE}
 
 
@@ -43,36 +50,64 @@ def can_drain(dtype: np.dtype[Any]) -> bool:
 def build_program(steps: Sequence[Step], in_order: bool = False) -> Program | None:
     """Unless `in_order`, steps of one operation may run in any order. A sum's target may repeat."""
     moves = []
-    for target, source, operation in steps:
-        dtype = target.dtype
-        if Operation.ADD not in operation:
+    for step in steps:
+        target, source, operation, weights, terms = step
+        dtype, is_weighted = target.dtype, bool(terms) or weights != (1, 1)
+        if not is_weighted and Operation.ADD not in operation:
             kernel: int | None = _core.TAKE if operation else _core.COPY
+        elif not dtype.isnative or dtype.kind not in "iufc":
+            kernel = None
         elif dtype.kind in "iu":
-            kernel = _INTEGER_SUMS[dtype.itemsize]
+            kernel = (_WEIGHTED_INTEGERS if is_weighted else _INTEGER_SUMS)[dtype.itemsize]
         else:
-            sums = _DRAINING_SUMS if Operation.DRAIN in operation else _FLOAT_SUMS
-            kernel = sums.get(dtype.char.lower()) if dtype.kind in "fc" else None
-        if kernel is None or dtype != source.dtype or (Operation.ADD in operation and not dtype.isnative):
-            return numpy_program(steps)
-        loops = tuple(zip(target.shape, target.strides, source.strides, strict=True))
-        moves.append((kernel, dtype.itemsize, target.slot, target.offset, source.slot, source.offset, loops))
+            plain = _DRAINING_SUMS if Operation.DRAIN in operation else _FLOAT_SUMS
+            kernel = (_WEIGHTED_FLOATS if is_weighted else plain).get(dtype.char.lower())
+        nothing = Cells(0, dtype, 0, target.shape, (0,) * len(target.shape))
+        for first, weight, second, other_weight in _sums(step) if is_weighted else [(source, 1, nothing, 0)]:
+            if kernel is None or not dtype == first.dtype == second.dtype:
+                return numpy_program(steps)
+            loops = tuple(zip(target.shape, target.strides, first.strides, second.strides, strict=True))
+            sources = first.slot, first.offset, weight, second.slot, second.offset, other_weight
+            moves.append((kernel, dtype.itemsize, target.slot, target.offset, *sources, loops))
     return _core.Program(tuple(moves), in_order) if moves else None
+
+
+def _sums(step: Step) -> list[tuple[Cells, int, Cells, int]]:
+    """Two sources and their weights, for each pass over the target. A copy shares one with its first term."""
+    passes = [(each.source, each.weights[0], step.target, each.weights[1]) for each in step.terms or [step]]
+    if step.terms:
+        value, factor, _, sign = passes[0]
+        passes[0] = step.source, sign, value, factor
+    return passes
 
 
 def numpy_program(steps: Sequence[Step]) -> Program:
     """Serves casts and the types that the core cannot add, and is the oracle for the rest."""
+    in_turn = [each for step in steps for each in (step, *step.terms)]
 
     def run(buffer: Any, work: _core.Work) -> None:
         arrays = *work.arrays, np.frombuffer(buffer, np.uint8)
         # An error for an overflow would come on this rank alone, and leave the others waiting.
         with np.errstate(all="ignore"):
-            for to, of, operation in steps:
+            for to, of, operation, (weight, own_weight), _ in in_turn:
                 target, source = to.view(arrays[to.slot]), of.view(arrays[of.slot])
+                if own_weight != 1:
+                    target[...] = _scaled(target, own_weight, to.dtype)
                 if Operation.ADD in operation:
-                    np.add.at(target, np.indices(target.shape, sparse=True), source.copy())
+                    np.add.at(
+                        target, np.indices(target.shape, sparse=True), _scaled(source, weight, to.dtype)
+                    )
                 else:
                     target[...] = source
                 if Operation.DRAIN in operation:
                     source[...] = 0
 
     return run
+
+
+def _scaled(cells: NDArray[Any], weight: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A copy. The parts of a complex cell are scaled one by one, so an infinite one spoils no other."""
+    scaled = cells.astype(dtype)
+    for part in () if weight == 1 else (scaled.real, scaled.imag) if dtype.kind == "c" else (scaled,):
+        part *= np.array(weight).astype(part.dtype)
+    return scaled

@@ -2,7 +2,7 @@
 #include "replay.h"
 #include "shortcuts.h"
 
-enum { REMEMBERED = 8, MOST_VARIANTS = 3, MOST_METHODS = 3, DEEPEST_NESTING = 3 };
+enum { REMEMBERED = 8, MOST_VARIANTS = 3, MOST_METHODS = 4, DEEPEST_NESTING = 3 };
 
 typedef struct {
     PyObject *body, *varying; /* the name of the argument that an action may take anew */
@@ -51,6 +51,7 @@ static bool same(PyObject *kept, PyObject *given) {
 static PyObject *snapshot(PyObject *value, int depth) {
     if (value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
         PyUnicode_CheckExact(value) || value == Py_Ellipsis || Py_IS_TYPE(value, (PyTypeObject *)engine.float_type) ||
+        PyObject_TypeCheck(value, (PyTypeObject *)engine.literal_type) ||
         (PyObject_TypeCheck(value, (PyTypeObject *)engine.integer_type) && PyIndex_Check(value)))
         return Py_NewRef(value);
     if (!is_sequence(value) || depth > DEEPEST_NESTING) return NULL;
@@ -161,10 +162,13 @@ static Method methods[MOST_METHODS];
 ENTRY(0)
 ENTRY(1)
 ENTRY(2)
+ENTRY(3)
 
 static PyObject *replayed(PyObject *module, PyObject *args) {
-    static PyMethodDef definitions[MOST_METHODS] = {
-        {.ml_meth = METHOD(entry_0)}, {.ml_meth = METHOD(entry_1)}, {.ml_meth = METHOD(entry_2)}};
+    static PyMethodDef definitions[MOST_METHODS] = {{.ml_meth = METHOD(entry_0)},
+                                                    {.ml_meth = METHOD(entry_1)},
+                                                    {.ml_meth = METHOD(entry_2)},
+                                                    {.ml_meth = METHOD(entry_3)}};
     static int used;
     Method method;
     const char *name, *doc;

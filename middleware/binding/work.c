@@ -15,11 +15,13 @@ static int add_move(Program *program, PyObject *description) {
     Box move = {0};
     PyObject *loops;
     int operation;
-    if (!PyArg_Parse(description, "(inininO!)", &operation, &move.run, &move.to.base, &move.to.offset, &move.from.base,
-                     &move.from.offset, &PyTuple_Type, &loops))
+    if (!PyArg_Parse(description, "(inininiiniO!)", &operation, &move.run, &move.to.base, &move.to.offset,
+                     &move.from.base, &move.from.offset, &move.from_weight, &move.with.base, &move.with.offset,
+                     &move.with_weight, &PyTuple_Type, &loops))
         return -1;
     for (Loop *loop = move.loops; move.depth < Py_MIN(Py_SIZE(loops), MOST_LOOPS); loop++)
-        if (!PyArg_Parse(PyTuple_GetItem(loops, move.depth++), "(nnn)", &loop->length, &loop->to, &loop->from))
+        if (!PyArg_Parse(PyTuple_GetItem(loops, move.depth++), "(nnnn)", &loop->length, &loop->to, &loop->from,
+                         &loop->with))
             return -1;
     if (move.depth == Py_SIZE(loops) && program_add(program, operation, &move) == 0) return 0;
     PyErr_Format(PyExc_ValueError, "%R has too many cells or loops", description);

@@ -16,6 +16,7 @@ from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload, overload_attribute, overload_method
 
+from ..arrays.fields import reduce_shadow, reflect
 from ..collectives.operators import LOCATING, LOGICAL, operator_name, require_kind
 from ..collectives.reductions import reduction
 from .numba_types import ArrayType, ObjectType, RequestType, object_in
@@ -126,6 +127,7 @@ def _add_halo_method(name: str) -> None:
         orthogonal: Any = None,
         async_id: Any = None,
         wall: Any = None,
+        seams: Any = None,
     ) -> Any:
         options = {
             "width": width,
@@ -133,6 +135,7 @@ def _add_halo_method(name: str) -> None:
             "orthogonal": orthogonal,
             "async_id": async_id,
             "wall": wall,
+            "seams": seams,
         }
         if given := [
             key for key, each in options.items() if each is not None and not isinstance(each, types.Omitted)
@@ -141,9 +144,30 @@ def _add_halo_method(name: str) -> None:
                 f"{name}({given[0]}=) cannot be compiled: give periodic= and wall= when you make the array, "
                 "or pass a request from mw.reflect_init, and call its Start and Wait"
             )
-        return lambda self, width=None, periodic=None, orthogonal=None, async_id=None, wall=None: call(self)
+        return lambda self, width=None, periodic=None, orthogonal=None, async_id=None, wall=None, seams=None: (
+            call(self)
+        )
 
     overload_method(ArrayType, name, strict=False)(typed)
+
+
+def _add_halo_function(function: Callable[..., None]) -> None:
+    def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        code, (kinds,) = _Emitter(context, builder), signature.args
+        code.see_signals()
+        arrays = zip(kinds, cgutils.unpack_tuple(builder, values[0]), strict=True)
+        arguments = [object_in(context, builder, *each) for each in arrays]
+        code.own(code.api.call_function_objargs(code.function(function.__name__), arguments))
+        code.end()
+        return context.get_dummy_value()
+
+    def typed(*arrays: Any) -> Any:
+        if not arrays or not all(isinstance(each, ArrayType) for each in arrays):
+            raise TypingError(f"mw.{function.__name__}{arrays} cannot be compiled; pass one or more mw.Array")
+        return lambda *arrays: call(arrays)
+
+    call = intrinsic(lambda _, arrays: (types.none(arrays), emit))
+    overload(function, strict=False)(typed)
 
 
 def _widened(*cells: Any) -> Any:
@@ -221,6 +245,8 @@ def _typed_reduction(
 
 _add_halo_method("reflect")
 _add_halo_method("reduce_shadow")
+_add_halo_function(reflect)
+_add_halo_function(reduce_shadow)
 for _name in "sum", "min", "max":
     _add_method(ArrayType, _name, partial(_total_of, _name))
 _add_method(RequestType, "Start", lambda _: types.none)

@@ -13,11 +13,13 @@
 enum { MOST_LOOPS = 24, BUFFER = -1 };
 
 /* To take is to copy, and to drain is to add; both then zero the source. Integers are named by their bits.
- * A fill copies one cell of that many bytes all along a run; `program_add` chooses it for a copy. */
+ * A fill copies one cell of that many bytes all along a run; `program_add` chooses it for a copy. To weigh is as in
+ * `weighted.h`. */
 // clang-format off
 #define OPERATIONS(X) \
     X(COPY) X(TAKE) X(ADD_8) X(ADD_16) X(ADD_32) X(ADD_64) X(ADD_FLOAT) X(ADD_DOUBLE) X(ADD_LONG_DOUBLE) \
-    X(DRAIN_FLOAT) X(DRAIN_DOUBLE) X(FILL_4) X(FILL_8)
+    X(DRAIN_FLOAT) X(DRAIN_DOUBLE) X(FILL_4) X(FILL_8) \
+    X(WEIGH_8) X(WEIGH_16) X(WEIGH_32) X(WEIGH_64) X(WEIGH_FLOAT) X(WEIGH_DOUBLE) X(WEIGH_LONG_DOUBLE)
 // clang-format on
 #define ENUMERATOR(name) name,
 typedef enum { OPERATIONS(ENUMERATOR) } Operation;
@@ -33,15 +35,18 @@ typedef struct {
 } Place;
 
 typedef struct {
-    ptrdiff_t length, to, from; /* the number of turns, and the two strides */
+    ptrdiff_t length, to, from, with; /* the number of turns, and the strides */
 } Loop;
 
 typedef struct Box Box;
 typedef void Kernel(const Box *, char *to, char *from);
+typedef void WeightedKernel(const Box *, char *to, const char *from, const char *with);
 
 struct Box {
-    Kernel *kernel; /* runs the last two loops */
-    Place to, from;
+    Kernel *kernel;           /* runs the last two loops */
+    WeightedKernel *weighted; /* or else this does, which alone uses `with` and the weights */
+    Place to, from, with;
+    int from_weight, with_weight;
     bool has_twin; /* a second box of the same shape and bases, at these distances, is done in the same pass */
     ptrdiff_t twin_to, twin_from;
     ptrdiff_t run; /* contiguous bytes at the innermost level */
@@ -52,9 +57,19 @@ struct Box {
 Kernel *choose_kernel(const Box *, Operation);
 void copy_bytes(char *to, const char *from, size_t bytes); /* `memcpy`, for memory that another core holds */
 void run_loops(const Box *, int first_loop, char *to, char *from);
+void run_weighted(const Box *, Bases);
+
+static inline char *address_of(Place place, Bases bases) {
+    return (place.base == BUFFER ? bases.buffer : bases.arrays[place.base]) + place.offset;
+}
+
+/* Such a box changes what earlier boxes have written, so it must follow all of those. */
+static inline bool is_in_place(const Box *box) {
+    return box->weighted && box->with.base == box->to.base && box->with.offset == box->to.offset;
+}
 
 static inline void run_box(const Box *box, Bases bases) {
-    char *to = (box->to.base == BUFFER ? bases.buffer : bases.arrays[box->to.base]) + box->to.offset;
-    char *from = (box->from.base == BUFFER ? bases.buffer : bases.arrays[box->from.base]) + box->from.offset;
+    if (box->weighted) return run_weighted(box, bases);
+    char *to = address_of(box->to, bases), *from = address_of(box->from, bases);
     box->depth == 2 ? box->kernel(box, to, from) : run_loops(box, 0, to, from);
 }

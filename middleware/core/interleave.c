@@ -20,6 +20,7 @@ bool suits_interleaving(const Program *program) {
 
 /* The turns of the box's slowest loop that fall into one of `rounds` rounds. */
 static void run_slice(const Box *box, Bases bases, ptrdiff_t round, ptrdiff_t rounds) {
+    if (is_in_place(box)) return round + 1 == rounds ? run_box(box, bases) : (void)0;
     const int level = box->loops[0].length == 1; /* a box with a single loop has a blank one before it */
     const Loop loop = box->loops[level];
     const ptrdiff_t turns = (loop.length + rounds - 1) / rounds, first = round * turns;
@@ -28,6 +29,7 @@ static void run_slice(const Box *box, Bases bases, ptrdiff_t round, ptrdiff_t ro
     slice.loops[level].length = MIN(turns, loop.length - first);
     slice.to.offset += first * loop.to;
     slice.from.offset += first * loop.from;
+    slice.with.offset += first * loop.with;
     run_box(&slice, bases);
 }
 

@@ -1,11 +1,12 @@
 #include "program.h"
 #include "nontemporal.h"
+#include "weighted.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { LONGEST_TWIN_RUN = 64, TWIN_SEARCH = 32 };
+enum { LONGEST_TWIN_RUN = 64, TWIN_SEARCH = 32, LONGEST_SHORT_LOOP = 4 };
 
 /* Orders the loops as the array lies in memory, and merges those that continue one another. */
 static Operation simplify(Box *box, const Box *move, Operation operation) {
@@ -24,9 +25,14 @@ static Operation simplify(Box *box, const Box *move, Operation operation) {
     const bool fills = operation == COPY && (box->run == 4 || box->run == 8) && count &&
                        sorted[count - 1].to == box->run && sorted[count - 1].from == 0;
     if (fills) operation = box->run == 4 ? FILL_4 : FILL_8;
-    while (count && sorted[count - 1].to == box->run && sorted[count - 1].from == (fills ? 0 : box->run))
+    while (count && sorted[count - 1].to == box->run && sorted[count - 1].from == (fills ? 0 : box->run) &&
+           sorted[count - 1].with == (box->weighted ? box->run : 0))
         box->run *= sorted[--count].length;
-    if (count > 1 && sorted[count - 1].length == 2) {
+    if (box->weighted && count > 1 && sorted[count - 1].length <= LONGEST_SHORT_LOOP) {
+        const Loop layers = sorted[count - 1];
+        sorted[count - 1] = sorted[count - 2];
+        sorted[count - 2] = layers;
+    } else if (count > 1 && sorted[count - 1].length == 2) {
         const Loop pair = sorted[--count];
         box->has_twin = true;
         box->twin_to = pair.to;
@@ -35,13 +41,14 @@ static Operation simplify(Box *box, const Box *move, Operation operation) {
     for (int k = 0; k < count; k++) {
         Loop loop = sorted[k];
         const Loop *outer = box->depth ? &box->loops[box->depth - 1] : NULL;
-        if (outer && outer->to == loop.to * loop.length && outer->from == loop.from * loop.length)
+        if (outer && outer->to == loop.to * loop.length && outer->from == loop.from * loop.length &&
+            outer->with == loop.with * loop.length)
             loop.length *= box->loops[--box->depth].length;
         box->loops[box->depth++] = loop;
     }
     for (; box->depth < 2; box->depth++) {
         box->loops[1] = box->loops[0];
-        box->loops[0] = (Loop){1, 0, 0};
+        box->loops[0] = (Loop){.length = 1};
     }
     return operation;
 }
@@ -49,7 +56,7 @@ static Operation simplify(Box *box, const Box *move, Operation operation) {
 /* The two ends of a row are often in one cache line, so opposite strided faces share a pass.
  * Only boxes of the same bases can: the distance between two arrays differs from run to run. */
 static bool adopt_as_twin(Program *self, const Box *box) {
-    if (self->in_order || box->has_twin || box->run > LONGEST_TWIN_RUN) return false;
+    if (self->in_order || box->weighted || box->has_twin || box->run > LONGEST_TWIN_RUN) return false;
     for (ptrdiff_t k = self->count - 1; k >= 0 && k >= self->count - TWIN_SEARCH; k--) {
         Box *other = &self->boxes[k];
         if (other->has_twin || other->kernel != box->kernel || other->run != box->run || other->depth != box->depth ||
@@ -76,7 +83,8 @@ int program_add(Program *self, Operation wanted, const Box *move) {
     if (bytes > PTRDIFF_MAX - self->moved_bytes) return EOVERFLOW;
     const Place packed = move->to.base == BUFFER ? move->to : move->from;
     if (packed.base == BUFFER && packed.offset + reach > self->buffer_bytes) self->buffer_bytes = packed.offset + reach;
-    Box box = {.to = move->to, .from = move->from, .run = move->run};
+    Box box = {.weighted = choose_weighted_kernel(wanted), .to = move->to, .from = move->from, .run = move->run};
+    box.with = move->with, box.from_weight = move->from_weight, box.with_weight = move->with_weight;
     const Operation operation = simplify(&box, move, wanted);
     Kernel *nontemporal = operation == COPY ? choose_nontemporal_kernel(&box, bytes) : NULL;
     box.kernel = nontemporal ? nontemporal : choose_kernel(&box, operation);

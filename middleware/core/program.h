@@ -17,7 +17,7 @@ typedef struct {
     Bases bases;
 } Job;
 
-/* `move` is a box with only its places, its loops in any order, and the bytes of a cell as its `run`.
+/* `move` is a box with only its places and weights, its loops in any order, and the bytes of a cell as its `run`.
  * Gives 0, or EOVERFLOW if there are too many cells. */
 int program_add(Program *, Operation, const Box *move);
 void program_run(const Program *, Bases);

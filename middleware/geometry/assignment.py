@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .axis import Axis
 from .distributions import Blocks, Cycles
+from .grid import Grid
 from .layout import Layout
 from .plan import Loop, Move, Plan, Section
 from .progressions import Comb, Nest, find_parts, intersect
@@ -133,7 +134,7 @@ class _Planner:
         coords = self._target.grid.coords_of(rank)
         if coords is None:
             return []
-        choices: list[Sequence[int]] = [[coord] for coord in self._replica_for(rank)]
+        choices: list[Sequence[int]] = [[coord] for coord in replica_for(self._source.grid, rank)]
         ends = [(pair.source, pair.partners(pair.target, coords, pair.source)) for pair in self._pairs]
         return _ranks(self._source, choices, ends)
 
@@ -152,7 +153,7 @@ class _Planner:
         return [
             reader
             for reader in _ranks(target, choices, ends)
-            if all(self._replica_for(reader)[k] == coords[k] for k in replicated)
+            if all(replica_for(source.grid, reader)[k] == coords[k] for k in replicated)
         ]
 
     def moves(self, reader: int, supplier: int, peer: int) -> Iterator[Move]:
@@ -168,10 +169,10 @@ class _Planner:
             sources, targets = zip(*chosen, strict=True)
             yield Move(peer, _section(sources), _section(targets))
 
-    def _replica_for(self, reader: int) -> tuple[int, ...]:
-        """Coords on the source's replicated axes: the reader's own, or for outsiders each in turn."""
-        grid = self._source.grid
-        return grid.coords_of(reader) or grid.coords_of(grid.ranks[reader % grid.size]) or ()
+
+def replica_for(grid: Grid, reader: int) -> tuple[int, ...]:
+    """Coords on a source's replicated axes: the reader's own, or for outsiders each in turn."""
+    return grid.coords_of(reader) or grid.coords_of(grid.ranks[reader % grid.size]) or ()
 
 
 def _ranks(layout: Layout, choices: list[Sequence[int]], ends: list[tuple[_End, list[int]]]) -> list[int]:

@@ -29,6 +29,7 @@ class Axis:
 
     A `coord` is a node's coordinate along `grid_axis`. An axis with none is stored whole, at coord 0.
     The padded array has `lo` and `hi` shadow cells around the owned ones, or with `full` the whole axis.
+    Without an `outer` shadow it stops at the ends of the axis.
     """
 
     size: int
@@ -38,6 +39,13 @@ class Axis:
     lo: int = 0
     hi: int = 0
     full: bool = False
+    outer: bool = True
+    staggered: bool = False
+    """Whether its indices are the points around `size - 1` cells."""
+
+    @property
+    def period(self) -> int:
+        return self.size - self.staggered
 
     @property
     def parts(self) -> int:
@@ -70,16 +78,21 @@ class Axis:
     def count(self, coord: int) -> int:
         return self.below(coord, self.size)
 
+    def before(self, coord: int) -> int:
+        """How many shadow cells come before the owned ones, unless it is `full`."""
+        return self.lo if self.outer or not self.lo else min(self.lo, self.block(coord).start)
+
     def extent(self, coord: int) -> int:
         """The length of the padded array."""
-        return self.size if self.full else self.lo + self.count(coord) + self.hi
+        after = self.hi if self.outer or not self.hi else min(self.hi, self.size - self.block(coord).stop)
+        return self.size if self.full else self.before(coord) + self.count(coord) + after
 
     def global_index(self, coord: int, local: int) -> int:
         return self.split.nth(coord, self.split.below(coord, self.offset) + local) - self.offset
 
     def position(self, index: int) -> int:
         """Where an index lies in its owner's padded array."""
-        return index if self.full else self.lo + self.below(self.owner(index), index)
+        return index if self.full else self.before(owner := self.owner(index)) + self.below(owner, index)
 
     def block(self, coord: int) -> range:
         """The indices that a coord of a contiguous axis owns."""
@@ -103,7 +116,7 @@ class Axis:
         period = length * self.parts if repeats > 1 else length
         if self.full:
             return Runs(start, length, repeats, period, start, period)
-        return Runs(start, length, repeats, period, self.lo + local, length)
+        return Runs(start, length, repeats, period, self.before(coord) + local, length)
 
     def indices(self, coord: int) -> NDArray[np.intp]:
         """Every owned index, ascending."""
@@ -113,11 +126,19 @@ class Axis:
         ]
         return np.concatenate([np.empty(0, np.intp), *pieces])
 
+    def padded_indices(self, coord: int) -> NDArray[np.intp]:
+        """The index of every cell of the padded array. They run past the ends."""
+        if not (self.full or self.contiguous):
+            return self.indices(coord)
+        return np.arange(self.extent(coord)) + (
+            0 if self.full else self.block(coord).start - self.before(coord)
+        )
+
     def owned_slice(self, coord: int) -> slice | None:
         """The owned cells of the padded array. None for Cyclic(n > 1) under a full shadow."""
         count = self.count(coord)
         if not self.full:
-            return slice(self.lo, self.lo + count)
+            return slice(self.before(coord), self.before(coord) + count)
         start = self.global_index(coord, 0) if count else 0
         if not isinstance(self.split, Cycles):
             return slice(start, start + count)

@@ -15,20 +15,22 @@ def slab_edges(length: int, slabs: int) -> list[int]:
 
 
 def slab_plans(plan: Plan, layout: Layout, rank: int, axis: int, slabs: int) -> list[Plan]:
-    """For each slab along `axis`, the moves whose sources lie in that slab of their owner. No fills."""
+    """For each slab along `axis`, the moves whose sources lie in that slab of their owner, in slot 0."""
 
     @cache
     def spans(owner: int) -> list[range]:
         along, coords = layout.axes[axis], layout.grid.coords_of(owner) or ()
         owned = along.indices(along.coord(coords))
-        padded = owned.tolist() if along.full else range(along.lo, along.lo + len(owned))
+        first = along.before(along.coord(coords))
+        padded = owned.tolist() if along.full else range(first, first + len(owned))
         edges = pairwise(slab_edges(len(owned), slabs))
         return [
             range(padded[first], padded[stop - 1] + 1) if first < stop else range(0) for first, stop in edges
         ]
 
     def cut(moves: tuple[Move, ...], owner: Callable[[Move], int], slab: int) -> tuple[Move, ...]:
-        return tuple(part for move in moves for part in _within(move, axis, spans(owner(move))[slab]))
+        own = (move for move in moves if move.source.slot == 0)
+        return tuple(part for move in own for part in _within(move, axis, spans(owner(move))[slab]))
 
     return [
         Plan(
@@ -73,7 +75,8 @@ def _within(move: Move, axis: int, span: range) -> Iterator[Move]:
             max(-((start - near) // step), 0), min((far - start) // step + 1, loops[longest].length)
         )
         if picks[longest]:
-            yield Move(move.peer, _picked(move.source, picks), _picked(move.target, picks))
+            terms = tuple(term._replace(cells=_picked(term.cells, picks)) for term in move.terms)
+            yield Move(move.peer, _picked(move.source, picks), _picked(move.target, picks), terms)
 
 
 def _picked(section: Section, picks: dict[int, range]) -> Section:

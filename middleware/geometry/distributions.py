@@ -185,6 +185,25 @@ class ListedBlocks(Blocks):
 
 
 @dataclass(frozen=True)
+class StaggeredBlocks(Blocks):
+    """Point i lies with index `offset + i` of `cells`, and the last point with the one before it."""
+
+    cells: Blocks
+    offset: int
+
+    @property
+    def distribution(self) -> Distribution:
+        return self.cells.distribution
+
+    def start(self, part: int) -> int:
+        first = max(self.cells.start(part) - self.offset, 0)
+        return first if first < self.size - 1 else self.size
+
+    def owner(self, index: int) -> int:
+        return self.cells.owner(self.offset + min(index, self.size - 2))
+
+
+@dataclass(frozen=True)
 class Cycles(Split):
     length: int
 

@@ -4,11 +4,12 @@ Each axis is worked out by itself, and the array's moves are the products of its
 Transposed and run with addition, a plan folds shadows back onto their sources.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
 from .axis import Axis
+from .folding import folded, nearby, window_of
 from .halo_options import Beyond, Constant, HaloOptions
 from .layout import Layout, Width
 from .plan import Fill, Loop, Move, Plan, Section
@@ -33,7 +34,7 @@ def reflect_plan(layout: Layout, rank: int, options: HaloOptions, order: str = "
     """One rank's part of a reflect. All ranks give the same `order`, "C" or "F": that of cells in messages.
 
     Every source is an owned cell and no cell is written twice, so the moves may run in any order.
-    Fills take their values from `options.operands`.
+    Fills take their values from `options.operands`. It leaves out the `options.boundary_sides`.
     """
     coords = layout.grid.coords_of(rank)
     if coords is None:
@@ -41,7 +42,7 @@ def reflect_plan(layout: Layout, rank: int, options: HaloOptions, order: str = "
     halos = [
         AxisHalo(axis, axis.coord(coords), width, ("wrap", "wrap") if wraps else wall)
         for axis, width, wraps, wall in zip(
-            layout.axes, options.width, options.periodic, options.wall, strict=True
+            layout.axes, options.width, options.periodic, options.plain_wall, strict=True
         )
     ]
     sends: list[Move] = []
@@ -74,15 +75,10 @@ class AxisHalo:
 
     def __init__(self, axis: Axis, coord: int, width: Width, beyond: tuple[Beyond, Beyond]) -> None:
         self._axis, self.coord, self._width, self._beyond = axis, coord, width, beyond
-        window, shift = self._window(coord)
-        partners = set(range(axis.parts) if width == "full" else [coord])
-        if window and width != "full":
-            # A wall mirrors cells from no further away than the shadow reaches.
-            block, reach, size = axis.block(coord), max(width), axis.size
-            for lap in (-size, 0, size) if beyond[0] == "wrap" else (0,):
-                partners.update(
-                    axis.owners(range(max(block.start - reach + lap, 0), min(block.stop + reach + lap, size)))
-                )
+        window, shift = window_of(axis, coord, width)
+        partners = {coord}
+        if window or width == "full":
+            partners |= nearby(axis, axis.block(coord) if window else window, width, beyond[0] == "wrap")
         self.gives: dict[int, list[Piece]] = {}
         self.takes: dict[int, list[Piece]] = {}
         for other in sorted(partners):
@@ -100,11 +96,13 @@ class AxisHalo:
                 for each in self._axis.runs(coord)
             ]
         block = self._axis.block(coord)
-        return [_run(block.start if self._axis.full else self._axis.lo, len(block))] if block else []
+        return (
+            [_run(block.start if self._axis.full else self._axis.before(coord), len(block))] if block else []
+        )
 
     def held(self, with_constants: bool) -> list[Indices]:
         """The cells that are owned or get a value."""
-        (window, shift), size = self._window(self.coord), self._axis.size
+        (window, shift), size = window_of(self._axis, self.coord, self._width), self._axis.size
         if not window:
             return [_run(0, size)] if self._width == "full" and size else self.owned(self.coord)
         lo, hi = (isinstance(side, str) or (with_constants and side is not None) for side in self._beyond)
@@ -114,32 +112,18 @@ class AxisHalo:
         )
         return [_run(start + shift, stop - start)]
 
-    def _window(self, coord: int) -> tuple[range, int]:
-        """The global indices of a block with its selected layers, and what makes them padded indices.
-
-        It is empty where there are no layers, or nothing is owned.
-        """
-        axis, width = self._axis, self._width
-        if width == "full" or width == (0, 0) or not (block := axis.block(coord)):
-            return range(0), 0
-        start, stop = block.start - width[0], block.stop + width[1]
-        return (
-            (range(max(start, 0), min(stop, axis.size)), 0)
-            if axis.full
-            else (range(start, stop), axis.lo - block.start)
-        )
-
     def _pieces(self, owner: int, receiver: int) -> list[Piece]:
         """What `receiver` holds of `owner`'s cells. Both ends compute the same list."""
         pieces = []
         for cells in self.owned(owner) if owner == receiver or self._width == "full" else ():
             pieces.append(Piece(cells, cells, owner != receiver))
-        (window, here), there, shadows = self._window(receiver), self._window(owner)[1], []
+        axis, width, shadows = self._axis, self._width, []
+        (window, here), (_, there) = window_of(axis, receiver, width), window_of(axis, owner, width)
         if not window:
             return pieces
         given, kept = self._axis.block(owner), self._axis.block(receiver)
         for layers in range(window.start, kept.start), range(kept.stop, window.stop):
-            for targets, source, step in _folded(layers, self._beyond, self._axis.size):
+            for targets, source, step in folded(layers, self._beyond, axis):
                 if step:  # keep those whose sources lie in the owner's block
                     near, far = (given.start, given.stop) if step > 0 else (given.stop - 1, given.start - 1)
                     first = max((near - source) * step, 0)
@@ -150,22 +134,6 @@ class AxisHalo:
                         Piece(_run(source + there, count, step), _run(targets.start + here, count), True)
                     )
         return pieces + _merged(shadows)
-
-
-def _folded(indices: range, beyond: tuple[Beyond, Beyond], size: int) -> Iterator[tuple[range, int, int]]:
-    """Runs of `indices` that have sources, each with its first source and their step."""
-    while indices:
-        start = indices.start
-        mode = "wrap" if 0 <= start < size else beyond[start >= size]
-        if not isinstance(mode, str) or mode == "edge" or (size == 1 and start):
-            run, source, step = indices[: -start if start < 0 else None], 0 if start < 0 else size - 1, 0
-        else:
-            laps, into = divmod(start, lap := size - 1 if mode == "reflect" else size)
-            run = indices[: lap - into]
-            source, step = (size - 1 - into, -1) if mode != "wrap" and laps % 2 else (into, 1)
-        if isinstance(mode, str):
-            yield run, source, step
-        indices = indices[len(run) :]
 
 
 def _merged(pieces: list[Piece]) -> list[Piece]:

@@ -19,7 +19,7 @@ def owned_runs(axis: Axis, coord: int, indices: range) -> list[range]:
 def positions(axis: Axis, coord: int, run: range, shift: int) -> range:
     """Where a run of owned or nearby indices, moved by `shift`, lies in the coord's padded array."""
     if axis.full or axis.contiguous or axis.parts == 1:
-        shift += 0 if axis.full else axis.lo - axis.global_index(coord, 0)
+        shift += 0 if axis.full else axis.before(coord) - axis.global_index(coord, 0)
         return range(run.start + shift, run.stop + shift, run.step)
     if shift:
         raise ValueError(f"a shift of {shift} along a cyclic axis needs a 'full' shadow there")

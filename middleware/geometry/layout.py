@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from .arguments import extents, integer, per_axis, per_side
+from .arguments import extents, integer, per_axis, per_side, position
 from .axis import Axis
-from .distributions import split
+from .distributions import Blocks, StaggeredBlocks, split
 from .grid import Grid
 
 Width = tuple[int, int] | Literal["full"]
@@ -98,9 +98,24 @@ class Layout:
                 f"an extent of {size} at offset {offset} does not fit in axis {target} of the template, "
                 f"which has {base.size}; use a larger template"
             )
-        return Axis(size, base.split, base.grid_axis, base.offset + offset)
+        is_staggered = base.staggered and size == base.size
+        return Axis(size, base.split, base.grid_axis, base.offset + offset, staggered=is_staggered)
 
-    def with_shadow(self, shadow: object) -> "Layout":
+    def staggered(self, numbers: Sequence[object]) -> "Layout":
+        """With one more index along those axes."""
+        axes = list(self.axes)
+        for number in numbers:
+            axis = axes[k := position("axis", number, self.ndim)]
+            if axis.staggered or not axis.size:
+                fault = "is staggered already; name it once" if axis.size else "has no cells; leave it out"
+                raise ValueError(f"stagger: axis {number} {fault}")
+            if not isinstance(axis.split, Blocks):
+                raise ValueError(f"stagger: axis {number} is cyclic; distribute it in blocks")
+            points = StaggeredBlocks(axis.size + 1, axis.parts, axis.split, axis.offset)
+            axes[k] = Axis(axis.size + 1, points, axis.grid_axis, staggered=True)
+        return Layout(self.grid, tuple(axes))
+
+    def with_shadow(self, shadow: object, outer: tuple[bool, ...] | None = None) -> "Layout":
         axes = []
         for k, (axis, width) in enumerate(zip(self.axes, widths("shadow", shadow, self.ndim), strict=True)):
             lo, hi = (0, 0) if width == "full" else width
@@ -108,7 +123,7 @@ class Layout:
                 raise ValueError(
                     f"shadow={shadow!r}: axis {k} is cyclic, so its shadow can only be 0 or 'full'"
                 )
-            axes.append(replace(axis, lo=lo, hi=hi, full=width == "full"))
+            axes.append(replace(axis, lo=lo, hi=hi, full=width == "full", outer=outer is None or outer[k]))
         return Layout(self.grid, tuple(axes))
 
     def __hash__(self) -> int:

@@ -36,18 +36,32 @@ class Section(NamedTuple):
         return prod(self.shape)
 
 
+class Term(NamedTuple):
+    """Turns each cell x into `factor * value + sign * x`.
+
+    The value is an operand: a number, or else a profile, of which `cells` are read.
+    """
+
+    operand: int
+    factor: int
+    sign: int
+    cells: Section
+
+
 class Move(NamedTuple):
     """Cells of `source` go to cells of `target`, which has the same shape.
 
     One end is on rank `peer`, in that rank's local indices, and the other on the plan's own rank.
+    The `terms` then change the target, in turn. When a plan is run with addition, only their signs count.
     """
 
     peer: int
     source: Section
     target: Section
+    terms: tuple[Term, ...] = ()
 
     def transposed(self) -> "Move":
-        return Move(self.peer, self.target, self.source)
+        return Move(self.peer, self.target, self.source, self.terms)
 
     def in_slot(self, slot: int) -> "Move":
         return Move(self.peer, self.source._replace(slot=slot), self.target._replace(slot=slot))
@@ -58,6 +72,7 @@ class Fill(NamedTuple):
 
     target: Section
     operand: int
+    terms: tuple[Term, ...] = ()
 
 
 class Drain(Fill):
@@ -77,6 +92,14 @@ class Plan:
     copies: tuple[Move, ...] = ()
     fills: tuple[Fill, ...] = ()
 
+    def __add__(self, other: "Plan") -> "Plan":
+        return Plan(
+            self.sends + other.sends,
+            self.receives + other.receives,
+            self.copies + other.copies,
+            self.fills + other.fills,
+        )
+
     def transposed(self) -> Self:
         """The same moves, backwards. Run with addition, it is the adjoint; constants have none."""
         return type(self)(
@@ -87,7 +110,7 @@ class Plan:
 
     @classmethod
     def join(cls, plans: Iterable["Plan"]) -> Self:
-        """One plan for several that each use slot 0 alone. The k-th gets slot k."""
+        """One plan for several that each use slot 0 alone, and have no terms. The k-th gets slot k."""
         numbered = list(enumerate(plans))
         return cls(
             sends=tuple(move.in_slot(k) for k, plan in numbered for move in plan.sends),

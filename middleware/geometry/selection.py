@@ -3,6 +3,8 @@
 import operator
 from typing import Any, NamedTuple, Self
 
+from .arguments import integer, is_sequence
+
 
 class Selection(NamedTuple):
     """The chosen `indices` of each array axis. `axes` are those that stay, with None for a new axis."""
@@ -39,6 +41,15 @@ class Selection(NamedTuple):
                 axes.append(axis)
         return type(self)(tuple(indices), tuple(axes))
 
+    def transposed(self, axes: tuple[Any, ...]) -> Self:
+        """As by `ndarray.transpose(*axes)`."""
+        given = axes[0] if len(axes) == 1 and (axes[0] is None or is_sequence(axes[0])) else axes or None
+        count = len(self.axes)
+        order = range(count)[::-1] if given is None else [integer("each of axes", each) for each in given]
+        if sorted(k + count * (k < 0) for k in order) != list(range(count)):
+            raise ValueError(f"axes={given!r}: name each of the {count} axes once")
+        return type(self)(self.indices, tuple(self.axes[k] for k in order))
+
     def is_apart_from(self, other: Self) -> bool:
         """Whether, along some axis, all indices of one lie before those of the other."""
         return any(
@@ -53,7 +64,9 @@ class Selection(NamedTuple):
             _spell(chosen) if axis in self.axes else str(chosen.start)
             for axis, chosen in enumerate(self.indices)
         ]
-        return f"[{', '.join(entries)}]"
+        kept = [axis for axis in self.axes if axis is not None]
+        order = tuple(map(sorted(kept).index, kept))
+        return f"[{', '.join(entries)}]" + ("" if kept == sorted(kept) else f".transpose{order}")
 
 
 def subscripts(key: object, shape: tuple[int, ...]) -> tuple[int | range, ...]:

@@ -33,6 +33,8 @@ class Box(NamedTuple):
     repeat: list[Stride]
     """Loops that stay on one target cell."""
     target: Cells
+    weights: tuple[int, int] = (1, 1)
+    """As in a `Step`."""
 
     @property
     def cells(self) -> int:

@@ -17,7 +17,7 @@ from .devices import load_cupy, uploaded
 KERNEL_NAME = "run_boxes"
 OPTIONS = ("--std=c++17",)
 THREADS = 256
-_FIELDS_OF_A_BOX = 12
+_FIELDS_OF_A_BOX = 14
 
 
 def kernel_source() -> str:
@@ -32,11 +32,16 @@ def _kernel() -> Any:
 class DeviceProgram:
     """Steps between arrays on the current GPU or in pinned memory. No target may be a source.
 
-    With `add`, a target may repeat, and gets its terms in the order of the steps.
+    With `add`, a target may repeat, and gets its terms in the order of the steps. It leaves out
+    the steps within a step.
     """
 
     def __init__(self, steps: Sequence[Step], arrays: Arrays, add: bool) -> None:
-        boxes = [box for target, source, _ in steps for box in boxes_of(target, source, arrays, add)]
+        boxes = [
+            box._replace(weights=step.weights)
+            for step in steps
+            for box in boxes_of(step.target, step.source, arrays, add)
+        ]
         table, blocks = _table(boxes, rivals_of(boxes, arrays) if add else [[]] * len(boxes))
         self._arrays = arrays  # the table holds only their addresses
         self._kernel = _kernel()
@@ -58,7 +63,7 @@ def _table(boxes: Sequence[Box], rivals: Sequence[Sequence[int]]) -> tuple[NDArr
         loops = list(chain(*box.spread, *box.repeat))
         heads += blocks, box.to, box.source, box.operation, box.cell_bytes, place
         heads += len(box.spread), box.cells, len(box.repeat), prod(loop.length for loop in box.repeat)
-        heads += place + len(loops), len(others)
+        heads += place + len(loops), len(others), *box.weights
         tails += *loops, *others
         blocks += -(-box.cells // THREADS)
     return np.array(heads + tails, np.int64), blocks

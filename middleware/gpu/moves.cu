@@ -16,6 +16,7 @@ struct Box {
     Int spread, cells; // loops that reach each target cell once, by falling stride, and their product
     Int repeat, terms; // loops that stay on a target cell, and their product
     Int rivals, rival_count;  // where the rising numbers are of the boxes that may share target cells
+    Int from_weight, to_weight;  // the factors in a sum
 };
 
 struct alignas(16) Wide {
@@ -46,6 +47,38 @@ __device__ Half plus(Half a, Half b) {
 #endif
     return a;
 }
+
+// With an explicit rounding, so that no product is fused with the sum that follows it.
+template <class T> __device__ T scaled(T value, Int weight) { return value * (unsigned long long)weight; }
+
+__device__ float scaled(float value, Int weight) {
+#ifdef __CUDA_ARCH__
+    asm("{.reg .f32 w; cvt.rn.f32.s64 w, %1; mul.rn.f32 %0, %0, w;}" : "+f"(value) : "l"(weight));
+#else
+    value *= weight;
+#endif
+    return value;
+}
+
+__device__ double scaled(double value, Int weight) {
+#ifdef __CUDA_ARCH__
+    asm("{.reg .f64 w; cvt.rn.f64.s64 w, %1; mul.rn.f64 %0, %0, w;}" : "+d"(value) : "l"(weight));
+#else
+    value *= weight;
+#endif
+    return value;
+}
+
+__device__ Half scaled(Half value, Int weight) {
+#ifdef __CUDA_ARCH__
+    asm("{.reg .f16 w; cvt.rn.f16.s64 w, %1; mul.rn.f16 %0, %0, w;}" : "+h"(value.bits) : "l"(weight));
+#else
+    value.bits = scale_half(value.bits, weight);
+#endif
+    return value;
+}
+
+template <class T> __device__ T weighed(T value, Int weight) { return weight == 1 ? value : scaled(value, weight); }
 
 // Leaves the quotient in `value` and returns the remainder. A GPU divides 32 bits far faster than 64.
 __device__ Int divide(Int &value, Int divisor) {
@@ -94,7 +127,7 @@ template <class T> __device__ T add_terms(const Int *table, const Box &box, T su
     for (Int k = 0; k < box.terms; k++) {
         Int unused = 0, from = first;
         walk(loops, box.repeat, k, unused, from);
-        sum = plus(sum, load<T>(from));
+        sum = plus(sum, weighed(load<T>(from), box.from_weight));
     }
     return sum;
 }
@@ -107,7 +140,7 @@ template <class T> __device__ void add(const Int *table, Int number, Int to, Int
 #pragma unroll 1
     for (; rival < end && *rival < number; rival++)
         if (reaches(table, boxes[*rival], to, other)) return;
-    T sum = add_terms(table, boxes[number], *(const T *)to, from);
+    T sum = add_terms(table, boxes[number], weighed(*(const T *)to, boxes[number].to_weight), from);
 #pragma unroll 1
     for (; rival < end; rival++)
         if (reaches(table, boxes[*rival], to, other)) sum = add_terms(table, boxes[*rival], sum, other);

@@ -69,10 +69,8 @@ def _first_mismatch(
 
 def _owned_cells(array: Array) -> NDArray[Any]:
     """Like `local`, which does not exist for a cyclic axis with a full shadow."""
-    positions = [
-        index.ravel() if width == "full" else np.arange(index.size) + width[0]
-        for index, width in zip(array.indices(), array.shadow, strict=True)
-    ]
+    pairs = zip(array.indices(padded=True), array.indices(), strict=True)
+    positions = [np.searchsorted(held.ravel(), owned.ravel()) for held, owned in pairs]
     cells: NDArray[Any] = to_host(array.padded)[np.ix_(*positions)]
     return cells
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,14 @@ class DeviceStaging:
     """Gives a binding's steps buffers that a GPU can reach, and makes the programs that frame its messages.
 
     Kernels use pinned host memory in place, so no copy is queued beside them. Their tables hold addresses,
-    so unlike the rest of an exchange they serve only these `arrays` and `operands`.
+    so unlike the rest of an exchange they serve only these `arrays`, `operands` and `profiles`.
     """
 
-    def __init__(self, arrays: Arrays, operands: Arrays) -> None:
+    def __init__(self, arrays: Arrays, operands: Arrays, profiles: Arrays) -> None:
         self._queue = Queue(next(device for device in map(device_of, arrays) if device is not None))
-        self._arrays, self._operands = [*arrays, *operands], range(len(arrays), len(arrays) + len(operands))
+        self._arrays = [*arrays, *operands, *profiles]
+        self._operands = range(len(arrays), len(arrays) + len(operands))
+        self._profiles = range(self._operands.stop, len(self._arrays))
         self._first: list[Step] = []
         self._unpacking: list[Step] = []
         self._casts: list[tuple[NDArray[Any], NDArray[Any]]] = []
@@ -85,13 +87,16 @@ class DeviceStaging:
             first, host_first = self._compiled([*self._first, *early])
             # A fill may overwrite a term of a sum, so it shares a launch only with copies.
             last = [self._compiled(list(steps)) for _, steps in groupby(late, lambda step: step.operation)]
+            # Each term changes what the launch before it wrote.
+            terms = [step.terms for step in (*early, *late) if self.is_on_device(step)]
+            last += [self._compiled(list(filter(None, level))) for level in zip_longest(*terms)]
         queue, waits, casts = self._queue, self._shares_memory, self._casts
 
         def before(*_: object) -> None:
             try:
                 with queue.turn():
                     for target, source in casts:
-                        target[...] = source
+                        target[...] = source if on_device(source) else uploaded(source.astype(target.dtype))
                     first()
             finally:
                 if waits:
@@ -127,10 +132,10 @@ class DeviceStaging:
         return launch, partial(program, bytearray(), work) if program else tuple
 
     def _for_the_kernel(self, step: Step) -> Step:
-        """It casts nothing, and cannot read a fill's operand from ordinary host memory."""
-        target, source, _ = step
+        """It casts nothing, and cannot read an operand or a profile from ordinary host memory."""
+        target, source = step.target, step.source
         array = self._arrays[source.slot]
-        if target.dtype != source.dtype:
+        if target.dtype != source.dtype or (source.slot in self._profiles and not on_device(array)):
             once = source._replace(
                 shape=tuple(
                     n if stride else 1 for n, stride in zip(source.shape, source.strides, strict=True)
@@ -160,7 +165,7 @@ def _in_buffer(steps: Sequence[Step], slot: int) -> list[Step]:
     def moved(cells: Cells) -> Cells:
         return cells._replace(slot=slot) if cells.slot == BUFFER else cells
 
-    return [Step(moved(target), moved(source), operation) for target, source, operation in steps]
+    return [step._replace(target=moved(step.target), source=moved(step.source)) for step in steps]
 
 
 def _on_change(relay: Callable[[], None]) -> Program:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import product, starmap
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any, Self
 from zlib import crc32
 
@@ -15,11 +16,11 @@ from ..context.context import Context
 from ..context.interrupts import significant_bytes
 from ..geometry.cells import Cells
 from ..geometry.plan import Plan, Section
-from ..gpu.devices import device_of, may_share_memory, to_host, view_of
+from ..gpu.devices import address_of, device_of, may_share_memory, to_host, view_of
 from ..requests.async_ids import join_async
 from ..requests.lifetime import require_mpi
 from . import holding
-from .binding import Arrays, Binding, Planner
+from .binding import Arrays, Binding, Planner, Profiles
 from .cache import cache
 from .device_staging import DeviceStaging, only_host_arrays
 from .exchange import Exchange, Label
@@ -36,7 +37,8 @@ class Work(_core.Work):
     """Copies, or `adds`, from `sources` to `targets`, which may be on this rank's GPU. Local.
 
     Calling it makes one blocking round, in binding/work.c, on the `exchange` that it used last. Fills take
-    their values from the `operands` of their target. Sums are made at the wait, in a fixed order. With
+    their values from the `operands` of their target, and so do terms, unless they have one of the `profiles`.
+    The ranks must agree on the `signed` values. Sums are made at the wait, in a fixed order. With
     `disjoint`, the caller promises that no cell is read and written.
 
     Its exchanges stay in the cache for other works of the same `owners`, while all those live; an owner of
@@ -57,9 +59,15 @@ class Work(_core.Work):
         adds: bool = False,
         disjoint: bool = False,
         owners: Sequence[object] = (),
+        signed: Arrays = (),
+        profiles: Profiles = MappingProxyType({}),
     ) -> None:
         self.context, self.adds = context, adds
-        arrays, self._cuts = (*sources, *targets, *operands), (len(sources), len(sources) + len(targets))
+        arrays = *sources, *targets, *operands, *profiles.values()
+        self._cuts, self._first_profile = (
+            (len(sources), len(sources) + len(targets)),
+            len(arrays) - len(profiles),
+        )
         devices = tuple(map(device_of, arrays))
         self._gpus = set(devices) - {None}
         if len(self._gpus) > 1:
@@ -67,8 +75,8 @@ class Work(_core.Work):
                 f"{label.operation}: this rank's arrays are on GPUs {list(self._gpus)}; keep them on one"
             )
         disjoint = disjoint or not any(starmap(may_share_memory, product(sources, targets)))
-        bind = partial(Binding, plan, sources, targets, adds, disjoint)
-        key = plan, *map(_FORM, arrays), devices, adds, disjoint, sources[0] is targets[0]
+        bind = partial(Binding, plan, sources, targets, adds, disjoint, profiles)
+        key = plan, *map(_FORM, arrays), devices, adds, disjoint, sources[0] is targets[0], *profiles
         self.binding = bind() if isinstance(plan, Plan) else cache.get(key, bind)
 
         has_ndarray = None in owners
@@ -79,7 +87,7 @@ class Work(_core.Work):
         self.may_be_pattern = disjoint and not self._gpus
         """Whether other arrays may take its slots: the sources, the targets, then the operands."""
         self._call_digest = digest((label.operation, label.arguments))
-        self._operands_digest = crc32(b"".join(map(significant_bytes, operands)))
+        self._operands_digest = crc32(b"".join(map(significant_bytes, signed)))
         on_host = only_host_arrays(arrays) if self._gpus else arrays
         self._take(label, on_host, list(filter(None, owners)), has_ndarray)
 
@@ -90,9 +98,8 @@ class Work(_core.Work):
 
     @property
     def _key(self) -> Hashable:
-        built_in = self._gpus and b"".join(
-            map(bytes, self.operands)
-        )  # a GPU's exchange has its own copy of them
+        # A GPU's exchange has its own copy of the operands, and the addresses of the profiles.
+        built_in = self._gpus and (*map(bytes, self.operands), *map(address_of, self.profiles))
         return (
             self.binding,
             self.context,
@@ -112,14 +119,18 @@ class Work(_core.Work):
 
     @property
     def operands(self) -> Arrays:
-        return self._arrays()[self._cuts[1] :]
+        return self._arrays()[self._cuts[1] : self._first_profile]
+
+    @property
+    def profiles(self) -> Arrays:
+        return self._arrays()[self._first_profile :]
 
     def _arrays(self) -> Arrays:
         return self._with_gpu_arrays or [array if array.ndim else array[None] for array in self.arrays]
 
-    def with_operands(self, operands: NDArray[Any]) -> Self | None:
+    def with_operands(self, operands: NDArray[Any], signed: NDArray[Any]) -> Self | None:
         """For a work with one target, whose dtype has no padding."""
-        return self.on(self._cuts[1], operands, self._stream ^ self._call_digest ^ crc32(operands.data))
+        return self.on(self._cuts[1], operands, self._stream ^ self._call_digest ^ crc32(signed.data))
 
     def persistent(self) -> Exchange:
         """An inactive request of its own, which does this work at each start."""
@@ -164,7 +175,7 @@ class Work(_core.Work):
         moves = *self.binding.plan.sends, *self.binding.plan.copies
         sources = self.sources
         cells = [to_host(view(sources, move.source)) for move in moves]
-        return list(map(significant_bytes, [*cells, *self.operands]))
+        return list(map(significant_bytes, [*cells, *self.operands, *map(to_host, self.profiles)]))
 
     def cells_written_early(self) -> list[NDArray[Any]]:
         moves = () if self.adds else (*self.binding.plan.receives, *self.binding.plan.copies)
@@ -172,7 +183,11 @@ class Work(_core.Work):
 
     def _new_exchange(self) -> Exchange:
         require_mpi(self.label.operation)
-        gpu = DeviceStaging([*self.sources, *self.targets], self.operands) if self._gpus else None
+        gpu = (
+            DeviceStaging([*self.sources, *self.targets], self.operands, self.profiles)
+            if self._gpus
+            else None
+        )
         return Exchange(self.binding, self.context, self.label, gpu)
 
     def _interrupted(self, exchange: Exchange, error: BaseException) -> None:

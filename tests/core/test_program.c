@@ -144,7 +144,8 @@ static void add(Case *self, End to, int to_base, End from, int from_base) {
     self->program.boxes = self->boxes;
     Box move = {.to = to.first, .from = from.first, .run = self->itemsize, .depth = (int)to.depth};
     for (ptrdiff_t k = to.depth - 1, packed = self->itemsize; k >= 0; packed *= to.length[k--])
-        move.loops[k] = (Loop){to.length[k], to_base == BUFFER ? packed : to.stride[k],
+        move.loops[k] = (Loop){.length = to.length[k],
+                               to_base == BUFFER ? packed : to.stride[k],
                                from_base == BUFFER ? packed : from.stride[k]};
     CHECK(program_add(&self->program, self->operation, &move) == 0);
     CHECK(self->program.buffer_bytes == self->buffer_bytes);

@@ -22,11 +22,13 @@ static uint32_t thread, first_thread;
 static Index place, block, size;
 static const char *fault;
 static unsigned short (*half_adder)(unsigned short, unsigned short);
+static unsigned short (*half_scaler)(unsigned short, long long);
 
 Index thread_index() { return place; }
 Index block_index() { return block; }
 Index block_size() { return size; }
 unsigned short add_halves(unsigned short a, unsigned short b) { return half_adder(a, b); }
+unsigned short scale_half(unsigned short a, long long weight) { return half_scaler(a, weight); }
 
 static bool is_another(uint32_t who) { return who >= first_thread && who != thread; }
 
@@ -63,8 +65,8 @@ void __tsan_init() {}
 void __tsan_func_entry(void *) {}
 void __tsan_func_exit() {}
 
-char *open_arena(size_t count, unsigned short (*adder)(unsigned short, unsigned short)) {
-    half_adder = adder;
+char *open_arena(size_t count, decltype(half_adder) adder, decltype(half_scaler) scaler) {
+    half_adder = adder, half_scaler = scaler;
     arena_bytes = count;
     bytes = (Byte *)reserve(count * sizeof(Byte));
     return arena = (char *)reserve(count);

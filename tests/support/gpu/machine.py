@@ -57,6 +57,11 @@ def add_halves(a, b):
     return int((np.uint16(a).view(np.float16) + np.uint16(b).view(np.float16)).view(np.uint16))
 
 
+@ctypes.CFUNCTYPE(ctypes.c_uint16, ctypes.c_uint16, ctypes.c_longlong)
+def scale_half(a, weight):
+    return int((np.uint16(a).view(np.float16) * weight).view(np.uint16))
+
+
 class Machine:
     """Device pages are unreadable except while the device works, so a host access ends the process."""
 
@@ -67,7 +72,7 @@ class Machine:
             ctypes.c_bool
         ]
         library.launch.argtypes = [ctypes.c_uint, ctypes.c_uint, ctypes.c_size_t, ctypes.c_longlong]
-        self._start = library.open_arena(ctypes.c_size_t(2 * PART_BYTES), add_halves)
+        self._start = library.open_arena(ctypes.c_size_t(2 * PART_BYTES), add_halves, scale_half)
         self._used = {False: 0, True: 0}
         self._visitors = 0
         library.set_reachable(self._start, PART_BYTES, False)

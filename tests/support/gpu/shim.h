@@ -11,3 +11,4 @@ Index thread_index(), block_index(), block_size();
 #define blockDim block_size()
 
 unsigned short add_halves(unsigned short a, unsigned short b);
+unsigned short scale_half(unsigned short a, long long weight);

@@ -1,0 +1,66 @@
+#include "weighted.h"
+
+#define AT(address) (*(Cell *)(address))
+
+/* `Wide` is what the sum is worked out in: C would make small integers signed, and those must not overflow. */
+#define DEFINE(operation, type, Wide, suffix, attributes)                                                            \
+    attributes static void operation##suffix(const Box *box, char *to, const char *from, const char *with) {         \
+        typedef type __attribute__((aligned(1), may_alias)) Cell;                                                    \
+        const Loop outer = box->loops[box->depth - 2], inner = box->loops[box->depth - 1];                           \
+        const Wide a = (Wide)box->from_weight, b = (Wide)box->with_weight;                                           \
+        const ptrdiff_t run = box->run, size = sizeof(type);                                                         \
+        for (ptrdiff_t i = 0; i < outer.length; i++) {                                                               \
+            char *t = to + i * outer.to;                                                                             \
+            const char *f = from + i * outer.from, *w = with + i * outer.with;                                       \
+            if (run > size) {                                                                                        \
+                for (ptrdiff_t j = 0; j < inner.length; j++)                                                         \
+                    for (ptrdiff_t at = 0; at < run; at += size)                                                     \
+                        AT(t + j * inner.to + at) =                                                                  \
+                            (type)(a * AT(f + j * inner.from + at) + b * AT(w + j * inner.with + at));               \
+            } else if (inner.to == size && inner.from == size && inner.with == 0) {                                  \
+                const Wide term = b * AT(w);                                                                         \
+                for (ptrdiff_t j = 0; j < inner.length; j++) AT(t + j * size) = (type)(a * AT(f + j * size) + term); \
+            } else {                                                                                                 \
+                _Pragma("GCC unroll 4") for (ptrdiff_t j = 0; j < inner.length; j++) AT(t + j * inner.to) =          \
+                    (type)(a * AT(f + j * inner.from) + b * AT(w + j * inner.with));                                 \
+            }                                                                                                        \
+        }                                                                                                            \
+    }
+
+// clang-format off
+#define FLOATS(X) X(WEIGH_FLOAT, float, float) X(WEIGH_DOUBLE, double, double)
+#define NUMBERS(X)                                                                                    \
+    X(WEIGH_8, uint8_t, uint64_t) X(WEIGH_16, uint16_t, uint64_t) X(WEIGH_32, uint32_t, uint64_t)     \
+    X(WEIGH_64, uint64_t, uint64_t) X(WEIGH_LONG_DOUBLE, long double, long double) FLOATS(X)
+// clang-format on
+
+#define DEFINE_PLAIN(operation, type, Wide) DEFINE(operation, type, Wide, _plain, )
+NUMBERS(DEFINE_PLAIN)
+
+#ifdef __x86_64__
+#define DEFINE_WIDE(operation, type, Wide) DEFINE(operation, type, Wide, _wide, __attribute__((target("avx2"))))
+FLOATS(DEFINE_WIDE)
+#endif
+
+WeightedKernel *choose_weighted_kernel(Operation wanted) {
+#ifdef __x86_64__
+#define CHOOSE_WIDE(operation, type, Wide) \
+    if (wanted == operation && __builtin_cpu_supports("avx2")) return operation##_wide;
+    FLOATS(CHOOSE_WIDE)
+#endif
+#define CHOOSE(operation, type, Wide) \
+    if (wanted == operation) return operation##_plain;
+    NUMBERS(CHOOSE)
+    return NULL;
+}
+
+static void run_from(const Box *box, int level, char *to, const char *from, const char *with) {
+    const Loop loop = box->loops[level];
+    if (level == box->depth - 2) return box->weighted(box, to, from, with);
+    for (ptrdiff_t k = 0; k < loop.length; k++)
+        run_from(box, level + 1, to + k * loop.to, from + k * loop.from, with + k * loop.with);
+}
+
+void run_weighted(const Box *box, Bases bases) {
+    run_from(box, 0, address_of(box->to, bases), address_of(box->from, bases), address_of(box->with, bases));
+}
