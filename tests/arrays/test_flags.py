@@ -45,8 +45,9 @@ def calls():
         lock[0].lock(**flag)
         lock[0].unlock()
 
+    on_several = "reflect", "reduce_shadow", "reflect_init", "reduce_shadow_init"
     halos = {
-        (None, "reflect_init"): halo(lambda **flag: mw.reflect_init(u, **flag)),
+        **{(None, name): halo(partial(getattr(mw, name), u)) for name in on_several},
         (None, "partitioned_reflect_init"): halo(lambda **flag: mw.partitioned_reflect_init(u, 1, **flag)),
     }
     for name in "reflect", "reduce_shadow":
@@ -64,6 +65,9 @@ def calls():
         ("Array", "from_local"): partial(mw.Array.from_local, start, 1),
     }.items():
         found[(*key, "periodic")] = lambda make=make, **flag: make(**flag).neighbors(1)
+    found["Array", "from_local", "outer_shadow"] = lambda **flag: mw.Array.from_local(start, 1, **flag).shape
+    found["Array", "indices", "padded"] = lambda **flag: u.indices(**flag)[0].size
+    found["Template", "indices", "padded"] = found["Array", "indices", "padded"]
     found["Image", "lock", "blocking"] = try_lock
     found[None, "Comm", "local"] = lambda **flag: mw.Comm(MPI.COMM_SELF, **flag)._local
     yield found
@@ -106,7 +110,7 @@ def test_clear_spellings_agree_and_others_are_refused(calls):
         assert all(call(**{flag: value}) == on for value in TRUE), key
         assert all(call(**{flag: value}) == off for value in FALSE), key
         refused = UNCLEAR + UNCLEAR_SEQUENCES
-        if flag in ("periodic", "unbound"):
+        if flag in ("periodic", "unbound", "outer_shadow"):
             assert (call(**{flag: [1, 1]}), call(**{flag: np.zeros(2, bool)})) == (on, off), key
         else:
             refused += [(False, False)]

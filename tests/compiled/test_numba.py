@@ -44,6 +44,24 @@ def test_a_compiled_loop_gives_what_python_does(numba):
     assert memory() is None
 
 
+def test_fields_with_walls_and_seams(numba):
+    @numba.njit
+    def steps(u, v, fold, lid):
+        for step in range(3):
+            lid[0] = step
+            mw.reflect(u, v)
+        fold.Start()
+        fold.Wait()
+
+    lid, template = np.zeros(1), mw.Template((2, 2))
+    u, v = (mw.zeros(template, shadow=(0, 1), wall=each) for each in (mw.Dirichlet(lid), mw.Neumann(3)))
+    u.local = v.local = 1 + RANK
+    steps(u, v, mw.reflect_init(v, seams=[mw.Seam(v.beyond(1, "hi"), u[::-1, :1], -1)]), lid)
+    assert [u.padded[0, 0], v.padded[0, 0], v.padded[0, -1]] == [3 - RANK, 4 + RANK, RANK - 2]
+    numba.njit(lambda u: mw.reduce_shadow(u))(u)
+    assert u.local[0, 0] == 1 + RANK - (3 - RANK)
+
+
 def test_requests_integers_and_tuples(numba):
     @numba.njit
     def step(halo, u, rank):
@@ -106,6 +124,7 @@ def test_a_rank_that_is_none_of_the_nodes_gets_no_number(numba):
         (lambda u: u.gather(), "'gather'"),
         (lambda u: mw.gmove(u, u), "'gmove'"),
         (lambda u: u.reflect(periodic=True), r"reflect\(periodic=\) cannot be compiled"),
+        (lambda u: mw.reflect(u, periodic=True), "periodic"),
         (lambda u: u.dot(u.local), "other is a array"),
         (lambda u: mw.reduction(u.local), "reduction of a array.* cannot be compiled"),
         (lambda u: mw.reduction(1.0, "&"), "does not take a value of dtype float64"),
