@@ -9,7 +9,7 @@ core = Extension(
     sources=sorted(glob("middleware/**/*.c", recursive=True)),
     depends=sorted(glob("middleware/**/*.h", recursive=True)),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
+    extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-fno-plt"],
     libraries=["m"],
     py_limited_api=True,
 )

@@ -43,6 +43,7 @@ static PyObject *deliver(TallyObject *tally, PyObject *value) {
 static PyObject *start(Turns *turns, TallyObject *tally, const Collective *call, PyObject **begun) {
     replace(&tally->operation, call->operation);
     tally->turn = turns->begun;
+    work_in_place(tally);
     const int started = request_start(&tally->base);
     if (tally->base.state == INACTIVE) return NULL;
     turns->begun++;
@@ -50,8 +51,11 @@ static PyObject *start(Turns *turns, TallyObject *tally, const Collective *call,
         tally->turns = (Turns *)Py_NewRef((PyObject *)turns);
         return started < 0 || join_async(call->async_id, &tally->base) < 0 ? NULL : Py_NewRef(call->value);
     }
-    if (started < 0 || request_wait(&tally->base, Py_None) < 0)
-        return request_is_active(&tally->base) ? hand_over(turns, tally, begun) : NULL;
+    if (started < 0 || request_wait(&tally->base, Py_None) < 0) {
+        if (request_is_active(&tally->base)) return hand_over(turns, tally, begun);
+        if (tally->core.offer.saved) tally_restore_room(&tally->core);
+        return NULL;
+    }
     /* A signal that came during the work is raised now, while the call can still be resumed. */
     if (PyErr_CheckSignals() < 0 || !has_result(&tally->core)) return hand_over(turns, tally, begun);
     PyObject *result = deliver(tally, call->value);

@@ -42,9 +42,11 @@ static PyObject *catch_signal(PyObject *module, PyObject *args) {
 static PyObject *await_signal(PyObject *module, PyObject *unused) {
     char byte;
     ssize_t length;
-    Py_BEGIN_ALLOW_THREADS do length = read(pipe_ends[0], &byte, 1);
+    Py_BEGIN_ALLOW_THREADS
+    do length = read(pipe_ends[0], &byte, 1);
     while (length < 0 && errno == EINTR);
-    Py_END_ALLOW_THREADS return PyBool_FromLong(length == 1);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(length == 1);
 }
 
 static unsigned seconds_to_sleep;

@@ -75,9 +75,13 @@ static int poke_mpi(void) {
 }
 
 static int rest(bool nap) {
-    Py_BEGIN_ALLOW_THREADS if (nap) nanosleep(&NAP, NULL);
-    else sched_yield();
-    Py_END_ALLOW_THREADS return PyErr_CheckSignals();
+    Py_BEGIN_ALLOW_THREADS
+    if (nap)
+        nanosleep(&NAP, NULL);
+    else
+        sched_yield();
+    Py_END_ALLOW_THREADS
+    return PyErr_CheckSignals();
 }
 
 /* After a test that found nothing: the caller is probably polling. */

@@ -4,7 +4,7 @@
 
 #include <structmember.h>
 
-enum { MOST_IDLE = 4, MOST_SPARE_BYTES = 32 << 20 };
+enum { MOST_SPARE_BYTES = 32 << 20 };
 
 static PyTypeObject *TallyType;
 PyTypeObject *TurnsType;
@@ -80,20 +80,19 @@ void put_back(Turns *turns, TallyObject *self) {
     if (self->room && Py_REFCNT(self->room) == 1 && Py_SIZE(self->room) <= MOST_SPARE_BYTES)
         replace(&engine.spare_room, self->room);
     clear_call(self);
-    if (PyList_Size(turns->idle) < MOST_IDLE && PyList_Append(turns->idle, (PyObject *)self) < 0) PyErr_Clear();
+    if (turns->idle_count < MOST_IDLE) turns->idle[turns->idle_count++] = Py_NewRef((PyObject *)self);
 }
 
 TallyObject *take_tally(Turns *turns) {
-    const Py_ssize_t last = PyList_Size(turns->idle) - 1;
-    if (last < 0 || turns->is_out_of_step) return NULL;
-    TallyObject *self = (TallyObject *)Py_NewRef(PyList_GetItem(turns->idle, last));
-    PyList_SetSlice(turns->idle, last, last + 1, NULL);
+    if (!turns->idle_count || turns->is_out_of_step) return NULL;
+    TallyObject *self = (TallyObject *)turns->idle[--turns->idle_count];
     if (self->base.state != INACTIVE) Py_CLEAR(self);
     return self;
 }
 
 void write_result(TallyObject *self) {
-    if (!self->part.is_root) copy_bytes(self->part.view.buf, self->core.result, self->core.result_bytes);
+    if (!self->part.is_root && self->core.result != self->part.view.buf)
+        copy_bytes(self->part.view.buf, self->core.result, self->core.result_bytes);
 }
 
 static int finish(Request *request) {
@@ -133,8 +132,17 @@ bool prepare_tally(TallyObject *self, uint64_t signature, PyObject *value, int o
     return is_async ? is_small && self->is_one_hop : is_small || make_room(self);
 }
 
+void work_in_place(TallyObject *self) {
+    Offer *offer = &self->part.offer;
+    if (!offer->room || self->part.is_root) return;
+    offer->saved = offer->room;
+    offer->room = self->part.view.buf;
+    if (offer->value) offer->value = offer->saved;
+}
+
 int let_go_of_value(TallyObject *self) {
     Part *part = &self->part;
+    if (self->core.offer.saved) tally_restore_room(&self->core);
     const bool is_read = self->room && part->offer.value;
     PyObject *copy = is_read ? PyBytes_FromStringAndSize(part->view.buf, part->view.len) : NULL;
     if (is_read && !copy) return fail(self);
@@ -220,12 +228,6 @@ static int tally_clear(TallyObject *self) {
     return request_clear(&self->base);
 }
 
-static PyObject *turns_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    Turns *self = (Turns *)PyType_GenericAlloc(type, 0);
-    if (self && !(self->idle = PyList_New(0))) Py_CLEAR(self);
-    return (PyObject *)self;
-}
-
 static PyObject *take_method(Turns *self, PyObject *unused) {
     PyObject *tally = (PyObject *)take_tally(self);
     return tally ? tally : Py_NewRef(Py_None);
@@ -239,12 +241,13 @@ static PyObject *put_back_method(Turns *self, PyObject *tally) {
 }
 
 static PyObject *drop_idle(Turns *self, PyObject *unused) {
-    return none_or_error(PyList_SetSlice(self->idle, 0, MOST_IDLE, NULL));
+    while (self->idle_count) Py_DECREF(self->idle[--self->idle_count]);
+    Py_RETURN_NONE;
 }
 
 static int turns_traverse(Turns *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
-    Py_VISIT(self->idle);
+    for (int k = 0; k < self->idle_count; k++) Py_VISIT(self->idle[k]);
     Py_VISIT(self->pending);
     Py_VISIT(self->handed);
     Py_VISIT(self->interrupt);
@@ -252,7 +255,7 @@ static int turns_traverse(Turns *self, visitproc visit, void *arg) {
 }
 
 static int turns_clear(Turns *self) {
-    Py_CLEAR(self->idle);
+    discard(drop_idle(self, NULL));
     Py_CLEAR(self->pending);
     Py_CLEAR(self->handed);
     Py_CLEAR(self->interrupt);
@@ -270,7 +273,7 @@ static int init_turns(PyObject *module) {
                                     {"_interrupt", T_OBJECT, offsetof(Turns, interrupt)},
                                     {"_pending", T_OBJECT, offsetof(Turns, pending)},
                                     {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, turns_new},
+    PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew},
                            {Py_tp_traverse, turns_traverse},
                            {Py_tp_clear, turns_clear},
                            {Py_tp_methods, methods},

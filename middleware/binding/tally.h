@@ -2,10 +2,13 @@
 #pragma once
 #include "offers.h"
 
+enum { MOST_IDLE = 4 };
+
 /* What context/interrupts.py shares with the compiled calls. _core.pyi says what each field is. */
 typedef struct {
     PyObject_HEAD
-    PyObject *idle, *pending, *handed, *interrupt;
+    PyObject *pending, *handed, *interrupt, *idle[MOST_IDLE];
+    int idle_count;
     long begun;
     bool is_out_of_step;
 } Turns;
@@ -40,5 +43,8 @@ bool prepare_tally(TallyObject *, uint64_t signature, PyObject *value, int op, i
 /* Writes an ARRAY's result into it. */
 void write_result(TallyObject *);
 
-/* From here on the round neither reads nor keeps the array that it was given. */
+/* Has a large result written straight into the array, while its lines are in the cache. Call it before the start. */
+void work_in_place(TallyObject *);
+
+/* The array gets its old values back, and from here on the round neither reads nor keeps it. */
 int let_go_of_value(TallyObject *);

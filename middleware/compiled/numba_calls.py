@@ -50,10 +50,12 @@ class _Emitter:
         kind = ir.FunctionType(returns, [each.type for each in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
 
-    def method_call(self, *objects: Any) -> Any:
-        kind = ir.FunctionType(self.api.pyobj, [self.api.pyobj] * 2, var_arg=True)
-        function = cgutils.get_or_insert_function(self.builder.module, kind, "PyObject_CallMethodObjArgs")
-        return self.builder.call(function, [*objects, self.api.pyobj(None)])
+    def call(self, called: Any, *arguments: Any, is_method: bool = False) -> Any:
+        """Of a function; or of the first argument's method, given by name."""
+        vector = cgutils.alloca_once_value(self.builder, cgutils.pack_array(self.builder, arguments))
+        first, count = self.builder.bitcast(vector, self.api.pyobj.as_pointer()), cgutils.intp_t(len(arguments))
+        name = "PyObject_VectorcallMethod" if is_method else "PyObject_Vectorcall"
+        return self.own(self.c_call(name, self.api.pyobj, called, first, count, self.api.pyobj(None)))
 
     def once(self, make: Callable[[], Any]) -> Any:
         """An object that is made at the first call, and kept for good."""
@@ -104,7 +106,7 @@ def _method_call(name: str, result: Any, kinds: Sequence[ObjectType]) -> tuple[A
         code = _Emitter(context, builder)
         code.see_signals()
         owner, *others = (object_in(context, builder, *each) for each in zip(kinds, values, strict=True))
-        value = code.native(result, code.own(code.method_call(owner, code.text(name), *others)))
+        value = code.native(result, code.call(code.text(name), owner, *others, is_method=True))
         code.end()
         return value
 
@@ -207,11 +209,9 @@ def _typed_reduction(
 
     def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         code = _Emitter(context, builder)
-        code.see_signals()
-        arguments = [code.own(code.api.from_native_value(signature.args[0], values[0])), code.text(name)]
-        found = code.native(
-            result, code.own(code.api.call_function_objargs(code.function("reduction"), arguments))
-        )
+        number = code.own(code.api.from_native_value(signature.args[0], values[0]))
+        arguments = [number] if name == "sum" else [number, code.text(name)]
+        found = code.native(result, code.call(code.function("reduction"), *arguments))  # it sees signals
         code.end()
         return found
 

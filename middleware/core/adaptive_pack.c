@@ -4,18 +4,16 @@
 
 #include <stdatomic.h>
 
-enum { FEWEST_BYTES = 1 << 12, MOST_BYTES = 1 << 21, FIRST_TRIAL = 8, ROUNDS_PER_TRIAL = 128, ROUNDS_PER_WAY = 3 };
+enum { FEWEST_BYTES = 1 << 12, MOST_BYTES = 1 << 21 };
 
 /* One for all messages, so that it stays in the cache. A thread that finds it taken uses ordinary stores. */
 static _Alignas(64) char scratch[MOST_BYTES];
 static atomic_flag scratch_is_taken = ATOMIC_FLAG_INIT;
 
-void adaptive_pack(PackTrials *self, const Program *program, Bases bases) {
+void adaptive_pack(StoreTrials *self, const Program *program, Bases bases) {
     const ptrdiff_t bytes = program->buffer_bytes;
     if (bytes < FEWEST_BYTES || bytes > MOST_BYTES) return program_run(program, bases);
-    const int step = (int)((self->rounds++ + ROUNDS_PER_TRIAL - FIRST_TRIAL) % ROUNDS_PER_TRIAL);
-    const bool on_trial = step < 2 * ROUNDS_PER_WAY;
-    const bool nontemporal = self->nontemporal != (on_trial && step >= ROUNDS_PER_WAY);
+    const bool on_trial = is_on_trial(self), nontemporal = goes_nontemporal(self);
     if (nontemporal && atomic_flag_test_and_set_explicit(&scratch_is_taken, memory_order_acquire))
         return program_run(program, bases);
     const double began = on_trial ? now() : 0;
@@ -25,10 +23,6 @@ void adaptive_pack(PackTrials *self, const Program *program, Bases bases) {
         nontemporal_copy(bases.buffer, scratch, bytes);
         atomic_flag_clear_explicit(&scratch_is_taken, memory_order_release);
     }
-    if (!on_trial) return;
-    atomic_thread_fence(memory_order_seq_cst); /* the stores count too */
-    const double seconds = now() - began;
-    if (step % ROUNDS_PER_WAY == 0 || seconds < self->shortest[nontemporal]) self->shortest[nontemporal] = seconds;
-    /* The reader pays too for lines that are in no cache, so non-temporal stores must win clearly. */
-    if (step == 2 * ROUNDS_PER_WAY - 1) self->nontemporal = 1.2 * self->shortest[1] < self->shortest[0];
+    if (on_trial) atomic_thread_fence(memory_order_seq_cst); /* the stores count too */
+    end_trial_round(self, on_trial ? now() - began : 0);
 }

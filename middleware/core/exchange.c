@@ -26,7 +26,7 @@ static void fail(Exchange *self, Leg *leg, Fault fault) {
 }
 
 /* With `trials`, the buffer is a slot that another core will read. */
-static int run(Exchange *self, Task task, char *buffer, ptrdiff_t bytes, PackTrials *trials) {
+static int run(Exchange *self, Task task, char *buffer, ptrdiff_t bytes, StoreTrials *trials) {
     if (!task.program) return task.foreign ? self->caller->run_foreign(self, task.foreign, buffer, bytes) : 0;
     const Bases bases = {self->round.arrays, buffer};
     void *lock = task.program->moved_bytes >= FEWEST_BYTES_UNLOCKED ? self->caller->unlock() : NULL;

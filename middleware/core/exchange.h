@@ -40,7 +40,7 @@ typedef struct {
     Expectation expectation;
     Receipt older, newer;
     unsigned vain_polls;
-    PackTrials trials;
+    StoreTrials trials;
     bool interleaved, packed; /* `packed` ahead of sending, into `slot` of `parcel` if by mailbox */
     Parcel *parcel;
     int64_t slot;

@@ -1,13 +1,12 @@
 /* System V segments need no name, descriptor or room in /dev/shm, and vanish with their last user. */
 #include "lane.h"
-#include "nontemporal.h"
 
 #include <errno.h>
 #include <string.h>
 
 /* Small chunks let the two copies overlap. Segments are few (4,096 a host by default), so take a share. */
 enum { CHUNK_BYTES = 16384, MOST_LANES = 64, MOST_BYTES = 128 << 20, ALIGNMENT = 128 };
-enum { FEWEST_NONTEMPORAL_BYTES = 8192, LARGEST_CACHED_LANE = 65536 };
+enum { FEWEST_NONTEMPORAL_BYTES = 8192, LARGEST_CACHED_LANE = 65536, RECALLED_AHEAD = 2048 };
 
 static _Atomic size_t live_lanes, live_bytes;
 
@@ -31,14 +30,21 @@ bool lane_enter(Lane *lane, uint64_t round) {
 void lane_begin_writing(Lane *lane, uint64_t round) {
     lane->slot = atomic_load(&lane->header->rounds_read) + 1 == round ? 0 : !lane->slot;
     lane->logged = 0;
+    end_trial_round(&lane->trials, lane->storing);
+    lane->storing = 0;
 }
 
-/* Large rounds bypass the cache: between distant cores, memory is quicker than taking over dirty lines. */
 static void copy_in(Lane *lane, char *to, const char *from, size_t bytes) {
-    if (bytes >= FEWEST_NONTEMPORAL_BYTES && lane->size > LARGEST_CACHED_LANE)
-        nontemporal_copy(to, from, (ptrdiff_t)bytes);
-    else
-        memcpy(to, from, bytes);
+    if (bytes < FEWEST_NONTEMPORAL_BYTES || lane->size <= LARGEST_CACHED_LANE) return (void)memcpy(to, from, bytes);
+    lane->storing += copy_for_trial(&lane->trials, to, from, bytes);
+}
+
+/* Small partitions mostly come in order, and each would wait for lines that the receiver has had. */
+static void recall_ahead(Lane *lane, uint64_t round, size_t begin, size_t end) {
+    if (end + RECALLED_AHEAD <= lane->size)
+        recall_lines(slot_of(lane, lane->slot) + begin + RECALLED_AHEAD, end - begin);
+    const size_t entry = lane->logged + RECALLED_AHEAD / 64;
+    if (entry < lane->log_length) recall_lines((const char *)(log_of(lane, round) + entry), 1);
 }
 
 /* An entry is the slot, the end and the beginning, in 1, 31 and 32 bits. */
@@ -46,6 +52,7 @@ void lane_write(Lane *lane, uint64_t round, const char *data, size_t begin, size
     _Atomic uint64_t *log = log_of(lane, round);
     for (size_t stop; begin < end; begin = stop) {
         stop = end - begin > CHUNK_BYTES ? begin + CHUNK_BYTES : end;
+        if (stop - begin < RECALLED_AHEAD) recall_ahead(lane, round, begin, stop);
         copy_in(lane, slot_of(lane, lane->slot) + begin, data + begin, stop - begin);
         const uint64_t entry = lane->slot << 63 | (uint64_t)stop << 32 | begin;
         atomic_store_explicit(log + lane->logged++, entry, memory_order_release);
@@ -71,6 +78,7 @@ bool lane_read(Lane *lane, uint64_t round, char *data, size_t *begin, size_t *en
 
 int lane_open(Lane *lane, size_t size, size_t partitions, uint64_t secret, int number) {
     *lane = (Lane){.size = size, .log_length = partitions + size / CHUNK_BYTES, .slot_bytes = aligned(size)};
+    lane->trials.nontemporal = true;
     if (size > INT32_MAX || partitions < 1 || partitions > size) return EINVAL;
     if (number < 0 && (live_lanes >= MOST_LANES || live_bytes + size > MOST_BYTES)) return ENOSPC;
     lane->log_bytes = aligned(lane->log_length * sizeof(uint64_t));

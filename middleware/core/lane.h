@@ -6,6 +6,7 @@
  * data, and the second is touched only by a sender that is a round ahead. */
 #pragma once
 #include "segment.h"
+#include "store_trials.h"
 
 #include <stdatomic.h>
 
@@ -24,6 +25,8 @@ typedef struct {
     size_t size, log_length, log_bytes, slot_bytes;
     size_t logged; /* entries that this side has written or read in its round */
     uint64_t slot; /* that holds this round */
+    StoreTrials trials;
+    double storing; /* the seconds of this round, if it is on trial */
 } Lane;
 
 /* The sender makes a lane with a negative `number`, and the receiver gives that lane's `segment.number`. In another

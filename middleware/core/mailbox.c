@@ -6,7 +6,12 @@
 /* A region starts with one blank note per receiver, which is how the lists begin. Then comes a line per
  * sender that counts the receives started for it, with one counter for all streams of like low bits. */
 enum { LINE = 64, SPARE_NOTES = 256, LARGE_SLOT = 1 << 16, SIZE_CLASSES = 8 * 64, MOST_UNREAD_SCANNED = 64 };
-enum { COUNTERS = LINE / sizeof(uint32_t), LONGEST_BACKLOG = 4 << 20, LEAST_WEIGHT_IN_BACKLOG = 1024 };
+enum {
+    COUNTERS = LINE / sizeof(uint32_t),
+    LONGEST_BACKLOG = 4 << 20,
+    LEAST_WEIGHT_IN_BACKLOG = 1024,
+    LARGEST_RECALLED = 4096
+};
 _Static_assert(sizeof(Note) == LINE, "a note is one cache line");
 
 /* The sender's record of a piece of its region: a note or a slot. */
@@ -128,6 +133,8 @@ void mailbox_reclaim(Mailbox *self) {
         if (!note->slot) continue;
         SizeClass *class = class_of(self, &note->slot->size);
         push(&class->ready, note->slot);
+        if (note->slot->size <= LARGEST_RECALLED)
+            recall_lines(mailbox_address(self, note->slot->offset), note->slot->size);
         if (!class->users) give_back(self, class);
     }
 }

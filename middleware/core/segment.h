@@ -38,3 +38,13 @@ void segment_close(Segment *);
 /* Reserve the pages of a file before use: touching one that /dev/shm cannot supply would be a SIGBUS. */
 int segment_reserve(Segment *, int64_t offset, size_t size);
 int segment_give_back(Segment *, int64_t offset, size_t size);
+
+/* Asks for lines that another core has read, ahead of writing them: stores would wait for them one by one. */
+static inline void recall_lines(const char *first, size_t bytes) {
+    for (const char *line = first; line < first + bytes; line += 64)
+#ifdef __x86_64__
+        __asm__("prefetchw %0" : : "m"(*line));
+#else
+        __builtin_prefetch(line, 1);
+#endif
+}

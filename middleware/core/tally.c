@@ -61,6 +61,9 @@ static int post(Tally *self, Link *link, Header header) {
     int64_t tag = 0;
     if (fits_in_note)
         memcpy(&note.slot, link->data, link->bytes);
+    else if (note.slot >= 0 && is_in_bulk(self) && self->chunk + chunk_bytes(self) <= self->offer.bytes)
+        end_trial_round(&link->trials, copy_for_trial(&link->trials, mailbox_address(self->mailbox, note.slot),
+                                                      link->data, link->bytes));
     else if (note.slot >= 0)
         copy_bytes(mailbox_address(self->mailbox, note.slot), link->data, link->bytes);
     else if ((tag = self->caller->spill(self, link, link->data, link->bytes)) < 0)
@@ -179,6 +182,10 @@ static int begin_next_hop(Tally *self) {
         next = self->bulk;
     }
     const bool has_bulk = self->offer.room && has_result(self);
+    if (has_bulk && next == self->bulk && self->offer.saved && self->chunk < self->offer.bytes) {
+        self->saved_bytes = at_most(self->chunk + chunk_bytes(self), self->offer.bytes);
+        copy_bytes(self->offer.saved + self->chunk, self->offer.room + self->chunk, self->saved_bytes - self->chunk);
+    }
     if (next < self->bulk || (has_bulk && self->chunk < self->offer.bytes)) return begin_hop(self, next, NULL);
     if (has_bulk) self->result = self->offer.room, self->result_bytes = self->offer.bytes;
     self->hop = NULL;
@@ -188,7 +195,7 @@ static int begin_next_hop(Tally *self) {
 int tally_start(Tally *self, Offer offer) {
     self->offer = offer;
     self->flags = offer.flags;
-    self->chunk = 0;
+    self->chunk = self->saved_bytes = 0;
     self->result = self->small;
     self->result_bytes = offer.room || !offer.value ? 0 : offer.bytes;
     if (self->result_bytes) copy_bytes(self->result, offer.value, offer.bytes);
@@ -211,6 +218,19 @@ int tally_poll(Tally *self) {
         polls_left = self->hop && is_in_bulk(self) ? POLLS_BETWEEN_CHUNKS : 2;
     }
     return !self->hop;
+}
+
+void tally_restore_room(Tally *self) {
+    char *room = self->offer.room, *saved = self->offer.saved;
+    for (size_t at = 0; at < self->saved_bytes; at++) {
+        const char written = room[at];
+        room[at] = saved[at];
+        saved[at] = written;
+    }
+    if (self->result == room) self->result = saved;
+    if (self->offer.value) self->offer.value = room;
+    self->offer.room = saved;
+    self->offer.saved = NULL;
 }
 
 int tally_open(Tally *self, const Waypoint *waypoints, size_t opening_count, size_t count) {

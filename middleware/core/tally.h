@@ -7,6 +7,7 @@
 #pragma once
 #include "combine.h"
 #include "mailbox.h"
+#include "store_trials.h"
 
 enum { MOST_SMALL_BYTES = 1 << 14, MOST_PART_BYTES = 48 << 10 };
 
@@ -37,6 +38,7 @@ typedef struct {
     char *buffer;     /* of messages by MPI */
     const char *data; /* what has come */
     size_t bytes;
+    StoreTrials trials;
 } Link;
 
 typedef struct Tally Tally;
@@ -57,7 +59,8 @@ typedef struct {
     Combine *combine;  /* or NULL, if only one rank has a value */
     const char *value; /* or NULL, on the other ranks */
     size_t bytes;
-    char *room; /* for the result, if the value is large */
+    char *room;  /* for the result, if the value is large */
+    char *saved; /* or NULL. Each chunk of the room is copied here before it is written, so `value` may point here */
 } Offer;
 
 struct Tally {
@@ -70,7 +73,8 @@ struct Tally {
     Offer offer;
     Link *hop, *hop_end; /* NULL once it is over */
     size_t chunk;        /* where it begins in a large value */
-    uint64_t flags;      /* of all ranks, at the end */
+    size_t saved_bytes;
+    uint64_t flags; /* of all ranks, at the end */
     char *result;
     size_t result_bytes;
     char *small; /* room for two small values */
@@ -85,5 +89,8 @@ void tally_close(Tally *);
  * A rank that declines sends all its messages at the start, so the others do not need it again. */
 int tally_start(Tally *, Offer);
 int tally_poll(Tally *);
+
+/* Gives the room its `saved` bytes back. The result, as far as it has come, goes on in their place. */
+void tally_restore_room(Tally *);
 
 static inline bool has_result(const Tally *self) { return !(self->flags & (TALLY_DIFFERS | TALLY_DECLINED)); }

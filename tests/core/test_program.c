@@ -281,7 +281,7 @@ TEST(interleaved_programs_do_what_each_does_alone) {
 /* Enough rounds for two trials, each of which packs in both ways. */
 static void pack_rounds(int rank, void *shared) {
     const Case *self = shared;
-    PackTrials trials = {0};
+    StoreTrials trials = {0};
     (void)rank;
     for (size_t round = 0; round < 150; round++) {
         Memory memory;
