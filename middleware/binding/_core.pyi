@@ -372,7 +372,6 @@ TALLY_DIFFERS: Final[int]
 TALLY_DECLINED: Final[int]
 TALLY_ASYNC: Final[int]
 MOST_SMALL_BYTES: Final[int]
-MOST_SPARE_BYTES: Final[int]
 SUM_WORDS: Final[int]
 INTEGER_LIMBS: Final[int]
 

@@ -112,7 +112,7 @@ static int finish(Request *request) {
 static bool make_room(TallyObject *self) {
     Part *part = &self->part;
     if (part->kind != ARRAY || self->core.bulk == self->core.end) return false;
-    if (part->root >= 0 && part->view.len > MOST_SPARE_BYTES) return false; /* MPI's way needs no second array */
+    if (part->root >= 0 && part->view.len > self->most_broadcast_bytes) return false;
     if (engine.spare_room && Py_SIZE(engine.spare_room) == part->view.len)
         self->room = engine.spare_room, engine.spare_room = NULL;
     else if (!(self->room = PyByteArray_FromStringAndSize(NULL, part->view.len)))
@@ -188,13 +188,15 @@ static PyObject *receives(TallyObject *self, PyObject *unused) {
 }
 
 static PyObject *bind(TallyObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"opening", "bulk", "is_one_hop", "mailbox", "stream", "comm", "tag", "rank", "ranks", NULL};
+    static char *names[] = {"opening", "bulk",  "is_one_hop",           "mailbox", "stream", "comm", "tag",
+                            "rank",    "ranks", "most_broadcast_bytes", NULL};
     static const TallyCaller caller = {start_message, test_message, spill, fetch, run_out_of_memory};
     PyObject *opening, *bulk, *mailbox;
     int is_one_hop;
     if (self->core.links) return PyErr_Format(PyExc_ValueError, "a tally is bound once");
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "$SSpOKkiii", names, &opening, &bulk, &is_one_hop, &mailbox,
-                                     &self->core.stream, &self->comm, &self->tag, &self->rank, &self->core.ranks))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "$SSpOKkiiin", names, &opening, &bulk, &is_one_hop, &mailbox,
+                                     &self->core.stream, &self->comm, &self->tag, &self->rank, &self->core.ranks,
+                                     &self->most_broadcast_bytes))
         return NULL;
     self->is_one_hop = is_one_hop;
     self->part.ranks = self->core.ranks;
@@ -309,8 +311,7 @@ int init_tally(PyObject *module) {
                            {0}};
     PyType_Spec spec = {"middleware.binding._core.Tally", sizeof(TallyObject), 0, COLLECTABLE, slots};
     if (OPERATORS(ADD_OPERATOR) CELL_TYPES(ADD_CELL_TYPE) ADD_CONSTANT(TALLY_DIFFERS) ADD_CONSTANT(TALLY_DECLINED)
-            ADD_CONSTANT(TALLY_ASYNC) ADD_CONSTANT(MOST_SMALL_BYTES) ADD_CONSTANT(MOST_SPARE_BYTES)
-                init_turns(module) < 0)
+            ADD_CONSTANT(TALLY_ASYNC) ADD_CONSTANT(MOST_SMALL_BYTES) init_turns(module) < 0)
         return -1;
     return (TallyType = add_type(module, &spec, RequestType)) ? 0 : -1;
 }

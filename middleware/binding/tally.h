@@ -20,6 +20,7 @@ typedef struct {
     PyObject *mailbox;
     uintptr_t comm; /* MPI's handle */
     int tag, rank;
+    Py_ssize_t most_broadcast_bytes;
     bool is_one_hop, has_failed;
     PyObject *room;    /* a bytearray for a large result */
     PyObject *fetched; /* a list of the spilled messages of this round, or NULL */

@@ -70,8 +70,7 @@ def bcast(value: T, root: int | Target = 0, on: Target | None = None, async_id: 
 
 
 def _offer_of(call: Call, array: NDArray[Any], root: int) -> Offer:
-    has_bulk = call.async_id is None and call.turns.has_bulk
-    if array.nbytes > (_core.MOST_SPARE_BYTES if has_bulk else _core.MOST_SMALL_BYTES):
+    if array.nbytes > (call.turns.most_broadcast_bytes if call.async_id is None else _core.MOST_SMALL_BYTES):
         return Offer(declines=True)
     return Offer(
         np.array(array, order="C") if call.nodes.rank == root else np.empty(array.shape, array.dtype),

@@ -53,7 +53,10 @@ class _Emitter:
     def call(self, called: Any, *arguments: Any, is_method: bool = False) -> Any:
         """Of a function; or of the first argument's method, given by name."""
         vector = cgutils.alloca_once_value(self.builder, cgutils.pack_array(self.builder, arguments))
-        first, count = self.builder.bitcast(vector, self.api.pyobj.as_pointer()), cgutils.intp_t(len(arguments))
+        first, count = (
+            self.builder.bitcast(vector, self.api.pyobj.as_pointer()),
+            cgutils.intp_t(len(arguments)),
+        )
         name = "PyObject_VectorcallMethod" if is_method else "PyObject_Vectorcall"
         return self.own(self.c_call(name, self.api.pyobj, called, first, count, self.api.pyobj(None)))
 

@@ -89,8 +89,8 @@ class Turns(_core.Turns):
         self.name: object = "its ranks"
         self.start_tally: Callable[[Offer, bool], tuple[_core.Tally, bool]] | None = None
         """Set while the ranks are a team."""
-        self.has_bulk = False
-        """Whether their tallies carry large values."""
+        self.most_broadcast_bytes = 0
+        """That their tallies carry."""
         self.check_peers: Callable[[int, object], object] = lambda number, subject: None
         """Raises if the call with that number is known never to end."""
 

@@ -25,6 +25,8 @@ from .messages import Message
 
 _SEND, _RECEIVE, _OWN, _END_OF_HOP = range(4)
 _LEAST_ROOM_FOR_BULK = 8 << 20
+# MPI's broadcast needs no second array, and between hosts it is also the faster beyond this.
+_MOST_BROADCAST_IN_A_HOST, _MOST_BROADCAST_BETWEEN_HOSTS = 32 << 20, 256 << 10
 
 
 class Carrier(Protocol):
@@ -52,6 +54,8 @@ class Team:
         has_bulk = (
             (len(ranks) == 1 or host.room >= _LEAST_ROOM_FOR_BULK) if on_one_host else is_one_hop(hosts)
         )
+        most = _MOST_BROADCAST_IN_A_HOST if on_one_host else _MOST_BROADCAST_BETWEEN_HOSTS
+        self.turns.most_broadcast_bytes = most if has_bulk else _core.MOST_SMALL_BYTES
         self.binding: dict[str, Any] = {
             "opening": self._waypoints(opening_hops(hosts, self._rank)),
             "bulk": self._waypoints(bulk_hops(len(ranks), self._rank) if has_bulk else ()),
@@ -62,8 +66,9 @@ class Team:
             "tag": tag_ranges(context.tag_ub).tallies,
             "rank": self._rank,
             "ranks": len(ranks),
+            "most_broadcast_bytes": self.turns.most_broadcast_bytes,
         }
-        self.turns.start_tally, self.turns.has_bulk = self._start, has_bulk
+        self.turns.start_tally = self._start
         on_drop(context, partial(_disband, self.turns))
 
     def _waypoints(self, hops: Iterable[Hop]) -> bytes:

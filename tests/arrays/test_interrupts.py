@@ -419,14 +419,32 @@ def test_a_signal_during_the_work_of_a_reduction_leaves_it_pending():
     def handle(*_):
         raise Alarm
 
-    values, earlier = np.ones(1 << 22), signal.signal(signal.SIGUSR1, handle)
+    values, earlier = np.full(1 << 16, 0.5), signal.signal(signal.SIGUSR1, handle)
     mw.reduction(values)
     # With no Python between the two calls, the handler has not run when the reduction begins.
     calls = partial(ctypes.CDLL(None)["raise"], signal.SIGUSR1), partial(mw.reduction, values)
     with pytest.raises(Alarm) as caught:
         list(map(operator.call, calls))
     signal.signal(signal.SIGUSR1, earlier)
-    assert caught.value.request.wait() is values
+    assert caught.value.request.wait() is values and (values == 0.5).all()
+
+
+def test_a_long_sum_that_is_broken_off_among_its_chunks_gives_the_array_its_values_back(comm):
+    def handle(*_):
+        if values[5] != start[5] + RANK:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise Alarm
+
+    nodes, start = mw.Nodes(comm=comm), np.arange(2_000_000.0)
+    values, earlier = start + RANK, signal.signal(signal.SIGALRM, handle)
+    mw.barrier(nodes)
+    if RANK == LAST:
+        signal.setitimer(signal.ITIMER_REAL, 2e-4, 2e-4)
+        with pytest.raises(Alarm):
+            mw.reduction(values, on=nodes)
+        equal(values, start + RANK)
+    signal.signal(signal.SIGALRM, earlier)
+    equal(mw.reduction(values, on=nodes), SIZE * start + sum(range(SIZE)))
 
 
 def test_set_up_calls_resume_too(tmp_path):
