@@ -39,6 +39,7 @@ nav:
   - Arrays:
       - arrays.md
       - halos.md
+      - boundaries.md
       - gmove.md
       - collectives.md
       - coarrays.md

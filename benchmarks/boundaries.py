@@ -35,7 +35,9 @@ def by_hand(a: np.ndarray, width: int, split: int, kind: str) -> Callable[[], No
     for axis in range(a.ndim):
         b, wraps = np.moveaxis(a, axis, 0), kind == "fold" and axis > 0
         shadows, edges = (b[:width], b[-width:]), (b[width : 2 * width], b[-2 * width : -width])
-        lo, hi = (each % SIZE if wraps or 0 <= each < SIZE else MPI.PROC_NULL for each in (RANK - 1, RANK + 1))
+        lo, hi = (
+            each % SIZE if wraps or 0 <= each < SIZE else MPI.PROC_NULL for each in (RANK - 1, RANK + 1)
+        )
         if axis == split:
             swap(edges[0], shadows[1], lo, hi)
             swap(edges[1], shadows[0], hi, lo)
@@ -92,7 +94,9 @@ def measure(ndim: int, size: int, width: int, split: int) -> bool:
         np.testing.assert_array_equal(found, u.padded)
     micros = race({name: repeat(call) for name, call in calls.items()}, batches=21)
     of_periodic = [micros[kind] / micros["periodic"] for kind in KINDS]
-    gains = [micros[f"{kind} by hand"] / micros[kind] for kind in KINDS] + [micros["3 calls"] / micros["1 call"]]
+    gains = [micros[f"{kind} by hand"] / micros[kind] for kind in KINDS] + [
+        micros["3 calls"] / micros["1 call"]
+    ]
     show(f"{size}^{ndim} w{width}", split, micros["periodic"], *of_periodic, *gains)
     return max(of_periodic) <= MOST_OF_PERIODIC and min(gains) > 1
 

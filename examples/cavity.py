@@ -104,7 +104,10 @@ def main():
     u, v = solve(args.size, args.time)
     if u is None:
         return 0
-    heights, centre_line = (np.arange(args.size) + 0.5) / args.size, (u[args.size // 2] + u[-1 - args.size // 2]) / 2
+    heights, centre_line = (
+        (np.arange(args.size) + 0.5) / args.size,
+        (u[args.size // 2] + u[-1 - args.size // 2]) / 2,
+    )
     draw(u, v, heights, centre_line, args.output)
     found = np.interp(list(PUBLISHED), heights, centre_line)
     for (y, published), ours in zip(PUBLISHED.items(), found, strict=True):

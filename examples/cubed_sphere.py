@@ -40,7 +40,10 @@ def tangent(index, size):
 
 def point(face, i, j, size):
     """On the unit sphere, with the three components last. Cell (i, j) reaches to (i + 1, j + 1)."""
-    on_cube = sum(FRAMES[face, k] * each[..., None] for k, each in enumerate((face * 0 + 1, tangent(i, size), tangent(j, size))))
+    on_cube = sum(
+        FRAMES[face, k] * each[..., None]
+        for k, each in enumerate((face * 0 + 1, tangent(i, size), tangent(j, size)))
+    )
     return on_cube / np.linalg.norm(on_cube, axis=-1, keepdims=True)
 
 
@@ -69,7 +72,10 @@ def solve(size):
 
     def tendency():
         height.reflect(orthogonal=True, seams=seams)
-        first, second = carried(height.padded[..., own], flow_1), carried(height.padded[:, own].swapaxes(1, 2), flow_2)
+        first, second = (
+            carried(height.padded[..., own], flow_1),
+            carried(height.padded[:, own].swapaxes(1, 2), flow_2),
+        )
         return -(np.diff(first, axis=1) + np.diff(second, axis=1).swapaxes(1, 2)) / area
 
     def total():
@@ -114,7 +120,9 @@ def main():
     if pictures[0] is not None:
         error = np.linalg.norm(pictures[-1] - pictures[0]) / np.linalg.norm(pictures[0])
         draw(pictures, args.output)
-        print(f"The mass changed by {drift:.1e} of itself, and the shape by {error:.3f}. Wrote {args.output}.")
+        print(
+            f"The mass changed by {drift:.1e} of itself, and the shape by {error:.3f}. Wrote {args.output}."
+        )
     return int(not abs(drift) < 1e-13)
 
 

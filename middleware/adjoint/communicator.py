@@ -75,8 +75,8 @@ class Calls(Messaging, Collectives):
         array : active or passive Array
             A whole array, not a section.
         width, periodic, orthogonal, async_id, wall, seams : optional
-            As in `Array.reflect`. The value of a wall is a constant, and so is the source of a seam unless its
-            array has been made active here.
+            As in `Array.reflect`. The value of a wall is a constant, and so is the source of a seam
+            unless its array has been made active here.
 
         Examples
         --------

@@ -19,7 +19,7 @@ from .template import Template
 def template_of_blocks(
     padded: object, shadow: object, onto: object, outer_shadow: object
 ) -> tuple[Template, tuple[bool, ...]]:
-    """The template under which each rank's `padded` is its block, and the flags. Collective over the nodes."""
+    """The template under which each rank's `padded` is its block, and the flags. Collective."""
     nodes = Nodes() if onto is None else as_nodes("nodes", onto)
     require_members("from_local", nodes)
     if not nodes.is_member:
@@ -64,8 +64,9 @@ def _without_inner_shadows(axis: int, extents: list[int], width: tuple[int, int]
     if len(found) != 1:
         fault = f"fit blocks of both {found[0]} and {found[1]} cells" if found else "fit no blocks"
         raise ValueError(
-            f"from_local: with outer_shadow=False and a shadow of {width}, the extents {extents} of padded along "
-            f"axis {axis} {fault}; include the shadows between ranks, and let the end ranks own that many cells"
+            f"from_local: with outer_shadow=False and a shadow of {width}, padded has the extents {extents} "
+            f"along axis {axis}, which {fault}; include the shadows between ranks, and let the ranks at the "
+            "ends own at least that many cells"
         )
     return found[0]
 

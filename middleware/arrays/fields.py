@@ -1,10 +1,11 @@
 """Halo calls on several arrays at once, with one message per peer."""
 
+import struct
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..binding.replay import Action, Replayer, replayed
+from ..binding.replay import Action, Replayer, replayed, shortcut
 from ..requests.request import Prequest
 from ..requests.settings import settings
 from ..transfer.cache import cache
@@ -21,13 +22,24 @@ class Fields(Replayer):
         self._shares = shares
 
     @replayed
-    def exchange(self, operation: str, async_id: int | None, *arguments: object) -> Action:
+    def exchange(
+        self,
+        operation: str,
+        width: Any = None,
+        periodic: Any = ...,
+        orthogonal: bool = False,
+        async_id: int | None = None,
+        wall: Any = ...,
+        seams: Any = None,
+    ) -> Action:
+        """binding/fields.c calls this, too."""
+        arguments = width, periodic, orthogonal, wall, seams
         shares, options = checked_options(operation, self._shares, arguments, blocking=async_id is None)
         return halo_action(operation, shares, options, async_id)
 
 
 def _fields_of(operation: str, arrays: tuple[Array, ...]) -> Fields:
-    key = Fields, *map(id, arrays)
+    key = struct.pack(f"{len(arrays)}P", *map(id, arrays))
     found: Fields = cache.find(key) or cache.get(key, partial(Fields, _shares_of(operation, arrays)), arrays)
     return found
 
@@ -41,6 +53,7 @@ def _shares_of(name: str, arrays: Sequence[Any]) -> list[Share]:
     return [array._share for array in arrays]
 
 
+@shortcut
 def reflect(
     *arrays: Array,
     width: Any = None,
@@ -66,9 +79,10 @@ def reflect(
     >>> mw.reflect(u, p)
     >>> assert (u.padded == 1).all() and (p.padded == 2).all()
     """
-    _fields_of(REFLECT, arrays).exchange(REFLECT, async_id, width, periodic, orthogonal, wall, seams)
+    _fields_of(REFLECT, arrays).exchange(REFLECT, width, periodic, orthogonal, async_id, wall, seams)
 
 
+@shortcut
 def reduce_shadow(
     *arrays: Array,
     width: Any = None,
@@ -95,7 +109,7 @@ def reduce_shadow(
     >>> assert u.local[0] == v.local[0] == 2
     """
     _fields_of(REDUCE_SHADOW, arrays).exchange(
-        REDUCE_SHADOW, async_id, width, periodic, orthogonal, wall, seams
+        REDUCE_SHADOW, width, periodic, orthogonal, async_id, wall, seams
     )
 
 

@@ -54,7 +54,8 @@ def _require_readable(name: str, values: NDArray[Any], padded: NDArray[Any]) -> 
     are_integers = values.dtype.kind in "iu" and padded.dtype.kind in "iu"
     if not (are_integers or np.can_cast(values.dtype, padded.dtype, "same_kind")):
         raise TypeError(
-            f"wall: {name} has dtype {values.dtype}, which is not cast to {padded.dtype}; convert it with astype"
+            f"wall: {name} has dtype {values.dtype}, which is not cast to {padded.dtype}; "
+            "convert it with astype"
         )
     if device_of(values) not in (None, device_of(padded)):
         raise ValueError(

@@ -49,7 +49,7 @@ class Outside:
 
     def __repr__(self) -> str:
         side = _SIDES[self._selection.indices[self._axis].start > 0]
-        return f"the cells of shape {self.shape} beyond the {side} end of axis {self._axis} of {self._share.subject}"
+        return f"{self.shape} cells beyond the {side} end of axis {self._axis} of {self._share.subject}"
 
 
 def beyond(share: Share, axis: object, side: object) -> Outside:

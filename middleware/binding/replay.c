@@ -4,10 +4,11 @@
 
 enum { REMEMBERED = 8, MOST_VARIANTS = 3, MOST_METHODS = 4, DEEPEST_NESTING = 3 };
 
-typedef struct {
+struct Method {
+    const char *name;
     PyObject *body, *varying; /* the name of the argument that an action may take anew */
     Py_ssize_t varying_place;
-} Method;
+};
 
 typedef struct Call {
     const Method *method;
@@ -31,19 +32,22 @@ static PyObject *item_of(PyObject *sequence, Py_ssize_t k) {
     return PyTuple_CheckExact(sequence) ? PyTuple_GetItem(sequence, k) : PyList_GetItem(sequence, k);
 }
 
-/* Stricter than ==, since True, 1 and 1.0 are not validated alike. */
-static bool same(PyObject *kept, PyObject *given) {
+/* Stricter than ==, since True, 1 and 1.0 are not validated alike. Comparing two walls or seams runs Python, so
+ * a `quick` look takes them to differ. */
+static bool same(PyObject *kept, PyObject *given, bool quick) {
     if (kept == given) return true;
     if (!kept || !given || Py_TYPE(kept) != Py_TYPE(given)) return false;
     if (is_sequence(kept)) {
         bool equal = Py_SIZE(kept) == Py_SIZE(given);
-        for (Py_ssize_t k = 0; equal && k < Py_SIZE(kept); k++) equal = same(item_of(kept, k), item_of(given, k));
+        for (Py_ssize_t k = 0; equal && k < Py_SIZE(kept); k++)
+            equal = same(item_of(kept, k), item_of(given, k), quick);
         return equal;
     }
     if (PyFloat_Check(kept)) {
         const double values[] = {PyFloat_AsDouble(kept), PyFloat_AsDouble(given)};
         return memcmp(&values[0], &values[1], sizeof *values) == 0;
     }
+    if (quick && PyObject_TypeCheck(kept, (PyTypeObject *)engine.literal_type)) return false;
     return PyObject_RichCompareBool(kept, given, Py_EQ) == 1;
 }
 
@@ -78,11 +82,11 @@ static void forget(Call *call) {
 #define EACH_CALL(call, self) for (Call *call = self->calls; call && call < self->calls + REMEMBERED; call++)
 
 /* The argument at `ignored` may differ. */
-static bool matches(const Call *call, const Given *given, Py_ssize_t ignored) {
+static bool matches(const Call *call, const Given *given, Py_ssize_t ignored, bool quick) {
     bool equal = call->method == given->method && call->scope == engine.replay_scope &&
-                 Py_SIZE(call->arguments) == given->total && same(call->keywords, given->keywords);
+                 Py_SIZE(call->arguments) == given->total && same(call->keywords, given->keywords, quick);
     for (Py_ssize_t k = 0; equal && k < given->total; k++)
-        equal = k == ignored || same(PyTuple_GetItem(call->arguments, k), given->args[k]);
+        equal = k == ignored || same(PyTuple_GetItem(call->arguments, k), given->args[k], quick);
     return equal;
 }
 
@@ -119,12 +123,13 @@ static Py_ssize_t place_of_varying(const Given *given) {
 
 /* A few variants are remembered like other calls, but one that changes at every step must not push those out. */
 static PyObject *find_action(Replayer *self, const Given *given) {
-    EACH_CALL(call, self) if (matches(call, given, -1)) return Py_NewRef(call->action);
+    for (int quick = 1; quick >= 0; quick--)
+        EACH_CALL(call, self) if (matches(call, given, -1, quick)) return Py_NewRef(call->action);
     const Py_ssize_t varying = place_of_varying(given);
     Call earlier = {NULL};
     int variants = 0;
     EACH_CALL(call, self) {
-        if (varying < 0 || !matches(call, given, varying)) continue;
+        if (varying < 0 || !matches(call, given, varying, false)) continue;
         variants++;
         if (call->varied) earlier = *call;
     }
@@ -143,8 +148,7 @@ static PyObject *find_action(Replayer *self, const Given *given) {
     return action;
 }
 
-static PyObject *replay(PyObject *self, const Method *method, PyObject *const *args, Py_ssize_t count,
-                        PyObject *keywords) {
+PyObject *replay(PyObject *self, const Method *method, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     const Given given = {method, args, keywords, count, count + (keywords ? Py_SIZE(keywords) : 0)};
     PyObject *action = find_action((Replayer *)self, &given);
     if (!action) return NULL;
@@ -164,6 +168,12 @@ ENTRY(1)
 ENTRY(2)
 ENTRY(3)
 
+const Method *method_named(const char *name) {
+    for (const Method *method = methods; method < methods + MOST_METHODS; method++)
+        if (method->name && !strcmp(method->name, name)) return method;
+    return NULL;
+}
+
 static PyObject *replayed(PyObject *module, PyObject *args) {
     static PyMethodDef definitions[MOST_METHODS] = {{.ml_meth = METHOD(entry_0)},
                                                     {.ml_meth = METHOD(entry_1)},
@@ -176,6 +186,7 @@ static PyObject *replayed(PyObject *module, PyObject *args) {
         return NULL;
     if (used == MOST_METHODS) return PyErr_Format(PyExc_RuntimeError, "replay.c has no entry point left for %s", name);
     Py_INCREF(args); /* for good: it owns the body and the strings */
+    method.name = name;
     methods[used] = method;
     definitions[used].ml_name = name;
     definitions[used].ml_doc = doc;

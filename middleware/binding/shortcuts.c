@@ -1,7 +1,8 @@
 #include "shortcuts.h"
 
-static const Shortcut *const shortcuts[] = {&reduction_shortcut, &bcast_shortcut, &barrier_shortcut, &combine_shortcut,
-                                            &gmove_shortcut};
+static const Shortcut *const shortcuts[] = {&reduction_shortcut,    &bcast_shortcut, &barrier_shortcut,
+                                            &combine_shortcut,      &gmove_shortcut, &reflect_shortcut,
+                                            &reduce_shadow_shortcut};
 enum { COUNT = sizeof shortcuts / sizeof *shortcuts };
 
 static struct {
@@ -43,7 +44,9 @@ static bool sort_arguments(int number, PyObject **given, PyObject *const *args, 
 static PyObject *call(int number, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     PyObject *given[MOST_PARAMETERS] = {NULL}, *begun = NULL, *result = NULL;
     const bool is_unchecked = engine.settings && PyDict_GetItem(engine.settings, engine.check_name) == Py_False;
-    if (is_unchecked && !engine.closed && sort_arguments(number, given, args, count, keywords))
+    if (is_unchecked && !engine.closed && shortcuts[number]->attempt_as_given)
+        result = shortcuts[number]->attempt_as_given(made[number].name, args, count, keywords);
+    else if (is_unchecked && !engine.closed && sort_arguments(number, given, args, count, keywords))
         result = shortcuts[number]->attempt(made[number].name, given, &begun);
     if (!result && !PyErr_Occurred()) result = call_body(made[number].body, NULL, args, count, keywords);
     if (begun) shortcuts[number]->after_body(begun);
@@ -60,13 +63,14 @@ ENTRY(1)
 ENTRY(2)
 ENTRY(3)
 ENTRY(4)
+ENTRY(5)
+ENTRY(6)
 
 static PyObject *shortcut(PyObject *module, PyObject *args) {
-    static PyMethodDef definitions[COUNT] = {{.ml_meth = METHOD(entry_0)},
-                                             {.ml_meth = METHOD(entry_1)},
-                                             {.ml_meth = METHOD(entry_2)},
-                                             {.ml_meth = METHOD(entry_3)},
-                                             {.ml_meth = METHOD(entry_4)}};
+    static PyMethodDef definitions[COUNT] = {{.ml_meth = METHOD(entry_0)}, {.ml_meth = METHOD(entry_1)},
+                                             {.ml_meth = METHOD(entry_2)}, {.ml_meth = METHOD(entry_3)},
+                                             {.ml_meth = METHOD(entry_4)}, {.ml_meth = METHOD(entry_5)},
+                                             {.ml_meth = METHOD(entry_6)}};
     PyObject *body, *home;
     const char *name, *doc;
     if (!PyArg_ParseTuple(args, "OssU", &body, &name, &doc, &home)) return NULL;

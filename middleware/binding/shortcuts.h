@@ -12,9 +12,12 @@ typedef struct {
     PyObject *(*attempt)(PyObject *name, PyObject *const *given, PyObject **begun);
     /* If the attempt has left something in `*begun`, this gets it once the body has returned or raised. */
     void (*after_body)(PyObject *begun);
+    /* In place of `attempt`, for a function that takes any number of arguments. */
+    PyObject *(*attempt_as_given)(PyObject *name, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 } Shortcut;
 
-extern const Shortcut reduction_shortcut, bcast_shortcut, barrier_shortcut, combine_shortcut, gmove_shortcut;
+extern const Shortcut reduction_shortcut, bcast_shortcut, barrier_shortcut, combine_shortcut, gmove_shortcut,
+    reflect_shortcut, reduce_shadow_shortcut;
 
 static inline bool is_none(PyObject *given) { return !given || given == Py_None; }
 

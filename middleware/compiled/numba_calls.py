@@ -168,7 +168,7 @@ def _add_halo_function(function: Callable[..., None]) -> None:
 
     def typed(*arrays: Any) -> Any:
         if not arrays or not all(isinstance(each, ArrayType) for each in arrays):
-            raise TypingError(f"mw.{function.__name__}{arrays} cannot be compiled; pass one or more mw.Array")
+            raise TypingError(f"mw.{function.__name__}{arrays} cannot be compiled; pass only mw.Arrays")
         return lambda *arrays: call(arrays)
 
     call = intrinsic(lambda _, arrays: (types.none(arrays), emit))

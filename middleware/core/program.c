@@ -1,4 +1,5 @@
 #include "program.h"
+#include "interleave.h"
 #include "nontemporal.h"
 #include "weighted.h"
 
@@ -28,10 +29,13 @@ static Operation simplify(Box *box, const Box *move, Operation operation) {
     while (count && sorted[count - 1].to == box->run && sorted[count - 1].from == (fills ? 0 : box->run) &&
            sorted[count - 1].with == (box->weighted ? box->run : 0))
         box->run *= sorted[--count].length;
-    if (box->weighted && count > 1 && sorted[count - 1].length <= LONGEST_SHORT_LOOP) {
-        const Loop layers = sorted[count - 1];
-        sorted[count - 1] = sorted[count - 2];
-        sorted[count - 2] = layers;
+    if (box->weighted && count) {
+        /* A wall's few layers would make a short inner loop, so a long one goes inside them. */
+        int at = count - 1;
+        while (at > 0 && sorted[at].length <= LONGEST_SHORT_LOOP) at--;
+        const Loop along = sorted[at];
+        for (; at < count - 1; at++) sorted[at] = sorted[at + 1];
+        sorted[at] = along;
     } else if (count > 1 && sorted[count - 1].length == 2) {
         const Loop pair = sorted[--count];
         box->has_twin = true;
@@ -90,11 +94,14 @@ int program_add(Program *self, Operation wanted, const Box *move) {
     box.kernel = nontemporal ? nontemporal : choose_kernel(&box, operation);
     self->nontemporal |= nontemporal != NULL;
     self->moved_bytes += bytes;
+    self->weighted += box.weighted && !is_in_place(&box);
     if (bytes && (nontemporal || !adopt_as_twin(self, &box))) self->boxes[self->count++] = box;
     return 0;
 }
 
 void program_run(const Program *self, Bases bases) {
+    /* The layers of the walls at both ends of a row lie in the same cache lines, and cannot be twins. */
+    if (self->weighted > 1 && suits_interleaving(self)) return run_interleaved(&(Job){self, bases}, 1);
     for (ptrdiff_t k = 0; k < self->count; k++) run_box(&self->boxes[k], bases);
     if (self->nontemporal) nontemporal_fence();
 }

@@ -7,6 +7,7 @@
 typedef struct {
     Box *boxes;
     ptrdiff_t count, buffer_bytes, moved_bytes;
+    int weighted;     /* how many boxes are, and not in place */
     bool in_order;    /* or else moves of one operation may share a pass, so none may write what another reads */
     bool nontemporal; /* some box needs `nontemporal_fence` */
 } Program;

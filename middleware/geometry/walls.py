@@ -52,7 +52,8 @@ class PhysicalWall(Literal):
 
     def __repr__(self) -> str:
         value = f"a profile of shape {tuple(self._value.shape)}" if self._is_profile else repr(self._value)
-        return f"{type(self).__name__}({value}{'' if self._on_point is None else f', on_point={self._on_point}'})"
+        place = "" if self._on_point is None else f", on_point={self._on_point}"
+        return f"{type(self).__name__}({value}{place})"
 
 
 class Dirichlet(PhysicalWall):

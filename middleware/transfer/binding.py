@@ -70,6 +70,8 @@ class Binding:
         for is_send, listed in (True, plan.sends), (False, plan.receives):
             for peer, moves in groupby(sorted(listed, key=_PEER), _PEER):
                 nbytes, steps = self._through_buffer(moves, is_send)
+                if not (is_send or adds):  # the array that was packed last is the likeliest in the cache
+                    steps.sort(key=lambda step: -step.target.slot)
                 self.legs.append(Leg(peer, nbytes, is_send, steps, build_program(steps)))
         self.staging_bytes = 0
         self.at_start: list[Step] = []

@@ -46,7 +46,9 @@ def checked(u, options):
 def test_every_form_equals_the_model(ndim, rounds):
     rng, forms = np.random.default_rng([ndim, WORLD.size]), [asynchronous, persistent, partitioned, checked]
     for turn in range(rounds):
-        field, other = random_fields(rng, ndim, dtype=rng.choice(["f8", "f8", "f4", "i4", "c16", ">f8", "g", "f2"]))
+        field, other = random_fields(
+            rng, ndim, dtype=rng.choice(["f8", "f8", "f4", "i4", "c16", ">f8", "g", "f2"])
+        )
         options = field.options()
         for form in blocking, blocking, forms[turn % len(forms)]:
             field.whole += 1
@@ -126,7 +128,9 @@ def test_several_fields_each_have_their_own_options():
         fields = [Field(rng, 2, dtype) for dtype in ("f8", "i2", "f4")]
         for field in fields:
             u, options, field.orthogonal = field.array, field.options(), False
-            field.array = mw.Array(u.template, u.shadow, u.padded, periodic=field.periodic, wall=options["wall"])
+            field.array = mw.Array(
+                u.template, u.shadow, u.padded, periodic=field.periodic, wall=options["wall"]
+            )
             field.add_seams(rng, [field])
         seams = [seam for field in fields for seam in field.options()["seams"]]
         for _ in range(2):

@@ -38,8 +38,12 @@ def test_random_blocks_equal_the_model(mpi_tmp_path):
         sizes = [rng.integers(5, size=parts).tolist() for parts in nodes.shape]
         for each in sizes:
             each[0], each[-1] = each[0] + 3 * (rng.random() < 0.7), each[-1] + 3
-        spans = [held(*each, *width, o) for *each, width, o in zip(sizes, nodes.coords, shadow, outer, strict=True)]
-        extents = [[len(held(each, k, *w)) for k in range(len(each))] for each, w in zip(sizes, shadow, strict=True)]
+        spans = [
+            held(*each, *width, o) for *each, width, o in zip(sizes, nodes.coords, shadow, outer, strict=True)
+        ]
+        extents = [
+            [len(held(each, k, *w)) for k in range(len(each))] for each, w in zip(sizes, shadow, strict=True)
+        ]
         block = np.full([len(span) for span in spans], -1.0)
         if any(not o and len(owned_sizes(e, *w)) > 1 for e, w, o in zip(extents, shadow, outer, strict=True)):
             with pytest.raises(ValueError, match="fit blocks of both"):
@@ -62,7 +66,9 @@ def test_random_blocks_equal_the_model(mpi_tmp_path):
                 u.padded, u.local = -1, whole[u.indices()]
                 call()
                 equal(block, expected)
-        u.padded = weights = rng.integers(9, size=(99, 99))[: block.shape[0], : block.shape[1]] * (u.local.size > 0)
+        u.padded = weights = rng.integers(9, size=(99, 99))[: block.shape[0], : block.shape[1]] * (
+            u.local.size > 0
+        )
         u.reduce_shadow()
         assert mw.reduction(np.vdot(expected, weights)) == np.vdot(whole, u.gather(None))
         u.local = whole[u.indices()]

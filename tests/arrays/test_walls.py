@@ -63,7 +63,9 @@ def test_points_lie_with_their_cells(dist, size):
     for cells in base.align((size, 4)), base.align((size, 4), offset=(5 - size, 0)):
         points = cells.stagger(0, -1)
         assert points.shape == (size + 1, 5) and points == cells.stagger(1).stagger(0) != cells
-        assert [points.owner((i, 4)) for i in range(size + 1)] == [cells.owner((min(i, size - 1), 0)) for i in range(size + 1)]
+        assert [points.owner((i, 4)) for i in range(size + 1)] == [
+            cells.owner((min(i, size - 1), 0)) for i in range(size + 1)
+        ]
         mine = cells.indices()[0].ravel().tolist()
         assert points.indices()[0].ravel().tolist() == mine + [size] * (size - 1 in mine)
         u, whole = mw.zeros(points, shadow=1), np.arange(5.0 * size + 5).reshape(-1, 5)
@@ -111,7 +113,9 @@ def test_a_tripolar_fold_and_the_sign_of_its_zeros():
     u.scatter(whole)
     expected = np.pad(np.r_[np.zeros((2, 6)), whole, -whole[:-3:-1, ::-1]], [(0, 0), (2, 2)], "wrap")
     for wall in 1.0, 2.0, 3.0, 0.0:
-        u.reflect(periodic=(False, True), wall=wall, seams=[mw.Seam(u.beyond(0, "hi"), u[:-3:-1, ::-1], sign=-1)])
+        u.reflect(
+            periodic=(False, True), wall=wall, seams=[mw.Seam(u.beyond(0, "hi"), u[:-3:-1, ::-1], sign=-1)]
+        )
     holds(u, expected)
     equal(np.signbit(u.padded), np.signbit(expected[:, u.indices(padded=True)[1][0] + 2]))
 
@@ -119,7 +123,9 @@ def test_a_tripolar_fold_and_the_sign_of_its_zeros():
 def test_a_corner_beyond_two_seams_is_untouched():
     u = mw.zeros((3, 3), shadow=1)
     u.padded, u.local = 7, 1
-    u.reflect(wall="edge", seams=[mw.Seam(u.beyond(0, "lo")[0], u[1], -1), mw.Seam(u.beyond(1, "lo").T, u[:1], -1)])
+    u.reflect(
+        wall="edge", seams=[mw.Seam(u.beyond(0, "lo")[0], u[1], -1), mw.Seam(u.beyond(1, "lo").T, u[:1], -1)]
+    )
     holds(u, [[7, -1, -1, -1, -1], *[[-1, 1, 1, 1, 1]] * 4])
 
 
@@ -204,8 +210,12 @@ def refusals():
     flags, ints, hi = mw.zeros((6, 4), bool, 2), mw.zeros((6, 4), int, 2), u.beyond(0, "hi")
     thin, fold = mw.zeros((3, 2), shadow=2), mw.Seam(hi, u[:2])
     return u, {
-        r"lo wall of axis 0 has shape \(4,\).*\(8,\).*padded=True": lambda: u.reflect(wall=[mw.Dirichlet(np.ones(4)), 0]),
-        r"hi wall of axis 0 has shape \(1, 8\)": lambda: u.reduce_shadow(wall=[(0, mw.Neumann(np.ones((1, 8)))), 0]),
+        r"lo wall of axis 0 has shape \(4,\).*\(8,\).*padded=True": lambda: u.reflect(
+            wall=[mw.Dirichlet(np.ones(4)), 0]
+        ),
+        r"hi wall of axis 0 has shape \(1, 8\)": lambda: u.reduce_shadow(
+            wall=[(0, mw.Neumann(np.ones((1, 8)))), 0]
+        ),
         r"has shape \(9,\)": lambda: mw.zeros((6, 4), shadow=2, wall=mw.Neumann(np.ones(9))),
         "float64, which is not cast to int": lambda: ints.reflect(wall=mw.Dirichlet(np.array(0.5))),
         "does not fit the array's dtype": lambda: ints.reflect(wall=mw.Dirichlet(0.5)),
@@ -215,7 +225,9 @@ def refusals():
         "step='x'": lambda: mw.Neumann("x"),
         "on_point takes True or False": lambda: mw.Neumann(on_point="no"),
         "cannot be pickled": lambda: pickle.dumps(mw.Dirichlet(np.ones(2))),
-        r"wall=Dirichlet\(0\) computes with cells, which dtype=bool": lambda: flags.reflect(wall=mw.Dirichlet()),
+        r"wall=Dirichlet\(0\) computes with cells, which dtype=bool": lambda: flags.reflect(
+            wall=mw.Dirichlet()
+        ),
         "axis 1 has 1 cells to mirror, too few for 2": lambda: thin.reflect(wall=mw.Neumann(on_point=True)),
         "axis 0 has 2 cells to mirror": lambda: mw.zeros(2, shadow=3, wall=mw.Dirichlet()),
         r"source has shape \(4, 2\), but target has \(2, 4\)": lambda: mw.Seam(hi, u[:2].T),
@@ -226,7 +238,9 @@ def refusals():
         "source is a Outside": lambda: mw.Seam(hi, hi),
         "side='top'": lambda: u.beyond(0, "top"),
         "a full shadow": lambda: mw.zeros(4, shadow="full").beyond(0, "lo"),
-        r"seams\[0\] and seams\[1\] claim the same cell": lambda: u.reflect(seams=[fold, mw.Seam(hi[1, ::3], v[0, :2])]),
+        r"seams\[0\] and seams\[1\] claim the same cell": lambda: u.reflect(
+            seams=[fold, mw.Seam(hi[1, ::3], v[0, :2])]
+        ),
         "periodic wraps that axis": lambda: u.reflect(periodic=True, seams=[fold]),
         "which this call does not fill": lambda: v.reflect(seams=[fold]),
         "pass a list of mw.Seam": lambda: u.reflect(seams=fold),

@@ -1,5 +1,6 @@
 """Whole time loops inside `numba.njit`."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -41,6 +42,7 @@ def test_a_compiled_loop_gives_what_python_does(numba):
     assert results[0] == results[1]
     memory = weakref.ref(u.padded)
     del u
+    gc.collect()  # compiling leaves its arguments in cycles
     assert memory() is None
 
 

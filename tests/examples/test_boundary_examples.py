@@ -26,6 +26,8 @@ def test_the_cavity_has_the_same_bits_on_any_rank_count(mpiexec, tmp_path):
 def test_the_bell_comes_round_with_its_mass(mpiexec, tmp_path):
     job = mpiexec(4, EXAMPLES / "cubed_sphere.py", "--size=32", cwd=tmp_path, timeout=120)
     assert job.returncode == 0, job.stdout + job.stderr
-    drift, error = map(float, re.search(r"by (\S+) of itself, and the shape by (\S+)\. ", job.stdout).groups())
+    drift, error = map(
+        float, re.search(r"by (\S+) of itself, and the shape by (\S+)\. ", job.stdout).groups()
+    )
     assert abs(drift) < 1e-14 and error < 0.25
     assert (tmp_path / "cubed_sphere.png").stat().st_size

@@ -16,7 +16,10 @@ equal = np.testing.assert_array_equal
 def test_random_fields(cupy, either_route, ndim, rounds):
     for turn in range(rounds):
         seed, dtype = [ndim, turn, MPI.COMM_WORLD.size], ["f8", "f4", "i2", "c16", "f2", "f8"][turn]
-        on_gpu, on_host = (random_fields(np.random.default_rng(seed), ndim, dtype=dtype, device=each) for each in ("cuda", None))
+        on_gpu, on_host = (
+            random_fields(np.random.default_rng(seed), ndim, dtype=dtype, device=each)
+            for each in ("cuda", None)
+        )
         field = on_gpu[0]
         options = field.options(lambda a: cupy.asarray(a, blocking=True)) if turn % 2 else field.options()
         field.array.reflect(**options)

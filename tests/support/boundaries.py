@@ -23,7 +23,9 @@ class Wall:
         if self.slopes is None:
             return self.number
         grid = np.ix_(*(index.ravel() for index in indices))
-        return np.asarray(sum((slope * i for slope, i in zip(self.slopes, grid, strict=True) if slope), self.number) % 7.0)
+        return np.asarray(
+            sum((slope * i for slope, i in zip(self.slopes, grid, strict=True) if slope), self.number) % 7.0
+        )
 
 
 @dataclass
@@ -81,13 +83,18 @@ class Field:
                 source, order = sources[rng.integers(len(sources))], tuple(rng.permutation(len(extents)))
                 cut, key = [], [None] * len(extents)
                 for k, theirs in enumerate(order):
-                    taken, size = range(extents[k])[part if k == along else slice(None)], source.whole.shape[theirs]
+                    taken, size = (
+                        range(extents[k])[part if k == along else slice(None)],
+                        source.whole.shape[theirs],
+                    )
                     taken = taken[:size] if rng.random() < 0.5 else taken[::-1][:size]
                     step = 2 if 2 * len(taken) <= size and rng.random() < 0.3 else 1
                     given = range(size)[rng.integers(size - step * len(taken) + 1) :: step][: len(taken)]
                     cut.append(as_slice(taken))
                     key[theirs] = as_slice(given[:: rng.choice([1, -1])])
-                self.joints.append(Joint(axis, side, tuple(cut), source, tuple(key), order, rng.choice([1, -1])))
+                self.joints.append(
+                    Joint(axis, side, tuple(cut), source, tuple(key), order, rng.choice([1, -1]))
+                )
 
     def options(self, place=lambda profile: profile):
         """The arguments of a halo call."""
@@ -97,10 +104,16 @@ class Field:
             if not isinstance(wall, Wall):
                 return wall
             value = wall.value(indices[:k] + indices[k + 1 :])
-            return wall.kind(value if wall.slopes is None else place(value.astype(u.dtype)), on_point=wall.on_point)
+            return wall.kind(
+                value if wall.slopes is None else place(value.astype(u.dtype)), on_point=wall.on_point
+            )
 
         seams = [
-            mw.Seam(u.beyond(j.axis, ("lo", "hi")[j.side])[j.cut], j.source.array[j.key].transpose(j.order), j.sign)
+            mw.Seam(
+                u.beyond(j.axis, ("lo", "hi")[j.side])[j.cut],
+                j.source.array[j.key].transpose(j.order),
+                j.sign,
+            )
             for j in self.joints
         ]
         wall = [[spelled(k, each) for each in sides] for k, sides in enumerate(self.walls)]
@@ -135,7 +148,9 @@ class Field:
             return (image := i % (n - (k in self.staggered))), rows[image]
         if not isinstance(wall, Wall):
             image = np.pad(np.arange(n), 20, wall if isinstance(wall, str) else "edge")[20 + i]
-            return image, rows[image] if isinstance(wall, str) else 0 * rows[image] + (np.nan if wall is None else wall)
+            return image, rows[image] if isinstance(wall, str) else 0 * rows[image] + (
+                np.nan if wall is None else wall
+            )
         layer, on_point = -i if i < 0 else i - n + 1, self._is_on_point(k, wall.on_point)
         image = layer - 1 + on_point if i < 0 else n - layer - on_point
         if wall.kind is mw.Dirichlet:
@@ -155,15 +170,21 @@ class Field:
 
     def reflected(self):
         u, before = self.array, self.filled()
-        if not u.nodes.is_member or any(not n and w != "full" for n, w in zip(u.local_shape, u.shadow, strict=True)):
+        if not u.nodes.is_member or any(
+            not n and w != "full" for n, w in zip(u.local_shape, u.shadow, strict=True)
+        ):
             return before
-        values = self.extended()[tuple(i + lo for i, (lo, _) in zip(u.indices(padded=True), self.depths, strict=True))]
+        values = self.extended()[
+            tuple(i + lo for i, (lo, _) in zip(u.indices(padded=True), self.depths, strict=True))
+        ]
         is_left = self.orthogonal & (sum(~each for each in self.is_owned()) > 1)
         return np.where(np.isnan(values) | is_left, before, values)
 
 
 def as_slice(indices):
-    return slice(indices[0], indices.stop if indices.stop >= 0 else None, indices.step) if indices else slice(0)
+    return (
+        slice(indices[0], indices.stop if indices.stop >= 0 else None, indices.step) if indices else slice(0)
+    )
 
 
 def random_fields(rng, ndim, **options):

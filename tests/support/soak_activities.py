@@ -103,6 +103,29 @@ class MovingWall(Reflect):
         self.expected[self.is_beyond] = -self.lane.step
 
 
+class Boundaries(Exchange):
+    """Two fields, with a profile that changes and a seam from one to the other."""
+
+    def __init__(self, lane):
+        super().__init__(lane)
+        template = mw.Template((6, 8), onto=mw.Nodes((-1, -1), lane.shared))
+        self.u, self.v = (mw.zeros(template, np.int64, 1) for _ in range(2))
+        self.whole, self.value = np.arange(48).reshape(6, 8), np.zeros((), np.int64)
+        seams = [mw.Seam(self.u.beyond(0, "hi"), self.v[-1:, ::-1], sign=-1)]
+        options = {"periodic": (False, True), "wall": mw.Dirichlet(self.value), "seams": seams}
+        self.request = mw.reflect_init(self.u, self.v, **options)
+        self.call = partial(mw.reflect, self.u, self.v, **options)
+
+    def prepare(self):
+        self.value[...] = self.lane.step
+        self.u.local = self.v.local = self.whole[self.u.indices()] + 3 * self.lane.step
+
+    def verify(self):
+        cells, (i, j) = self.whole + 3 * self.lane.step, self.u.indices(padded=True)
+        extended = np.r_[2 * self.value - cells[:1], cells, -cells[-1:, ::-1]]
+        require_equal(self.u.padded, extended[i + 1, j % 8])
+
+
 class Gmove(Exchange):
     def __init__(self, lane, shape):
         super().__init__(lane)
@@ -350,6 +373,7 @@ def light_activities(lane):
         *(Partitioned(lane, 96, partitions) for partitions in ((4, 3), (1, 1))),
         *(Nonblocking(lane, nbytes) for nbytes in (0, 300)),
         MovingWall(lane, *halos[1]),
+        Boundaries(lane),
         Gmove(lane, (7, 9)),
         Cancelled(lane),
         Generalized(lane),
