@@ -2,8 +2,8 @@
 
     mpiexec -n 2 python boundaries.py
 
-Exits 1 if one takes over 1.5 times the periodic reflect or loses to mpi4py, or if three fields in one call are
-no faster than three calls.
+Exits 1 if one takes over 1.5 times the periodic reflect or loses to mpi4py, or if three fields in one call
+are no faster than three calls.
 """
 
 import sys
@@ -23,7 +23,7 @@ VALUE, MOST_OF_PERIODIC = 0.5, 1.5
 
 
 def by_hand(a: np.ndarray, width: int, split: int, kind: str) -> Callable[[], None]:
-    """Axis after axis. The fold is at the far end of axis 0, and reverses the last axis; those after 0 wrap."""
+    """Axis after axis. The fold ends axis 0 and reverses the last axis, and all axes after 0 then wrap."""
     steps: list[Callable[[], object]] = []
 
     def swap(edge: np.ndarray, shadow: np.ndarray, dest: int, source: int) -> None:

@@ -40,5 +40,5 @@ def test_profiles_are_read_anew_wherever_they_are(cupy, dtype):
             assign(profile, step + k)
         u.reflect(wall=[None, (mw.Dirichlet(profiles[0]), mw.Neumann(profiles[1 + step % 2]))])
         equal(to_host(u.padded), [[2 * step, 0, 0, step + 1 + step % 2]])
-    with pytest.raises(ValueError, match="is on cuda:.*, but the array is on cpu"):
+    with pytest.raises(ValueError, match=r"is on cuda:.*, but the array is on cpu"):
         mw.zeros((4, 2), shadow=1, wall=mw.Dirichlet(profiles[1]))
