@@ -132,7 +132,6 @@ def _add_halo_method(name: str) -> None:
         orthogonal: Any = None,
         async_id: Any = None,
         wall: Any = None,
-        seams: Any = None,
     ) -> Any:
         options = {
             "width": width,
@@ -140,7 +139,6 @@ def _add_halo_method(name: str) -> None:
             "orthogonal": orthogonal,
             "async_id": async_id,
             "wall": wall,
-            "seams": seams,
         }
         if given := [
             key for key, each in options.items() if each is not None and not isinstance(each, types.Omitted)
@@ -149,9 +147,7 @@ def _add_halo_method(name: str) -> None:
                 f"{name}({given[0]}=) cannot be compiled: give periodic= and wall= when you make the array, "
                 "or pass a request from mw.reflect_init, and call its Start and Wait"
             )
-        return lambda self, width=None, periodic=None, orthogonal=None, async_id=None, wall=None, seams=None: (
-            call(self)
-        )
+        return lambda self, width=None, periodic=None, orthogonal=None, async_id=None, wall=None: call(self)
 
     overload_method(ArrayType, name, strict=False)(typed)
 

@@ -232,7 +232,7 @@ def test_the_functions_of_the_frameworks_resume(name, comm):
     u = mw.zeros(mw.Template(3 * SIZE, onto=mw.Nodes(comm=comm)), shadow=1)
     form, cells = maps.Form((5,), np.dtype(float)), np.arange(5.0) + 10 * RANK
     make = {
-        "reflect": lambda: maps.halo_map("reflect", form, u, None, True, False, None),
+        "reflect": lambda: maps.halo_map("reflect", form, u, None, True, False, None, None),
         "gmove": lambda: maps.gmove_maps(form, form, u, u[::-1])[1],
         "allreduce": lambda: maps.allreduce_map(form, MPI.MAX, comm),
         "sendrecv": lambda: maps.sendrecv_map(form, RIGHT, LEFT, 0, comm, None),

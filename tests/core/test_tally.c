@@ -81,8 +81,16 @@ static void sum_many_lengths(int rank, void *unused) {
     for (int round = 0; round < ROUNDS; round++) {
         const size_t count = counts[round % 7], bytes = count * sizeof(double);
         for (size_t k = 0; k < count; k++) mine[k] = term(rank, round, k);
-        run(&tally, (Offer){count, 0, combine_kernel(OP_SUM, CELL_FLOAT64), (char *)mine, bytes,
-                            bytes > MOST_SMALL_BYTES ? (char *)room : NULL});
+        Offer offer = {count, 0, combine_kernel(OP_SUM, CELL_FLOAT64), (char *)mine, bytes, NULL, NULL};
+        const bool is_in_place = bytes > MOST_SMALL_BYTES && (round + rank) % 3;
+        if (bytes > MOST_SMALL_BYTES) offer.room = (char *)room;
+        if (is_in_place) offer.value = offer.saved = (char *)room, offer.room = (char *)mine;
+        CHECK(tally_start(&tally, offer) == 0);
+        for (int over = 0; !over; sched_yield()) {
+            CHECK((over = tally_poll(&tally)) >= 0);
+            if (tally.offer.saved && (round + rank) % 3 == 1 && (over || tally.saved_bytes)) tally_restore_room(&tally);
+        }
+        CHECK(!count || tally.offer.saved || mine[0] == term(rank, round, 0));
         CHECK(has_result(&tally) && tally.result_bytes == bytes);
         for (size_t k = 0; k < count; k++)
             CHECK(((double *)tally.result)[k] ==

@@ -24,7 +24,7 @@ def in_a_new_thread(call):
 
 def test_no_call_touches_another_gpu(simulated, either_route, mpi_tmp_path, monkeypatch):
     gc.collect()  # what earlier tests left on GPU 0
-    simulated.cuda.contexts.clear()
+    simulated.cuda._as_at_start()
     u, v = (mw.zeros(SHAPE, dtype, shadow=1, device="cuda:1") for dtype in ("f8", "f4"))
     stream = simulated.cuda.Stream()
     tape, tangent, path = mw.Tape(), mw.Tangent(), mpi_tmp_path / "u.npy"
