@@ -49,7 +49,7 @@ class Calls(Messaging, Collectives):
         self._journal = self._context.service(Journal)
         self._unfinished = set()
         self._derivatives: WeakKeyDictionary[Share, Share] = WeakKeyDictionary()
-        """The latest of each array, for the seams that name it."""
+        """The latest of each array, for the seams that name the plain array."""
         self._activations = 0
 
     @property
@@ -189,9 +189,25 @@ class Calls(Messaging, Collectives):
 
     def _halo_action(self, array: Active, operation: str, async_id: Any, given: tuple[Any, ...]) -> Action:
         """What a call comes to, each time it is made with these arguments."""
+        if isinstance(given[0], Active | Array):
+            raise TypeError(
+                f"width is {given[0]}; with derivatives, make a call of {operation} for each array"
+            )
         values, options = checked_options(operation, [self._whole(array)._share], given, async_id is None)
-        others = [self._derivatives.get(share) or _zero_derivative(share) for share in values[1:]]
-        call = HaloCall(operation, values, [array._derivative._share, *others], options)
+        named = {values[0]: array._derivative._share}
+        for k, seam in enumerate(given[-1] or ()):
+            owner, derivative = seam._activation or (None, None)
+            if owner and (
+                owner() is not self or named.setdefault(seam._source, derivative) is not derivative
+            ):
+                raise ValueError(
+                    f"the source of seams[{k}] was made active by another Tape or Tangent, or by another "
+                    "call of active() than the rest of its array; take them all from one"
+                )
+        derivatives = [
+            named.get(each) or self._derivatives.get(each) or _zero_derivative(each) for each in values
+        ]
+        call = HaloCall(operation, values, derivatives, options)
         return self._halo(array, call, None if async_id is None else checked_async_id(async_id))
 
     def _halo(self, array: Active, call: HaloCall, async_id: int | None) -> Callable[[], object]:

@@ -29,14 +29,23 @@ class ArgumentCheck:
 
 
 @contextmanager
-def sharing_errors(nodes: Nodes, operation: str, stream: Hashable, blocking: bool) -> Iterator[None]:
-    """If this rank's arguments are bad, make the other nodes raise too, in the call that it cannot make."""
+def sharing_errors(
+    node_sets: Sequence[Nodes], operation: str, stream: Hashable, blocking: bool
+) -> Iterator[None]:
+    """If this rank's arguments are bad, make the other nodes raise too, in the call that it cannot make.
+
+    That call has an `ArgumentCheck` for each of the `node_sets`.
+    """
     try:
         yield
     except (TypeError, ValueError) as error:
-        if nodes.is_member:
-            call = Call(nodes._grid.ranks, stream, operation, operation, {}, error)
-            comparison = Comparison(nodes._context.comparer, call)
+        for comparison in [
+            Comparison(
+                nodes._context.comparer, Call(nodes._grid.ranks, stream, operation, operation, {}, error)
+            )
+            for nodes in node_sets
+            if nodes.is_member
+        ]:
             (comparison.Wait if blocking else comparison.Free)()
         raise
 

@@ -195,7 +195,7 @@ def _described(layout: Layout, dtype: np.dtype[Any]) -> dict[str, object]:
         "nodes": layout.grid.shape,
         "distribution (dist)": tuple(axis.distribution for axis in layout.axes),
         "alignment": tuple((axis.grid_axis, axis.offset, axis.split.size) for axis in layout.axes),
-        "staggered axes": tuple(axis.split if axis.staggered else None for axis in layout.axes),
+        "staggered axes": tuple(axis.staggered for axis in layout.axes),
         "shadow": layout.shadow,
         "outer_shadow": tuple(axis.outer for axis in layout.axes),
     }

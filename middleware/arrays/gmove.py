@@ -103,7 +103,7 @@ def _prepare(
     """The last gives an inactive request. In check mode, all parties raise if one has bad arguments."""
     nodes = parties("gmove", target, source) if mode is None else one_sided_parties(mode, target, source)
     stream = tuple(share.identity for share in shares_among(target, source))
-    with sharing_errors(nodes, "gmove", stream, blocking) if settings().check else nullcontext():
+    with sharing_errors([nodes], "gmove", stream, blocking) if settings().check else nullcontext():
         assignment = assignment_of("gmove", nodes, target, source)
         work = assignment.work()
         if mode is None:

@@ -25,7 +25,7 @@ from .share import Share
 from .tasks import require_members
 
 REFLECT, REDUCE_SHADOW = "reflect", "reduce_shadow"
-_IDENTITY, _SUBJECT, _PADDED, _OUTLINE = map(attrgetter, ("identity", "subject", "padded", "outline"))
+_IDENTITY, _SUBJECT, _PADDED, _NODES = map(attrgetter, ("identity", "subject", "padded", "nodes"))
 
 
 def checked_options(
@@ -38,8 +38,12 @@ def checked_options(
     """
     for share in shares:
         require_members(operation, share.nodes)
-    stream, seams = tuple(map(_IDENTITY, shares)), arguments[-1]
-    with sharing_errors(shares[0].nodes, operation, stream, blocking) if settings().check else nullcontext():
+    if operation == REDUCE_SHADOW and len(set(shares)) < len(shares):
+        raise ValueError(
+            "reduce_shadow names an array twice, whose shadows would be added twice; name it once"
+        )
+    stream, node_sets, seams = tuple(map(_IDENTITY, shares)), list(map(_NODES, shares)), arguments[-1]
+    with sharing_errors(node_sets, operation, stream, blocking) if settings().check else nullcontext():
         options = [_options_of(operation, share, shares, arguments) for share in shares]
         if seams is None:
             return list(shares), options
@@ -119,9 +123,17 @@ def halo_work(
 
 
 def halo_label(operation: str, shares: Sequence[Share], options: Sequence[HaloOptions]) -> Label:
-    """The values of walls are no part of it. The work signs them, as its operands."""
-    subject = " and ".join(map(_SUBJECT, shares))
-    return Label(operation, subject, tuple(map(_IDENTITY, shares)), " and ".join(map(_OUTLINE, options)))
+    """The values of walls are no part of it. The work signs them, as its operands.
+
+    Nor are the seams part of the stream, so that ranks which differ in them get an error.
+    """
+    named, outlines = [], []
+    for share, own in zip(shares, options, strict=True):
+        named += [share] * (not own.is_only_a_source)
+        outlines.append(f"a seam from {share.subject}" if own.is_only_a_source else own.outline)
+    return Label(
+        operation, " and ".join(map(_SUBJECT, named)), tuple(map(_IDENTITY, named)), " and ".join(outlines)
+    )
 
 
 def halo_checks(
@@ -131,6 +143,7 @@ def halo_checks(
     return [
         ArgumentCheck(share.nodes, label, {"array": label.subject, **own.arguments})
         for share, own in zip(shares, options, strict=True)
+        if not own.is_only_a_source
     ]
 
 

@@ -26,7 +26,7 @@ def profile_views(layout: Layout, padded: NDArray[Any], options: HaloOptions) ->
         ):
             raise ValueError(
                 f"wall: {name} has shape {values.shape}, which does not broadcast to {tuple(face)}, this "
-                "rank's padded without that axis; make it from indices(padded=True)"
+                f"rank's padded without that axis; make it from indices(padded=True), and drop axis {axis}"
             )
         _require_readable(name, values, padded)
         strides = [0] * missing + [

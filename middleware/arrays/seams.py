@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any, NoReturn
+from weakref import ref
 
 from ..geometry.arguments import integer, position
 from ..geometry.halo_options import HaloOptions, Link, halo_options
@@ -84,16 +85,21 @@ class Seam(Literal):
     >>> assert u.nodes.rank > 0 or u.padded[:2].tolist() == [-1, 0]
     """
 
-    __slots__ = "_link", "_source", "_target"
+    __slots__ = "_activation", "_link", "_source", "_target"
 
     def __init__(self, target: Any, source: Any, sign: int = 1) -> None:
-        source = getattr(source, "_value", source)  # of active data
+        self._activation: tuple[ref[Any], Share] | None = None
+        """If the source is active: its tape or tangent, and its derivative."""
+        if isinstance(getattr(source, "_derivative", None), Subscriptable):
+            self._activation, source = (ref(source._owner), source._derivative._share), source._value
         if not isinstance(target, Outside):
             raise TypeError(
-                f"target is a {type(target).__name__}; pass u.beyond(axis, side), or a part of it"
+                f"target has the type {type(target).__name__}; pass u.beyond(axis, side), or a part of it"
             )
         if not isinstance(source, Subscriptable):
-            raise TypeError(f"source is a {type(source).__name__}; pass a section, such as u[:2, ::-1]")
+            raise TypeError(
+                f"source has the type {type(source).__name__}; pass a section, such as u[:2, ::-1]"
+            )
         if isinstance(sign, float) and abs(sign) == 1:
             sign = int(sign)
         if abs(sign := integer("sign", sign)) != 1:
@@ -104,7 +110,7 @@ class Seam(Literal):
         if target.shape != source._selection.shape:
             raise ValueError(
                 f"Seam: source has shape {source._selection.shape}, but target has {target.shape}; "
-                "cut or transpose one of them, so that the shapes are equal"
+                "make them equal: the target is as deep as the shadow, and an integer drops its axis"
             )
         if dtype != given:
             raise TypeError(f"Seam: source has dtype {given}, but target has {dtype}; give both one dtype")
@@ -114,7 +120,7 @@ class Seam(Literal):
             raise ValueError("Seam: source is on another communicator than target; take both from one Nodes")
 
     def _identity(self) -> object:
-        return self._target, self._source, self._link
+        return self._target, self._source, self._link, self._activation and self._activation[1]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Seam) and self._identity() == other._identity()
@@ -154,6 +160,5 @@ def with_seams(
         ours = [seam for seam in seams if seam._target is share and 0 not in seam._link.target.shape]
         links = (seam._link._replace(source_slot=everything.index(seam._source) - slot) for seam in ours)
         linked.append(replace(own, seams=tuple(links)))
-    return everything, linked + [
-        halo_options(each.layout, each.padded.dtype, 0) for each in everything[filled:]
-    ]
+    unfilled = (halo_options(each.layout, each.padded.dtype, 0) for each in everything[filled:])
+    return everything, linked + [replace(each, is_only_a_source=True) for each in unfilled]

@@ -2,6 +2,7 @@
 #include "clock.h"
 #include "nontemporal.h"
 
+#include <float.h>
 #include <stdatomic.h>
 
 enum { FEWEST_BYTES = 1 << 12, MOST_BYTES = 1 << 21 };
@@ -15,7 +16,7 @@ void adaptive_pack(StoreTrials *self, const Program *program, Bases bases) {
     if (bytes < FEWEST_BYTES || bytes > MOST_BYTES) return program_run(program, bases);
     const bool on_trial = is_on_trial(self), nontemporal = goes_nontemporal(self);
     if (nontemporal && atomic_flag_test_and_set_explicit(&scratch_is_taken, memory_order_acquire))
-        return program_run(program, bases);
+        return program_run(program, bases), end_trial_round(self, DBL_MAX);
     const double began = on_trial ? now() : 0;
     /* Non-temporal stores are fast only for whole lines, so the cells are gathered first. */
     program_run(program, (Bases){bases.arrays, nontemporal ? scratch : bases.buffer});

@@ -193,7 +193,7 @@ class StaggeredBlocks(Blocks):
 
     @property
     def distribution(self) -> Distribution:
-        return self.cells.distribution
+        return GBlock(self.start(part + 1) - self.start(part) for part in range(self.parts))
 
     def start(self, part: int) -> int:
         first = max(self.cells.start(part) - self.offset, 0)

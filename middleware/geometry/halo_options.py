@@ -12,7 +12,7 @@ from .arguments import flag, flags, per_axis, per_side
 from .axis import Axis
 from .layout import Layout, Width, widths
 from .selection import Selection
-from .walls import Dirichlet, PhysicalWall
+from .walls import Dirichlet, Neumann, PhysicalWall
 
 WALL_MODES = ("edge", "symmetric", "reflect")
 
@@ -82,8 +82,9 @@ class Link(NamedTuple):
     sign: int
 
     def __repr__(self) -> str:
+        source = f"array {self.source_slot:+} of the call" if self.source_slot else "itself"
         cells = ", ".join(f"{each.start}:{each.stop}:{each.step}" for each in self.target.indices)
-        return f"[{cells}]{self.target.axes} = {self.sign} * array{self.source_slot:+}{self.source}"
+        return f"Seam([{cells}] as axes {self.target.axes}, {source}{self.source}, sign={self.sign})"
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ class HaloOptions:
     wall: tuple[tuple[Beyond, Beyond], ...]
     dtype: np.dtype[Any] = field(repr=False)
     seams: tuple[Link, ...] = ()
+    is_only_a_source: bool = field(default=False, repr=False)
+    """Of the seams of another array in the call."""
 
     def __hash__(self) -> int:
         return hash(self.outline)
@@ -188,6 +191,10 @@ def halo_options(
     wraps, selected = flags("periodic", periodic, len(layout.axes)), selected_widths(layout, width)
     walls: list[tuple[Beyond, Beyond]] = [(None, None)] * len(wraps)
     for k, entry in enumerate(() if wall is None else per_axis("wall", wall, len(walls))):
+        if isinstance(entry, np.ndarray) and entry.size > 2:
+            raise ValueError(
+                f"wall has an entry of shape {entry.shape}; pass a profile as mw.Dirichlet(profile)"
+            )
         lo, hi = map(_wall, per_side("wall", entry), (dtype, dtype), (layout.axes[k],) * 2)
         walls[k] = (None, None) if wraps[k] else (lo, hi)
     for k, (axis, layers) in enumerate(zip(layout.axes, selected, strict=True)):
@@ -231,6 +238,8 @@ def selected_widths(layout: Layout, width: object) -> tuple[Width, ...]:
 def _wall(value: object, dtype: np.dtype[Any], axis: Axis) -> Beyond:
     if value is None:
         return None
+    if value is Dirichlet or value is Neumann:
+        raise TypeError(f"wall is the class {value.__name__}; write mw.{value.__name__}()")
     if isinstance(value, PhysicalWall):
         if dtype.kind not in "iufc":
             raise TypeError(

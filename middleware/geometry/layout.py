@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from .arguments import extents, integer, per_axis, per_side, position
+from .arguments import extents, integer, per_axis, per_side
 from .axis import Axis
 from .distributions import Blocks, StaggeredBlocks, split
 from .grid import Grid
@@ -105,7 +105,9 @@ class Layout:
         """With one more index along those axes."""
         axes = list(self.axes)
         for number in numbers:
-            axis = axes[k := position("axis", number, self.ndim)]
+            if not -self.ndim <= (k := integer("each axis of stagger(*axes)", number)) < self.ndim:
+                raise ValueError(f"stagger names axis {k}, but the template has {self.ndim}")
+            axis = axes[k]
             if axis.staggered or not axis.size:
                 fault = "is staggered already; name it once" if axis.size else "has no cells; leave it out"
                 raise ValueError(f"stagger: axis {number} {fault}")

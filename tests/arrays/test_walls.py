@@ -3,6 +3,7 @@
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from mpi4py import MPI
 import middleware as mw
 from middleware.adjoint.functions import Functions
 from middleware.adjoint.maps import Form
+from middleware.requests.settings import settings
 from middleware.transfer.exchange import Exchange
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 3)
@@ -68,6 +70,7 @@ def test_points_lie_with_their_cells(dist, size):
         ]
         mine = cells.indices()[0].ravel().tolist()
         assert points.indices()[0].ravel().tolist() == mine + [size] * (size - 1 in mine)
+        assert mw.Template(points.shape, points.dist, points.nodes).local_shape == points.local_shape
         u, whole = mw.zeros(points, shadow=1), np.arange(5.0 * size + 5).reshape(-1, 5)
         u.scatter(whole)
         equal(u.gather(None), whole)
@@ -174,7 +177,41 @@ def test_a_seams_source_is_a_constant_until_it_is_active():
         u.adjoint.padded = 1
         tape.reverse()
     equal(source.adjoint.gather(None), [-1, 0, 0, 0, 0, 0])
-    assert mw.Seam(u.beyond(0, "hi"), source[:1], -1) == seams[0]
+
+
+def test_a_seam_keeps_to_the_active_data_that_it_was_given():
+    tangent, v = mw.Tangent(), mw.zeros(6)
+    u, first, second = (tangent.active(each) for each in (mw.zeros(6, shadow=1), v, v))
+    first.tangent, second.tangent = 5, 7
+    for _ in range(2):
+        for source, value in (first, 5), (second, 7), (v, 7):
+            tangent.reflect(u, seams=[mw.Seam(u.beyond(0, "hi"), source[:1])])
+            holds(u.tangent, [0] * 7 + [value])
+    for source in mw.Tape().active(v), tangent.active(u.value):
+        with pytest.raises(ValueError, match=r"source of seams\[0\] was made active by another"):
+            tangent.reflect(u, seams=[mw.Seam(u.beyond(0, "hi"), source[:1])])
+    with pytest.raises(TypeError, match="a call of reflect for each array"):
+        tangent.reflect(u, first)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_seam_that_only_some_ranks_pass_is_an_error(comm):
+    u, v = (line(mw.Template(4, onto=comm), 1) for _ in range(2))
+    with pytest.raises(ValueError, match="made another call"):
+        u.reflect(seams=[mw.Seam(u.beyond(0, "hi"), v[-1:])] if RANK else None)
+
+
+@pytest.mark.mpi_ranks(2, 3)
+def test_in_check_mode_one_ranks_bad_profile_raises_on_all_and_they_stay_in_step(comm, monkeypatch):
+    monkeypatch.setitem(vars(settings()), "check", True)
+    nodes = mw.Nodes(comm=comm)
+    part, u, v = (line(mw.Template(4, onto=each), 1) for each in (nodes[:1], nodes, nodes))
+    seams = [mw.Seam(u.beyond(0, "hi"), v[:1])]
+    for call in partial(mw.reflect, u, v), partial(mw.reflect, part, u), partial(u.reflect, seams=seams):
+        with pytest.raises(ValueError, match="does not broadcast"):
+            call(wall=mw.Dirichlet(np.zeros(2 if RANK == 1 else ())))
+        call(wall=mw.Dirichlet(np.zeros(())))
+    holds(u, [-1, 1, 2, 4, 8, 1])
 
 
 def test_the_frameworks_take_walls_and_seams_of_their_like():
@@ -234,8 +271,8 @@ def refusals():
         "source has dtype int64": lambda: mw.Seam(hi, ints[:2]),
         "sign=2": lambda: mw.Seam(hi, u[:2], 2),
         "sign=-1 negates": lambda: mw.Seam(flags.beyond(0, "hi"), flags[:2], -1),
-        "target is a ArraySection": lambda: mw.Seam(u[:2], u[:2]),
-        "source is a Outside": lambda: mw.Seam(hi, hi),
+        "target has the type ArraySection": lambda: mw.Seam(u[:2], u[:2]),
+        "source has the type Outside": lambda: mw.Seam(hi, hi),
         "side='top'": lambda: u.beyond(0, "top"),
         "a full shadow": lambda: mw.zeros(4, shadow="full").beyond(0, "lo"),
         r"seams\[0\] and seams\[1\] claim the same cell": lambda: u.reflect(
@@ -247,6 +284,10 @@ def refusals():
         "target is a Outside": lambda: mw.gmove(hi, 0),
         "holds no values": lambda: mw.gmove(u[:2], hi),
         "name each of the 2 axes once": lambda: u.transpose(0, 0),
+        r"write mw.Neumann\(\)": lambda: u.reflect(wall=mw.Neumann),
+        r"mw.Dirichlet\(profile\)": lambda: u.reflect(wall=[np.ones(8), 0]),
+        "names an array twice": lambda: mw.reduce_shadow(u, u),
+        "stagger names axis 2": lambda: u.template.stagger(2),
         "staggered already": lambda: u.template.stagger(0, 0),
         "is cyclic": lambda: mw.Template(4, ["cyclic"]).stagger(0),
         r"reflect\(Array, int\)": lambda: mw.reflect(u, 1),
