@@ -1,30 +1,34 @@
 #include "weighted.h"
 
 #define AT(address) (*(Cell *)(address))
+#define EACH_UNROLLED(k, count) _Pragma("GCC unroll 4") for (ptrdiff_t k = 0; k < (count); k++)
+/* No cell of a row is made from another cell of its target, so it needs no test for overlap. */
+#define EACH_APART(at, bytes, size) _Pragma("GCC ivdep") for (ptrdiff_t at = 0; at < (bytes); at += (size))
 
 /* `Wide` is what the sum is worked out in: C would make small integers signed, and those must not overflow. */
-#define DEFINE(operation, type, Wide, suffix, attributes)                                                            \
-    attributes static void operation##suffix(const Box *box, char *to, const char *from, const char *with) {         \
-        typedef type __attribute__((aligned(1), may_alias)) Cell;                                                    \
-        const Loop outer = box->loops[box->depth - 2], inner = box->loops[box->depth - 1];                           \
-        const Wide a = (Wide)box->from_weight, b = (Wide)box->with_weight;                                           \
-        const ptrdiff_t run = box->run, size = sizeof(type);                                                         \
-        for (ptrdiff_t i = 0; i < outer.length; i++) {                                                               \
-            char *t = to + i * outer.to;                                                                             \
-            const char *f = from + i * outer.from, *w = with + i * outer.with;                                       \
-            if (run > size) {                                                                                        \
-                for (ptrdiff_t j = 0; j < inner.length; j++)                                                         \
-                    for (ptrdiff_t at = 0; at < run; at += size)                                                     \
-                        AT(t + j * inner.to + at) =                                                                  \
-                            (type)(a * AT(f + j * inner.from + at) + b * AT(w + j * inner.with + at));               \
-            } else if (inner.to == size && inner.from == size && inner.with == 0) {                                  \
-                const Wide term = b * AT(w);                                                                         \
-                for (ptrdiff_t j = 0; j < inner.length; j++) AT(t + j * size) = (type)(a * AT(f + j * size) + term); \
-            } else {                                                                                                 \
-                _Pragma("GCC unroll 4") for (ptrdiff_t j = 0; j < inner.length; j++) AT(t + j * inner.to) =          \
-                    (type)(a * AT(f + j * inner.from) + b * AT(w + j * inner.with));                                 \
-            }                                                                                                        \
-        }                                                                                                            \
+#define DEFINE(operation, type, Wide, suffix, attributes)                                                        \
+    attributes static void operation##suffix(const Box *box, char *to, const char *from, const char *with) {     \
+        typedef type __attribute__((aligned(1), may_alias)) Cell;                                                \
+        const Loop outer = box->loops[box->depth - 2], inner = box->loops[box->depth - 1];                       \
+        const Wide a = (Wide)box->from_weight, b = (Wide)box->with_weight;                                       \
+        const ptrdiff_t run = box->run, size = sizeof(type);                                                     \
+        for (ptrdiff_t i = 0; i < outer.length; i++) {                                                           \
+            char *t = to + i * outer.to;                                                                         \
+            const char *f = from + i * outer.from, *w = with + i * outer.with;                                   \
+            if (run > size) {                                                                                    \
+                for (ptrdiff_t j = 0; j < inner.length; j++, t += inner.to, f += inner.from, w += inner.with)    \
+                    EACH_APART(at, run, size) AT(t + at) = (type)(a * AT(f + at) + b * AT(w + at));              \
+            } else if (inner.with || !inner.to) {                                                                \
+                EACH_UNROLLED(j, inner.length)                                                                   \
+                AT(t + j * inner.to) = (type)(a * AT(f + j * inner.from) + b * AT(w + j * inner.with));          \
+            } else if (inner.to == size && inner.from == size) {                                                 \
+                const Wide term = b * AT(w);                                                                     \
+                EACH_APART(at, inner.length * size, size) AT(t + at) = (type)(a * AT(f + at) + term);            \
+            } else {                                                                                             \
+                const Wide term = b * AT(w);                                                                     \
+                EACH_UNROLLED(j, inner.length) AT(t + j * inner.to) = (type)(a * AT(f + j * inner.from) + term); \
+            }                                                                                                    \
+        }                                                                                                        \
     }
 
 // clang-format off

@@ -95,10 +95,12 @@ def meeting(line: Line, length: int, wanted: range) -> range:
 
 def mirrors_what_it_lacks(axis: Axis, width: Width, walls: tuple[Beyond, Beyond]) -> bool:
     """Whether some node's ghosts mirror cells outside its padded array, as with a lopsided shadow."""
+    if axis.full or width[0] == width[1]:
+        return False
     ends = nearby(axis, range(0), width, False) | nearby(axis, range(axis.size, axis.size), width, False)
     return any(
         not 0 <= span.mirrored().at(k) < axis.extent(coord)
-        for coord in (() if axis.full else ends)
+        for coord in ends
         for span in spans_of(axis, coord, width, False, walls)
         for k in (0, span.length - 1)
         if span.side is not None and isinstance(walls[span.side], str | Mirror)
