@@ -63,11 +63,6 @@ static inline char *address_of(Place place, Bases bases) {
     return (place.base == BUFFER ? bases.buffer : bases.arrays[place.base]) + place.offset;
 }
 
-/* Such a box changes what earlier boxes have written, so it must follow all of those. */
-static inline bool is_in_place(const Box *box) {
-    return box->weighted && box->with.base == box->to.base && box->with.offset == box->to.offset;
-}
-
 static inline void run_box(const Box *box, Bases bases) {
     if (box->weighted) return run_weighted(box, bases);
     char *to = address_of(box->to, bases), *from = address_of(box->from, bases);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LONGEST_TWIN_RUN = 64, TWIN_SEARCH = 32, LONGEST_SHORT_LOOP = 4 };
+enum { LONGEST_TWIN_RUN = 64, TWIN_SEARCH = 32, LONGEST_SHORT_LOOP = 4, FEWEST_BYTES_SLICED = 1 << 14 };
 
 /* Orders the loops as the array lies in memory, and merges those that continue one another. */
 static Operation simplify(Box *box, const Box *move, Operation operation) {
@@ -75,6 +75,19 @@ static bool adopt_as_twin(Program *self, const Box *box) {
     return false;
 }
 
+/* Of the weighted boxes, only large strided ones gain by slices. They depend on no other, so they may go ahead.
+ * All others keep their order, since one in place must follow what it changes. */
+static void insert(Program *self, const Box *box, ptrdiff_t bytes) {
+    const bool is_in_place = box->with.base == box->to.base && box->with.offset == box->to.offset;
+    const bool is_dense = box->run > LONGEST_TWIN_RUN || labs(box->loops[box->depth - 1].to) == box->run;
+    const bool is_whole = box->weighted ? is_in_place || is_dense || bytes < FEWEST_BYTES_SLICED : self->whole > 0;
+    Box *place = self->boxes + self->count++ - (is_whole ? 0 : self->whole);
+    if (!is_whole) memmove(place + 1, place, (size_t)self->whole * sizeof *place);
+    *place = *box;
+    self->whole += is_whole;
+    self->walls += box->weighted && !is_whole;
+}
+
 int program_add(Program *self, Operation wanted, const Box *move) {
     ptrdiff_t bytes = move->run, reach = move->run;
     for (const Loop *loop = move->loops; loop < move->loops + move->depth; loop++) {
@@ -94,14 +107,13 @@ int program_add(Program *self, Operation wanted, const Box *move) {
     box.kernel = nontemporal ? nontemporal : choose_kernel(&box, operation);
     self->nontemporal |= nontemporal != NULL;
     self->moved_bytes += bytes;
-    self->weighted += box.weighted && !is_in_place(&box);
-    if (bytes && (nontemporal || !adopt_as_twin(self, &box))) self->boxes[self->count++] = box;
+    if (bytes && (nontemporal || !adopt_as_twin(self, &box))) insert(self, &box, bytes);
     return 0;
 }
 
 void program_run(const Program *self, Bases bases) {
     /* The layers of the walls at both ends of a row lie in the same cache lines, and cannot be twins. */
-    if (self->weighted > 1 && suits_interleaving(self)) return run_interleaved(&(Job){self, bases}, 1);
+    if (self->walls > 1 && suits_interleaving(self)) return run_interleaved(&(Job){self, bases}, 1);
     for (ptrdiff_t k = 0; k < self->count; k++) run_box(&self->boxes[k], bases);
     if (self->nontemporal) nontemporal_fence();
 }

@@ -7,7 +7,8 @@
 typedef struct {
     Box *boxes;
     ptrdiff_t count, buffer_bytes, moved_bytes;
-    int weighted;     /* how many boxes are, and not in place */
+    ptrdiff_t whole;  /* that many boxes come last, and are never run in slices */
+    int walls;        /* of the others, those that are weighted */
     bool in_order;    /* or else moves of one operation may share a pass, so none may write what another reads */
     bool nontemporal; /* some box needs `nontemporal_fence` */
 } Program;

@@ -313,3 +313,17 @@ def test_profiles_that_only_some_ranks_could_not_serve_are_refused_by_all():
     u = mw.zeros(mw.Template((2, 3), ["*", mw.GBlock([1, 2, 0][:SIZE])]), shadow=[1, (3, 0)])
     with pytest.raises(ValueError, match="equally wide on both sides"):
         u.reflect(wall=[mw.Dirichlet(u.indices(padded=True)[1][0]), "symmetric"])
+
+
+@pytest.mark.mpi_ranks(1, 2)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_faces_that_are_large_enough_to_be_run_in_slices(order):
+    whole = np.random.default_rng(0).integers(99, size=(96, 100, 104)).astype(float)
+    u = mw.zeros(whole.shape, shadow=2, order=order, wall=[mw.Dirichlet(1), mw.Neumann(2), mw.Neumann(3)])
+    u.local = whole[u.indices()]
+    u.reflect()
+    expected = np.r_[2 - whole[1::-1], whole, 2 - whole[:-3:-1]]
+    for axis, step in (1, 2), (2, 3):
+        expected = np.pad(expected, [(2 * (k == axis),) * 2 for k in range(3)], "symmetric")
+        np.moveaxis(expected, axis, -1)[..., [0, 1, -2, -1]] += step * np.array([3, 1, 1, 3])
+    holds(u, expected)

@@ -1,4 +1,4 @@
-/* Weighted boxes against the formula, on the faces and an edge of a cube that is large enough to be sliced. */
+/* Weighted boxes against the formula, on the faces of a cube. */
 #include "harness.h"
 #include "program.h"
 
