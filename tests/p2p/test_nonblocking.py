@@ -222,10 +222,11 @@ def test_a_send_is_cancelled_or_refuses_and_goes_on(comm, name, parent):
     receive = comm.Irecv(bytearray(1), left, 9)
     request = mw.when_all([send, receive]) if parent else send
     refused = outcome(request.Cancel) == ("MPI.Exception", MPI.ERR_UNSUPPORTED_OPERATION)
-    comm.Barrier()
-    if refused:
+    # Now and then the network takes even this much at once, and the send is over before the cancel.
+    goes_on = refused or ("ssend" not in name and send.Get_status(status) and not status.cancelled)
+    if comm.allgather(goes_on)[left]:
         comm.recv(source=left) if name.islower() else comm.Recv(np.zeros(1 << 20), left)
-    assert send.Wait(status) and (refused or (status.cancelled and comm.size == 1))
+    assert send.Wait(status) and (not status.cancelled if goes_on else status.cancelled and comm.size == 1)
     if not parent:
         receive.Cancel()
     assert receive.Wait(status) and status.cancelled and request.Wait()
