@@ -69,7 +69,7 @@ def polled(comm):
 
 def revoked_by_a_live_rank(comm):
     """Each rank waits for rank 0 in another kind of call."""
-    u, data = line(comm), np.zeros(8)
+    u, v, data = line(comm), line(comm), np.zeros(8)  # two, as different calls on one array are an error
     if comm.rank == 0:
         meet(comm)
         comm.Revoke()
@@ -77,7 +77,7 @@ def revoked_by_a_live_rank(comm):
     receive = comm.Precv_init(data, 2, 0, 0)
     meet(comm)
     for call in (
-        u.reflect if comm.rank == 1 else lambda: u.gather(None),
+        v.reflect if comm.rank == 1 else lambda: u.gather(None),
         lambda: mw.reduction(1.0, on=u.nodes),
     ):
         with fails_with(MPI.ERR_REVOKED):
