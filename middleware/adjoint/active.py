@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..arrays.array import Array
 from ..arrays.memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory, runs_fortran_way
 from ..binding.replay import Action, Replayer, replayed
-from ..gpu.devices import allocate, assign, device_of, may_share_memory, on_device
+from ..gpu.devices import allocate, assign, device_of, shares_memory
 
 
 def is_differentiable(dtype: np.dtype[Any]) -> bool:
@@ -53,7 +53,7 @@ def derivative_for(value: Any, role: str, given: Any = None) -> Any:
     unlike = isinstance(value, Array) and (given._layout, given.nodes) != (value._layout, value.nodes)
     if unlike or (theirs.shape, theirs.dtype) != (memory.shape, memory.dtype):
         raise ValueError(f"{role} must have the shape, dtype and layout of the value; make it like that")
-    if may_share_memory(theirs, memory) and (on_device(memory) or np.shares_memory(theirs, memory)):
+    if shares_memory(theirs, memory):
         raise ValueError(f"{role} shares memory with the value; pass a copy")
     return given if isinstance(given, Array) else theirs
 

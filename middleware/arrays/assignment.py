@@ -16,7 +16,7 @@ from ..transfer.binding import Planner
 from ..transfer.cache import cache
 from ..transfer.exchange import Label
 from ..transfer.work import MOST_BYTES_KEPT_FOR_NDARRAYS, Work
-from .memory import as_array, checked_array, is_array, refuse_wrapped_gpu_memory
+from .memory import as_array, checked_array, is_array, is_castable, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .queries import Distributed
 from .sections import Subscriptable
@@ -163,10 +163,7 @@ def local_values(name: str, value: object, dtype: np.dtype[Any]) -> NDArray[Any]
 
 
 def _require_castable(name: str, given: np.dtype[Any], wanted: np.dtype[Any]) -> None:
-    if given.kind in "iu" and wanted.kind in "iu":  # NumPy counts signed and unsigned as two kinds
-        return
-    # Decoding bytes fails for some values, which would be on some ranks only.
-    if not np.can_cast(given, wanted, "same_kind") or (given.kind, wanted.kind) == ("S", "U"):
+    if not is_castable(given, wanted):
         raise TypeError(
             f"{name} has dtype {given}, which is not cast to {wanted} implicitly; "
             "convert it with astype first (for an mw.Array, its .local into another array's)"

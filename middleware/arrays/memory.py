@@ -25,6 +25,14 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return found
 
 
+def is_castable(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+    """Whether cells are cast with no word from the user."""
+    if given.kind in "iu" and wanted.kind in "iu":  # NumPy counts signed and unsigned as two kinds
+        return True
+    # Decoding bytes fails for some values, which would be on some ranks only.
+    return np.can_cast(given, wanted, "same_kind") and (given.kind, wanted.kind) != ("S", "U")
+
+
 def is_array(value: object) -> bool:
     """Whether `value` has memory that can be used in place."""
     return isinstance(value, np.ndarray) or on_device(value) or _is_tensor(value)

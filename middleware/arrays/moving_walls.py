@@ -74,10 +74,10 @@ def _numbered(wall: Any, numbers: list[Any]) -> object:
         numbers.append(wall)
         return len(numbers) - 1
     if kind is Dirichlet or kind is Neumann:
-        number = None if wall._is_profile else _numbered(wall._value, numbers)
-        return (
-            wall if number is None else object if number is object else kind(number, on_point=wall._on_point)
-        )
+        if wall._is_profile:
+            return wall
+        number = _numbered(wall._value, numbers)
+        return object if number is object else kind(number, on_point=wall._on_point)
     if kind is list or kind is tuple:
         return [_numbered(each, numbers) for each in wall]
     return wall if wall is None or kind is str else object

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ..geometry.cells import Cells
 from ..geometry.halo_options import HaloOptions
 from ..geometry.layout import Layout
 from ..geometry.spans import mirrors_what_it_lacks
-from ..gpu.devices import device_name, device_of, may_share_memory, on_device, view_of
-from .memory import as_array
+from ..gpu.devices import device_name, device_of, shares_memory, view_of
+from .memory import as_array, is_castable
 
 
 def profile_views(layout: Layout, padded: NDArray[Any], options: HaloOptions) -> dict[int, NDArray[Any]]:
@@ -46,13 +45,12 @@ def profile_views(layout: Layout, padded: NDArray[Any], options: HaloOptions) ->
 
 
 def require_apart(profile: NDArray[Any], padded: NDArray[Any]) -> None:
-    if may_share_memory(profile, padded) and (on_device(padded) or np.shares_memory(profile, padded)):
+    if shares_memory(profile, padded):
         raise ValueError("wall: a profile is a view of an array that this call writes; pass a copy of it")
 
 
 def _require_readable(name: str, values: NDArray[Any], padded: NDArray[Any]) -> None:
-    are_integers = values.dtype.kind in "iu" and padded.dtype.kind in "iu"
-    if not (are_integers or np.can_cast(values.dtype, padded.dtype, "same_kind")):
+    if not is_castable(values.dtype, padded.dtype):
         raise TypeError(
             f"wall: {name} has dtype {values.dtype}, which is not cast to {padded.dtype}; "
             "convert it with astype"

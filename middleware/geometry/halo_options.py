@@ -171,13 +171,9 @@ def _worded(side: Beyond) -> Beyond:
 
 
 def _zeroed(side: Beyond, zero: Constant) -> Beyond:
-    return (
-        zero
-        if isinstance(side, Constant)
-        else replace(side, value=zero)
-        if isinstance(side, Mirror)
-        else side
-    )
+    if isinstance(side, Mirror):
+        return replace(side, value=zero)
+    return zero if isinstance(side, Constant) else side
 
 
 def halo_options(

@@ -68,6 +68,11 @@ def may_share_memory(one: NDArray[Any], other: NDArray[Any]) -> bool:
     return not on_device(one) and not on_device(other) and np.may_share_memory(one, other)
 
 
+def shares_memory(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    """Exact on the host. On a GPU, arrays whose bounds overlap count."""
+    return may_share_memory(one, other) and (on_device(other) or np.shares_memory(one, other))
+
+
 def _bounds(array: NDArray[Any]) -> tuple[int, int]:
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     low = address_of(array) + sum(reach for reach in reaches if reach < 0)
