@@ -12,8 +12,10 @@ from .arrays.fields import reduce_shadow as reduce_shadow
 from .arrays.fields import reduce_shadow_init as reduce_shadow_init
 from .arrays.fields import reflect as reflect
 from .arrays.fields import reflect_init as reflect_init
+from .arrays.ghosts import Ghosts as Ghosts
 from .arrays.gmove import gmove as gmove
 from .arrays.gmove import gmove_init as gmove_init
+from .arrays.migration import migrate as migrate
 from .arrays.nodes import Nodes as Nodes
 from .arrays.partitioned_reflect import partitioned_reflect_init as partitioned_reflect_init
 from .arrays.seams import Seam as Seam

@@ -10,6 +10,7 @@ from ..geometry.arguments import flags
 from ..geometry.block_sizes import owned_sizes
 from ..geometry.distributions import GBlock
 from ..geometry.layout import widths
+from .ghosts import Ghosts
 from .memory import checked_array
 from .nodes import Nodes, as_nodes
 from .tasks import require_members
@@ -45,6 +46,8 @@ def template_of_blocks(
 def _layers(
     shape: tuple[int, ...], shadow: object, outer: tuple[bool, ...], nodes: Nodes
 ) -> list[tuple[int, int]]:
+    if isinstance(shadow, Ghosts):
+        raise TypeError(f"shadow={shadow} has its template already; write mw.Array(template, ghosts, padded)")
     if len(shape) < len(nodes.shape):
         raise ValueError(f"padded has shape {shape}, too few axes for nodes={nodes}; reshape the nodes")
     layers = []

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from ..binding.replay import Action, replayed
 from ..files.checkpoints import Path, Stored, load, save
 from ..geometry.halo_options import selected_widths
-from ..geometry.layout import Width
 from ..geometry.overlap import Box, boundary_boxes, inner_box
 from ..gpu.devices import assign, device_name, device_of
 from .adoption import template_of_blocks
@@ -24,6 +23,7 @@ from .memory import as_array, is_array, refuse_wrapped_gpu_memory
 from .nodes import Nodes
 from .onesided_gmove import expose
 from .queries import Distributed
+from .scattered import put, take
 from .seams import Outside, beyond
 from .sections import ArraySection, Subscriptable
 from .share import Share
@@ -41,8 +41,8 @@ class Array(Distributed, Subscriptable):
     ----------
     template : Template or shape
         How the cells are spread. A shape is spread evenly over the executing nodes.
-    shadow : int or sequence
-        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full".
+    shadow : int, sequence or Ghosts
+        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full". Or else a list of rows.
     data : array, optional
         This rank's block with its shadows, which is used in place, whatever its strides: a NumPy array, a
         CuPy array or a PyTorch tensor. Without it, zeros are allocated.
@@ -151,9 +151,9 @@ class Array(Distributed, Subscriptable):
         return device_name(device_of(self.padded))
 
     @property
-    def shadow(self) -> tuple[Width, ...]:
-        """For each axis, `(lo, hi)` or "full". Local."""
-        return self._layout.shadow
+    def shadow(self) -> Any:
+        """For each axis, `(lo, hi)` or "full"; or else the array's `Ghosts`. Local."""
+        return self._share.ghosts or self._layout.shadow
 
     @property
     def padded(self) -> NDArray[Any]:
@@ -424,6 +424,51 @@ class Array(Distributed, Subscriptable):
         """
         scatter(self._share, whole, root)
 
+    def take(self, index: Any) -> NDArray[Any] | None:
+        """Read any cells, wherever they are. Collective over the nodes, each with an index of its own.
+
+        Parameters
+        ----------
+        index : tuple of array_like
+            Global indices, in an integer array per axis. They are broadcast together, and may be empty.
+            Negative ones count from the end.
+
+        Returns
+        -------
+        array or None
+            Those cells, in the shape of the index and on this array's device. Other ranks get None.
+
+        Examples
+        --------
+        >>> u = mw.zeros(8, int)
+        >>> u.local = 10 * u.indices()[0]
+        >>> u.take(([7, 0, 7],))
+        array([70,  0, 70])
+        """
+        return take(self._share, index)
+
+    def put(self, index: Any, values: Any, op: str = "set") -> None:
+        """Write any cells, wherever they are. Collective over the nodes, each with an index of its own.
+
+        Entries take effect in the order of the nodes, then in each node's own. Shadows are left alone.
+
+        Parameters
+        ----------
+        index : tuple of array_like
+            As in `take`.
+        values : array_like
+            They are broadcast to the shape of the index.
+        op : str
+            "set", so that a cell keeps its last entry; or "sum", which adds them all to it.
+
+        Examples
+        --------
+        >>> u = mw.zeros(4, int)
+        >>> u.put(([0, 3, 3],), 1, op="sum")
+        >>> assert u.gather(root=None).tolist() == [u.nodes.size, 0, 0, 2 * u.nodes.size]
+        """
+        put(self._share, index, values, op)
+
     def save(self, path: Path) -> None:
         """Write a `.npy` file, which replaces `path` only once it is whole. Collective over the nodes.
 
@@ -516,8 +561,8 @@ def zeros(
         How the cells are spread. A shape is spread evenly over the executing nodes.
     dtype : dtype
         The type of a cell.
-    shadow : int or sequence
-        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full".
+    shadow : int, sequence or Ghosts
+        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full". Or else a list of rows.
     order : str
         The memory order: "C" or "F".
     device : str, int or device, optional

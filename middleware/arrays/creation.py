@@ -18,6 +18,7 @@ from ..geometry.remembering import pickled
 from ..geometry.selection import Selection
 from ..gpu.devices import allocate, checked_device, device_of
 from ..transfer.stream_tags import Serial
+from .ghosts import Ghosts
 from .memory import adopt, as_array, checked_dtype, is_array, require_on, runs_fortran_way
 from .nodes import Nodes
 from .profiles import profile_views
@@ -71,20 +72,21 @@ def create(
     defaults: tuple[object, object],
 ) -> tuple[Blueprint, Share]:
     """`defaults` are those of `periodic` and `wall`."""
-    nodes, key = template._nodes, None
+    nodes, key, ghosts = template._nodes, None, shadow if isinstance(shadow, Ghosts) else None
+    moulds = (ghosts or template)._moulds  # so that a template keeps no list alive
     if device is None and nodes._coords is not None and (data is None or type(data) is np.ndarray):
-        given = pickled((shadow, "d" if dtype is float else dtype, order, defaults))
+        given = pickled((None if ghosts else shadow, "d" if dtype is float else dtype, order, defaults))
         key = given and (
             given,
+            ghosts and template,
             _core.engine.replay_scope,
             None if data is None else (data.dtype, data.strides),
         )
-    mould: _Mould | None = template._moulds.get(key)
+    mould: _Mould | None = moulds.get(key)
     if mould is None:
-        blueprint = _blueprint(
-            template._layout.with_shadow(*(shadow if isinstance(shadow, Shadow) else Shadow(shadow))),
-            nodes._coords,
-        )
+        widths = shadow if isinstance(shadow, Shadow) else Shadow(shadow)
+        layout = ghosts._layout_for(template) if ghosts else template._layout.with_shadow(*widths)
+        blueprint = _blueprint(layout, nodes._coords)
         dtype = None if dtype is None else checked_dtype(dtype)
         if order not in ("C", "F"):
             raise ValueError(f"order={order!r}: pass 'C' or 'F'")
@@ -100,10 +102,10 @@ def create(
                 else _memory_outside(shape, data, wanted, device)
             )
             mould = _mould_of(blueprint, nodes, padded, defaults)
-            if len(template._moulds) >= MOST_MOULDS:
-                template._moulds.clear()
+            if len(moulds) >= MOST_MOULDS:
+                moulds.clear()
             if key:
-                template._moulds[key] = mould = mould._replace(halo_patterns={})
+                moulds[key] = mould = mould._replace(halo_patterns={})
     except (TypeError, ValueError, MemoryError, ImportError, RuntimeError) as error:
         if nodes.is_member:
             turns, arguments = _counted(nodes, _node_sets(nodes), {"error": repr(error)})
@@ -112,7 +114,7 @@ def create(
         else:
             nodes._context.next_serial(_node_sets(nodes))
         raise
-    return mould.blueprint, _agreed_share(mould, nodes, padded)
+    return mould.blueprint, _agreed_share(mould, nodes, padded, ghosts)
 
 
 def _blueprint(layout: Layout, coords: tuple[int, ...] | None) -> Blueprint:
@@ -141,7 +143,7 @@ def _mould_of(
     )
 
 
-def _agreed_share(mould: _Mould, nodes: Nodes, padded: NDArray[Any]) -> Share:
+def _agreed_share(mould: _Mould, nodes: Nodes, padded: NDArray[Any], ghosts: Ghosts | None) -> Share:
     sets, is_fortran = mould.node_sets, np.array(mould.is_fortran)
     if nodes._coords is None:
         serial = nodes._context.next_serial(sets)
@@ -153,7 +155,7 @@ def _agreed_share(mould: _Mould, nodes: Nodes, padded: NDArray[Any]) -> Share:
     share = Share(
         mould.blueprint.layout, nodes, padded, identity, "F" if is_fortran else "C", subject, *mould.defaults
     )
-    share.halo_patterns = mould.halo_patterns
+    share.ghosts, share.halo_patterns = ghosts, mould.halo_patterns
     return share
 
 
@@ -196,6 +198,6 @@ def _described(layout: Layout, dtype: np.dtype[Any]) -> dict[str, object]:
         "distribution (dist)": tuple(axis.distribution for axis in layout.axes),
         "alignment": tuple((axis.grid_axis, axis.offset, axis.split.size) for axis in layout.axes),
         "staggered axes": tuple(axis.staggered for axis in layout.axes),
-        "shadow": layout.shadow,
+        "shadow": layout.shadow if layout.ghost_axis is None else layout.axes[0].ghost_lists.name,
         "outer_shadow": tuple(axis.outer for axis in layout.axes),
     }

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from ..geometry.boundaries import boundary_plan
+from ..geometry.ghosts import ghost_plan
 from ..geometry.halo import reflect_plan
 from ..geometry.halo_options import HaloOptions, halo_options
 from ..geometry.layout import Layout
@@ -77,7 +78,10 @@ def _options_of(
 
 
 def halo_plan(operation: str, rank: int, *arrays: tuple[Layout, HaloOptions, str]) -> Plan:
-    plans = [reflect_plan(layout, rank, options, order) for layout, options, order in arrays]
+    plans = [
+        (reflect_plan if layout.ghost_axis is None else ghost_plan)(layout, rank, options, order)
+        for layout, options, order in arrays
+    ]
     plan = Plan.join(plans) if len(plans) > 1 else plans[0]
     for slot, (_, options, order) in enumerate(arrays):
         if options.boundary_sides:

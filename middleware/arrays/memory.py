@@ -8,7 +8,7 @@ from mpi4py import MPI
 from numpy.typing import DTypeLike, NDArray
 
 from ..compat.foreign_arrays import is_on_device
-from ..gpu.devices import device_name, device_of, load_cupy, on_device, require_device_dtype
+from ..gpu.devices import device_name, device_of, load_cupy, on_device, require_device_dtype, to_host
 from ..gpu.streams import current_device
 
 _HOLDERS = np.ndarray, memoryview, MPI.buffer, list, tuple
@@ -55,6 +55,12 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
         require_device_dtype(checked.dtype)
     refuse_wrapped_gpu_memory(name, checked)
     return checked
+
+
+def host_array(name: str, value: object) -> NDArray[Any]:
+    """The values of an array or a list, to be read on the host."""
+    refuse_wrapped_gpu_memory(name, value)
+    return to_host(as_array(name, value)) if is_array(value) else np.asarray(value)
 
 
 def refuse_wrapped_gpu_memory(name: str, value: object) -> None:

@@ -13,6 +13,7 @@ from ..geometry.grid import Grid, Ranks, as_ranks
 from ..geometry.selection import subscripts
 from ..requests.lifetime import require_mpi
 from ..transfer.hosts import Host, connect
+from ..transfer.sparse_exchange import SparseExchange
 
 # The nodes of the tasks that this rank is inside, outermost first.
 open_tasks: list["Nodes"] = []
@@ -39,6 +40,7 @@ class Nodes:
     """
 
     _turns: Turns | None = None  # binding/collectives.c reads it
+    _sparse: SparseExchange | None = None
 
     def __init__(self, shape: Any = -1, comm: MPI.Comm | None = None) -> None:
         if comm is None and open_tasks:
@@ -114,6 +116,15 @@ class Nodes:
             self._turns.name = repr(self)
         return self._turns
 
+    def _sparse_exchange(self) -> SparseExchange:
+        """For a member. Collective over the members the first time."""
+        if self._sparse is None:
+            known, ranks = self._context.service(_sparse_exchanges), self._grid.ranks
+            if ranks not in known:
+                known[ranks] = SparseExchange(self._context, self._team_turns(), ranks)
+            self._sparse = known[ranks]
+        return self._sparse
+
     def _ranks_in(self, context: Context) -> Ranks:
         """Those of the nodes that another communicator has, as its ranks."""
         if context is self._context:
@@ -167,6 +178,10 @@ class Nodes:
 
 
 def _public_comms(context: Context) -> dict[Ranks, MPI.Intracomm]:
+    return {}
+
+
+def _sparse_exchanges(context: Context) -> dict[Ranks, SparseExchange]:
     return {}
 
 

@@ -8,8 +8,11 @@ from numpy.typing import NDArray
 
 from ..geometry.arguments import flag, flags, is_sequence, position
 from ..geometry.distributions import Distribution
+from ..geometry.ghosts import needed_rows
+from ..geometry.index_arrays import Indices, cells_of, has_arrays, locate, node_numbers
 from ..geometry.layout import Layout
 from ..geometry.loops import Iterations
+from ..gpu.devices import to_host
 from .nodes import Nodes
 
 
@@ -55,7 +58,7 @@ class Distributed:
         Parameters
         ----------
         padded : bool
-            Gives those of `padded`, which run past the ends, in place of those of `local`.
+            Gives those of `padded`, which run past the ends or end with its ghosts, not those of `local`.
 
         Returns
         -------
@@ -70,41 +73,45 @@ class Distributed:
         coords, axes, padded = self._coords, self._layout.axes, flag("padded", padded)
         if coords is None:
             return np.ix_(*(np.arange(-axis.lo * padded, axis.hi * padded) for axis in axes))
-        return np.ix_(
-            *((axis.padded_indices if padded else axis.indices)(axis.coord(coords)) for axis in axes)
-        )
+        indices = [(axis.padded_indices if padded else axis.indices)(axis.coord(coords)) for axis in axes]
+        if padded and (k := self._layout.ghost_axis) is not None:
+            indices[k] = np.concatenate([indices[k], needed_rows(axes[k], axes[k].ghost_lists)])
+        return np.ix_(*indices)
 
-    def owner(self, index: Any) -> int:
+    def owner(self, index: Any) -> Any:
         """The rank that owns a global index; of several replicas, the one in line with this rank. Local.
 
         Parameters
         ----------
-        index : int or sequence of int
-            A global index: an integer per axis. Negative ones count from the end.
+        index : int, sequence of int, or tuple of arrays
+            A global index: an integer per axis. Negative ones count from the end. In a tuple, some or all may
+            be integer arrays, which are broadcast together.
 
         Returns
         -------
-        int
-            The owner's number among the nodes.
+        int or ndarray
+            The owner's number among the nodes, for each cell.
 
         Examples
         --------
         >>> mw.Template((8, 6)).owner((0, 5))
         0
         """
+        if has_arrays(index):
+            return node_numbers(self._layout, self._located(index)[0], self._coords)
         return self._number(self._layout.owner(_cell("index", index, self.shape), self._coords))
 
-    def local_index(self, index: Any) -> tuple[int, ...]:
+    def local_index(self, index: Any) -> tuple[Any, ...]:
         """Where a global index lies among its owner's cells, as an index into `local`. Local.
 
         Parameters
         ----------
-        index : int or sequence of int
-            A global index, which any rank may own. Negative entries count from the end.
+        index : int, sequence of int, or tuple of arrays
+            A global index, or many, as for `owner`. Any rank may own them.
 
         Returns
         -------
-        tuple of int
+        tuple of int, or of ndarray
             The index into the owner's `local`.
 
         Examples
@@ -112,6 +119,8 @@ class Distributed:
         >>> mw.Template((8, 6), [mw.Cyclic(2), "*"]).local_index((1, -1))
         (1, 5)
         """
+        if has_arrays(index):
+            return tuple(map(np.array, self._located(index)[1]))
         pairs = zip(self._layout.axes, _cell("index", index, self.shape), strict=True)
         return tuple(axis.below(axis.owner(i), i) for axis, i in pairs)
 
@@ -210,6 +219,11 @@ class Distributed:
         """
         return Iterations(self._layout, self._coords, ranges, expand, margin, unbound, offset)
 
+    def _located(self, index: tuple[object, ...]) -> list[tuple[Indices, ...]]:
+        """For each axis, the owners' coords; then for each axis, the local indices."""
+        cells = cells_of(tuple(map(to_host, index)), self.shape)
+        return list(zip(*map(locate, self._layout.axes, cells), strict=True))
+
     def _number(self, rank: int) -> int:
         return self._layout.grid.ranks.index(rank)
 
@@ -230,5 +244,6 @@ class Distributed:
 def _cell(name: str, index: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     entries = tuple(index) if is_sequence(index) else (index,)
     if len(entries) != len(shape):
-        raise IndexError(f"{name} {index!r} does not fit the shape {shape}; give one integer per axis")
+        many = ", or a tuple with an array per axis" * (name == "index")
+        raise IndexError(f"{name} {index!r} does not fit the shape {shape}; give one integer per axis{many}")
     return tuple(position(name, entry, size) for entry, size in zip(entries, shape, strict=True))

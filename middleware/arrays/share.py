@@ -28,6 +28,8 @@ class Share:
     periodic: object = False
     wall: object = None
     """The defaults of its halo calls."""
+    ghosts: object = None
+    """Keeps alive the lists that its layout refers to."""
     window: Window | None = field(default=None, init=False)
     halo_patterns: dict[Hashable, Any] | None = field(default=None, init=False)
     """Shared with the arrays that were made alike."""

@@ -25,7 +25,10 @@ class Operation(Flag):
 
 
 class Step(NamedTuple):
-    """`target[...] = source`, which may cast; or with ADD, `target[...] += source`."""
+    """`target[...] = source`, which may cast; or with ADD, `target[...] += source`.
+
+    At most one side is listed, and then the step has no weights or terms.
+    """
 
     target: Cells
     source: Cells
@@ -68,7 +71,9 @@ def build_program(steps: Sequence[Step], in_order: bool = False) -> Program | No
                 return numpy_program(steps)
             loops = tuple(zip(target.shape, target.strides, first.strides, second.strides, strict=True))
             sources = first.slot, first.offset, weight, second.slot, second.offset, other_weight
-            moves.append((kernel, dtype.itemsize, target.slot, target.offset, *sources, loops))
+            listed = target.listed or first.listed
+            rows = listed and (listed.rows, listed.runs, listed is target.listed)
+            moves.append((kernel, dtype.itemsize, target.slot, target.offset, *sources, loops, rows))
     return _core.Program(tuple(moves), in_order) if moves else None
 
 
@@ -94,13 +99,12 @@ def numpy_program(steps: Sequence[Step]) -> Program:
                 if own_weight != 1:
                     target[...] = _scaled(target, own_weight, to.dtype)
                 if Operation.ADD in operation:
-                    np.add.at(
-                        target, np.indices(target.shape, sparse=True), _scaled(source, weight, to.dtype)
-                    )
+                    places = to.picks if to.listed else np.indices(target.shape, sparse=True)
+                    np.add.at(target, places, _scaled(source[of.picks], weight, to.dtype))
                 else:
-                    target[...] = source
+                    target[to.picks] = source[of.picks]
                 if Operation.DRAIN in operation:
-                    source[...] = 0
+                    source[of.picks] = 0
 
     return run
 

@@ -6,18 +6,29 @@
 typedef struct {
     PyObject_HEAD
     Program program;
+    PyObject *moves; /* if some have lists, which lie in them */
 } ProgramObject;
 
 static PyTypeObject *ProgramType;
 PyTypeObject *WorkType;
 
+/* A converter for None, or the rows and runs of a `RowList` and whether it is the target's. */
+static int find_list(PyObject *given, RowList *list) {
+    Py_buffer rows, runs;
+    int is_of_target;
+    if (given == Py_None) return 1;
+    if (!PyArg_Parse(given, "(y*y*p)", &rows, &runs, &is_of_target)) return 0;
+    *list = (RowList){rows.buf, runs.buf, runs.len / (Py_ssize_t)sizeof *list->runs, is_of_target};
+    return PyBuffer_Release(&rows), PyBuffer_Release(&runs), 1;
+}
+
 static int add_move(Program *program, PyObject *description) {
     Box move = {0};
     PyObject *loops;
     int operation;
-    if (!PyArg_Parse(description, "(inininiiniO!)", &operation, &move.run, &move.to.base, &move.to.offset,
+    if (!PyArg_Parse(description, "(inininiiniO!O&)", &operation, &move.run, &move.to.base, &move.to.offset,
                      &move.from.base, &move.from.offset, &move.from_weight, &move.with.base, &move.with.offset,
-                     &move.with_weight, &PyTuple_Type, &loops))
+                     &move.with_weight, &PyTuple_Type, &loops, find_list, &move.list))
         return -1;
     for (Loop *loop = move.loops; move.depth < Py_MIN(Py_SIZE(loops), MOST_LOOPS); loop++)
         if (!PyArg_Parse(PyTuple_GetItem(loops, move.depth++), "(nnnn)", &loop->length, &loop->to, &loop->from,
@@ -38,12 +49,15 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     int result = self->program.boxes ? 0 : (PyErr_NoMemory(), -1);
     for (Py_ssize_t k = 0; result == 0 && k < Py_SIZE(moves); k++)
         result = add_move(&self->program, PyTuple_GetItem(moves, k));
+    for (Py_ssize_t k = 0; k < self->program.count; k++)
+        if (self->program.boxes[k].list.rows) replace(&self->moves, moves);
     if (result < 0) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static void program_dealloc(ProgramObject *self) {
     PyMem_Free(self->program.boxes);
+    Py_XDECREF(self->moves);
     free_object((PyObject *)self);
 }
 
@@ -217,6 +231,8 @@ static int work_clear(Work *self) {
     return 0;
 }
 
+int init_packets(PyObject *);
+
 #define ADD_OPERATION(name) PyModule_AddIntConstant(module, #name, name) < 0 ||
 
 int init_work(PyObject *module) {
@@ -238,5 +254,5 @@ int init_work(PyObject *module) {
                            program_slots};
     PyType_Spec work = {"middleware.binding._core.Work", sizeof(Work), 0, COLLECTABLE, work_slots};
     if (OPERATIONS(ADD_OPERATION) !(ProgramType = add_type(module, &program, NULL))) return -1;
-    return (WorkType = add_type(module, &work, NULL)) ? 0 : -1;
+    return (WorkType = add_type(module, &work, NULL)) ? init_packets(module) : -1;
 }

@@ -38,6 +38,14 @@ typedef struct {
     ptrdiff_t length, to, from, with; /* the number of turns, and the strides */
 } Loop;
 
+/* Turn k of a loop is `rows[k]` strides along on one side of a move, and k strides along on the other. */
+typedef struct {
+    const int32_t *rows;      /* or NULL, if no loop is listed */
+    const int32_t (*runs)[2]; /* the first turn and the length of each long stretch of consecutive rows, ascending */
+    ptrdiff_t run_count;
+    bool is_of_target;
+} RowList;
+
 typedef struct Box Box;
 typedef void Kernel(const Box *, char *to, char *from);
 typedef void WeightedKernel(const Box *, char *to, const char *from, const char *with);
@@ -52,6 +60,7 @@ struct Box {
     ptrdiff_t run; /* contiguous bytes at the innermost level */
     int depth;     /* at least 2 */
     Loop loops[MOST_LOOPS];
+    RowList list; /* of the last loop */
 };
 
 Kernel *choose_kernel(const Box *, Operation);

@@ -16,7 +16,7 @@ bool suits_interleaving(const Program *program) {
     if (program && program->moved_bytes < FEWEST_BYTES) return false;
     ptrdiff_t bytes = 0;
     for (ptrdiff_t k = 0; program && k < program->count; k++)
-        if (program->boxes[k].run <= LONGEST_RUN) bytes += bytes_of(&program->boxes[k]);
+        if (program->boxes[k].run <= LONGEST_RUN && !program->boxes[k].list.rows) bytes += bytes_of(&program->boxes[k]);
     return bytes >= FEWEST_BYTES;
 }
 

@@ -221,9 +221,8 @@ void mailbox_expect(Mailbox *self, int neighbour, Expectation *expectation) {
         from->unexpected_end = link;
 }
 
-void mailbox_collect(Mailbox *self, int neighbour) {
-    Neighbour *from = &self->neighbours[neighbour];
-    while (from->expected && atomic_load_explicit(&from->watched->posted, memory_order_acquire)) {
+static void sort_notes(Mailbox *self, Neighbour *from, bool all) {
+    while ((all || from->expected) && atomic_load_explicit(&from->watched->posted, memory_order_acquire)) {
         Note *note = from->watched;
         Expectation **link = &from->expected;
         from->watched = note_at(self, (int64_t)note->next);
@@ -237,6 +236,19 @@ void mailbox_collect(Mailbox *self, int neighbour) {
             from->unexpected_end = &note->next_unexpected;
         }
     }
+}
+
+void mailbox_collect(Mailbox *self, int neighbour) { sort_notes(self, &self->neighbours[neighbour], false); }
+
+Note *mailbox_find(Mailbox *self, int neighbour, uint64_t stream, uint64_t latest) {
+    Neighbour *from = &self->neighbours[neighbour];
+    Note **link = &from->unexpected;
+    sort_notes(self, from, true);
+    while (*link && (*link)->stream != stream) link = &(*link)->next_unexpected;
+    Note *note = *link;
+    if (!note || note->signature > latest) return NULL;
+    if (!(*link = note->next_unexpected)) from->unexpected_end = link;
+    return note;
 }
 
 int mailbox_open(Mailbox **made, Segment *segment, int rank, int size, size_t room) {

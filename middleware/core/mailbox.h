@@ -73,3 +73,6 @@ bool mailbox_is_expected(const Mailbox *, int neighbour, uint64_t stream, Receip
 
 void mailbox_expect(Mailbox *, int neighbour, Expectation *);
 void mailbox_collect(Mailbox *, int neighbour);
+
+/* For a stream that nobody expects: takes its oldest note, if one has come whose signature is at most `latest`. */
+Note *mailbox_find(Mailbox *, int neighbour, uint64_t stream, uint64_t latest);

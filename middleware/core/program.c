@@ -1,5 +1,6 @@
 #include "program.h"
 #include "interleave.h"
+#include "listed.h"
 #include "nontemporal.h"
 #include "weighted.h"
 
@@ -14,7 +15,7 @@ static Operation simplify(Box *box, const Box *move, Operation operation) {
     Loop sorted[MOST_LOOPS];
     int count = 0;
 #define WEIGHT(loop) (box->to.base == BUFFER ? labs((loop).from) : labs((loop).to))
-    for (int k = 0; k < move->depth; k++) {
+    for (int k = box->list.rows != NULL; k < move->depth; k++) {
         const Loop loop = move->loops[k];
         if (loop.length == 1) continue;
         int at = count++;
@@ -36,7 +37,7 @@ static Operation simplify(Box *box, const Box *move, Operation operation) {
         const Loop along = sorted[at];
         for (; at < count - 1; at++) sorted[at] = sorted[at + 1];
         sorted[at] = along;
-    } else if (count > 1 && sorted[count - 1].length == 2) {
+    } else if (!box->list.rows && count > 1 && sorted[count - 1].length == 2) {
         const Loop pair = sorted[--count];
         box->has_twin = true;
         box->twin_to = pair.to;
@@ -50,6 +51,7 @@ static Operation simplify(Box *box, const Box *move, Operation operation) {
             loop.length *= box->loops[--box->depth].length;
         box->loops[box->depth++] = loop;
     }
+    if (box->list.rows) box->loops[box->depth++] = move->loops[0];
     for (; box->depth < 2; box->depth++) {
         box->loops[1] = box->loops[0];
         box->loops[0] = (Loop){.length = 1};
@@ -60,7 +62,7 @@ static Operation simplify(Box *box, const Box *move, Operation operation) {
 /* The two ends of a row are often in one cache line, so opposite strided faces share a pass.
  * Only boxes of the same bases can: the distance between two arrays differs from run to run. */
 static bool adopt_as_twin(Program *self, const Box *box) {
-    if (self->in_order || box->weighted || box->has_twin || box->run > LONGEST_TWIN_RUN) return false;
+    if (self->in_order || box->weighted || box->list.rows || box->has_twin || box->run > LONGEST_TWIN_RUN) return false;
     for (ptrdiff_t k = self->count - 1; k >= 0 && k >= self->count - TWIN_SEARCH; k--) {
         Box *other = &self->boxes[k];
         if (other->has_twin || other->kernel != box->kernel || other->run != box->run || other->depth != box->depth ||
@@ -80,7 +82,8 @@ static bool adopt_as_twin(Program *self, const Box *box) {
 static void insert(Program *self, const Box *box, ptrdiff_t bytes) {
     const bool is_in_place = box->with.base == box->to.base && box->with.offset == box->to.offset;
     const bool is_dense = box->run > LONGEST_TWIN_RUN || labs(box->loops[box->depth - 1].to) == box->run;
-    const bool is_whole = box->weighted ? is_in_place || is_dense || bytes < FEWEST_BYTES_SLICED : self->whole > 0;
+    const bool is_whole =
+        box->weighted ? is_in_place || is_dense || bytes < FEWEST_BYTES_SLICED : self->whole > 0 || box->list.rows;
     Box *place = self->boxes + self->count++ - (is_whole ? 0 : self->whole);
     if (!is_whole) memmove(place + 1, place, (size_t)self->whole * sizeof *place);
     *place = *box;
@@ -102,9 +105,10 @@ int program_add(Program *self, Operation wanted, const Box *move) {
     if (packed.base == BUFFER && packed.offset + reach > self->buffer_bytes) self->buffer_bytes = packed.offset + reach;
     Box box = {.weighted = choose_weighted_kernel(wanted), .to = move->to, .from = move->from, .run = move->run};
     box.with = move->with, box.from_weight = move->from_weight, box.with_weight = move->with_weight;
+    box.list = move->list;
     const Operation operation = simplify(&box, move, wanted);
-    Kernel *nontemporal = operation == COPY ? choose_nontemporal_kernel(&box, bytes) : NULL;
-    box.kernel = nontemporal ? nontemporal : choose_kernel(&box, operation);
+    Kernel *nontemporal = operation == COPY && !box.list.rows ? choose_nontemporal_kernel(&box, bytes) : NULL;
+    box.kernel = nontemporal ? nontemporal : (box.list.rows ? choose_listed_kernel : choose_kernel)(&box, operation);
     self->nontemporal |= nontemporal != NULL;
     self->moved_bytes += bytes;
     if (bytes && (nontemporal || !adopt_as_twin(self, &box))) insert(self, &box, bytes);

@@ -20,6 +20,7 @@ typedef struct {
 } Job;
 
 /* `move` is a box with only its places and weights, its loops in any order, and the bytes of a cell as its `run`.
+ * If it has a `list`, which must outlive the program, that is of its first loop.
  * Gives 0, or EOVERFLOW if there are too many cells. */
 int program_add(Program *, Operation, const Box *move);
 void program_run(const Program *, Bases);

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from typing import NamedTuple, cast
+from weakref import ref
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .distributions import Blocks, Cycles, Distribution, Split
+from .row_lists import GhostLists
 
 
 class Runs(NamedTuple):
@@ -42,6 +44,13 @@ class Axis:
     outer: bool = True
     staggered: bool = False
     """Whether its indices are the points around `size - 1` cells."""
+    ghosts: ref[GhostLists] | None = None
+    """This rank's, which follow its padded cells. Its arrays keep them alive, and no cache must."""
+
+    @property
+    def ghost_lists(self) -> GhostLists:
+        assert self.ghosts is not None
+        return cast(GhostLists, self.ghosts())
 
     @property
     def period(self) -> int:

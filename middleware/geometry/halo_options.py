@@ -185,6 +185,8 @@ def halo_options(
     wall: object = None,
 ) -> HaloOptions:
     wraps, selected = flags("periodic", periodic, len(layout.axes)), selected_widths(layout, width)
+    if layout.ghost_axis is not None:
+        _refuse_ends(layout, wraps, wall)
     walls: list[tuple[Beyond, Beyond]] = [(None, None)] * len(wraps)
     for k, entry in enumerate(() if wall is None else per_axis("wall", wall, len(walls))):
         if isinstance(entry, np.ndarray) and entry.size > 2:
@@ -197,6 +199,16 @@ def halo_options(
         if layers != "full" and not axis.full and (walls[k] != (None, None) or not axis.outer):
             _require_room(k, axis, layers, wraps[k], walls[k])
     return HaloOptions(selected, wraps, flag("orthogonal", orthogonal), tuple(walls), dtype)
+
+
+def _refuse_ends(layout: Layout, wraps: tuple[bool, ...], wall: object) -> None:
+    sides = (side for entry in per_axis("wall", wall, layout.ndim) for side in per_side("wall", entry))
+    if any(wraps) or any(side is not None for side in sides):
+        given = "periodic=True" if any(wraps) else f"wall={wall!r}"
+        raise ValueError(
+            f"{given}, but the array's shadow is a list of ghosts, which has no ends; leave that out, and "
+            "give any other arrays of the call their own when you make them"
+        )
 
 
 def _require_room(
@@ -220,6 +232,10 @@ def selected_widths(layout: Layout, width: object) -> tuple[Width, ...]:
     if width is None:
         return layout.shadow
     selected = widths("width", width, layout.ndim)
+    if layout.ghost_axis is not None:
+        if selected not in (layout.shadow, ((0, 0),) * layout.ndim):
+            raise ValueError(f"width={width!r}, but the array's shadow is a list of ghosts; leave width out")
+        return selected
     for k, (axis, entry) in enumerate(zip(layout.axes, selected, strict=True)):
         if not axis.full and (entry == "full" or entry[0] > axis.lo or entry[1] > axis.hi):
             raise ValueError(

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
+from weakref import ref
 
 from .arguments import extents, integer, per_axis, per_side
 from .axis import Axis
 from .distributions import Blocks, StaggeredBlocks, split
 from .grid import Grid
+from .row_lists import GhostLists
 
 Width = tuple[int, int] | Literal["full"]
 
@@ -128,6 +130,15 @@ class Layout:
             axes.append(replace(axis, lo=lo, hi=hi, full=width == "full", outer=outer is None or outer[k]))
         return Layout(self.grid, tuple(axes))
 
+    def with_ghosts(self, lists: GhostLists) -> "Layout":
+        """Along the first axis. Unlike other layouts, it describes the padded array of this rank only."""
+        hash(ghosts := ref(lists))  # a dead reference can be hashed only if it was while it lived
+        return Layout(self.grid, (replace(self.axes[0], ghosts=ghosts), *self.axes[1:]))
+
+    @cached_property
+    def ghost_axis(self) -> int | None:
+        return next((k for k, axis in enumerate(self.axes) if axis.ghosts), None)
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -145,7 +156,8 @@ class Layout:
 
     @cached_property
     def shadow(self) -> tuple[Width, ...]:
-        return tuple("full" if axis.full else (axis.lo, axis.hi) for axis in self.axes)
+        """Ghosts count as "full": a halo call fills all of them."""
+        return tuple("full" if axis.full or axis.ghosts else (axis.lo, axis.hi) for axis in self.axes)
 
     @property
     def replicated(self) -> tuple[int, ...]:
@@ -160,7 +172,10 @@ class Layout:
     def padded_shape(self, coords: tuple[int, ...] | None) -> tuple[int, ...]:
         if coords is None:
             return tuple(axis.lo + axis.hi for axis in self.axes)
-        return tuple(axis.extent(axis.coord(coords)) for axis in self.axes)
+        return tuple(
+            axis.extent(axis.coord(coords)) + (axis.ghost_lists.count if axis.ghosts else 0)
+            for axis in self.axes
+        )
 
     def rank_at(self, parts: Sequence[int], near: tuple[int, ...] | None = None) -> int:
         """The rank with a given coord along each array axis: of the replicas, the one in line with `near`."""

@@ -6,6 +6,8 @@ from math import prod
 from operator import attrgetter
 from typing import NamedTuple, Self
 
+from .row_lists import RowList
+
 _LENGTH = attrgetter("length")
 
 
@@ -21,11 +23,13 @@ class Section(NamedTuple):
     """The cells that nested loops, slowest first, reach from `origin` in local array number `slot`.
 
     Two loops on one axis give runs with a period. A loop with step 0 may name any axis.
+    If it is `listed`, turn k of the first loop is `listed.rows[k]` steps from the origin.
     """
 
     slot: int
     origin: tuple[int, ...]
     loops: tuple[Loop, ...]
+    listed: RowList | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -99,6 +103,11 @@ class Plan:
             self.copies + other.copies,
             self.fills + other.fills,
         )
+
+    @property
+    def listed_bytes(self) -> int:
+        ends = (end for move in (*self.sends, *self.receives, *self.copies) for end in move[1:3])
+        return sum(end.listed.nbytes for end in ends if end.listed)
 
     def transposed(self) -> Self:
         """The same moves, backwards. Run with addition, it is the adjoint; constants have none."""

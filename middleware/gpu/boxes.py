@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..geometry.cells import Cells
 from ..geometry.plan import Section
+from ..geometry.row_lists import RowList
 from .devices import address_of, may_share_memory
 
 Arrays = Sequence[NDArray[Any]]
@@ -35,6 +36,9 @@ class Box(NamedTuple):
     target: Cells
     weights: tuple[int, int] = (1, 1)
     """As in a `Step`."""
+    listed: RowList | None = None
+    """If it has one, the box is done once for each row, `along` strides apart."""
+    along: Stride = Stride(1, 0, 0)
 
     @property
     def cells(self) -> int:
@@ -48,7 +52,12 @@ def boxes_of(target: Cells, source: Cells, arrays: Arrays, add: bool) -> Iterato
     operation, part = _addition(target, to) if add else (COPY, WIDEST_COPY)
     spread: list[Stride] = []
     repeat: list[Stride] = []
-    for loop in map(Stride, target.shape, target.strides, source.strides):
+    given, listed = (
+        list(map(Stride, target.shape, target.strides, source.strides)),
+        target.listed or source.listed,
+    )
+    along = given.pop(0) if listed else Stride(1, 0, 0)
+    for loop in given:
         if loop.length == 1:
             continue
         if loop.to < 0:
@@ -58,10 +67,10 @@ def boxes_of(target: Cells, source: Cells, arrays: Arrays, add: bool) -> Iterato
     spread.sort(key=lambda loop: -loop.to)
     for first, origin, loops in _nested(to, start, spread, dtype.itemsize):
         *outer, run = _merged([*loops, Stride(dtype.itemsize, 1, 1)])
-        strides = [stride for loop in outer for stride in loop[1:]]
+        strides = [stride for loop in (*outer, along) for stride in loop[1:]]
         unit = part if add else gcd(part, run.length, first, origin, *strides)
         inner = [Stride(run.length // unit, unit, unit)] * (run.length > unit)
-        yield Box(first, origin, operation, unit, outer + inner, repeat, target)
+        yield Box(first, origin, operation, unit, outer + inner, repeat, target, (1, 1), listed, along)
 
 
 def _addition(target: Cells, address: int) -> tuple[int, int]:
@@ -126,7 +135,7 @@ def rivals_of(boxes: Sequence[Box], arrays: Arrays) -> list[list[int]]:
 
 def _lattice(cells: Cells) -> list[list[int]]:
     """Along each axis: the lowest index, the highest, and a step that divides all distances."""
-    _, origin, loops = cast(Section, cells.section)
+    _, origin, loops, _ = cast(Section, cells.section)
     low, high, steps = list(origin), list(origin), [0] * len(origin)
     for axis, step, length in loops:
         if reach := step * (length - 1):

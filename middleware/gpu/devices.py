@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -118,7 +119,7 @@ def view_of(array: NDArray[Any], cells: Cells) -> NDArray[Any]:
     if not on_device(array):
         return cells.view(array)
     memory: Any = array.data
-    shape, strides = (1, *cells.shape), (0, *cells.strides)
+    shape, strides = cells.view_shape, (0, *cells.strides)
     view: NDArray[Any] = load_cupy().ndarray(shape, cells.dtype, memory + cells.offset, strides)
     return view
 
@@ -131,6 +132,28 @@ def to_host(array: Any) -> NDArray[Any]:
             array = array.get(order="A")
     host: NDArray[Any] = array
     return host
+
+
+def pick(array: NDArray[Any], places: Sequence[NDArray[np.intp]]) -> NDArray[Any]:
+    """`array[places]`, on the host, for an index array per axis."""
+    if (device := device_of(array)) is None:
+        return array[tuple(places)]
+    with on_current_stream(device):
+        return to_host(array[tuple(map(uploaded, places))])
+
+
+def store(array: NDArray[Any], places: Sequence[NDArray[np.intp]], values: NDArray[Any], adds: bool) -> None:
+    """Set or add the host's `values`, one after another."""
+    if (device := device_of(array)) is None:
+        with np.errstate(all="ignore"):  # an error would come on this rank alone
+            np.add.at(array, tuple(places), values) if adds else array.__setitem__(tuple(places), values)
+        return
+    # A GPU takes repeats in any order, so it gets each cell once.
+    once, repeats = np.unique(np.ravel_multi_index(tuple(places), array.shape), return_inverse=True)
+    cells = pick(array, places := np.unravel_index(once, array.shape))
+    store(cells, [repeats], values, adds)
+    with on_current_stream(device):
+        array[tuple(map(uploaded, places))] = uploaded(cells)
 
 
 def assign(target: NDArray[Any], values: Any) -> None:

@@ -1,5 +1,5 @@
 // One launch runs a table of boxes, each a nest of loops over a target and a source. A thread has one
-// target cell. programs.py writes the table. No header is included, so NVRTC needs no toolkit.
+// target cell. launches.py writes the table. No header is included, so NVRTC needs no toolkit.
 // Loops are short, and unrolling their divisions would only multiply the time to compile.
 
 typedef long long Int;
@@ -17,6 +17,8 @@ struct Box {
     Int repeat, terms; // loops that stay on a target cell, and their product
     Int rivals, rival_count;  // where the rising numbers are of the boxes that may share target cells
     Int from_weight, to_weight;  // the factors in a sum
+    Int rows, lists_target;      // where a list's rows are in the table, or 0; and whose they are
+    Loop along;                  // the list's loop, around all others; without a list, one turn
 };
 
 struct alignas(16) Wide {
@@ -133,8 +135,11 @@ template <class T> __device__ T add_terms(const Int *table, const Box &box, T su
 }
 
 // Of the boxes that share a cell, the first makes the whole sum, in their order: no race and no atomics.
-template <class T> __device__ void add(const Int *table, Int number, Int to, Int from) {
+// Likewise, of the turns that list one row, the first adds them all.
+template <class T> __device__ void add(const Int *table, Int number, Int turn, Int to, Int from) {
     const Box *boxes = (const Box *)table;
+    const Int *rows = boxes[number].lists_target ? table + boxes[number].rows : nullptr;
+    if (rows && turn && rows[turn - 1] == rows[turn]) return;
     const Int *rival = table + boxes[number].rivals, *end = rival + boxes[number].rival_count;
     Int other;
 #pragma unroll 1
@@ -144,6 +149,9 @@ template <class T> __device__ void add(const Int *table, Int number, Int to, Int
 #pragma unroll 1
     for (; rival < end; rival++)
         if (reaches(table, boxes[*rival], to, other)) sum = add_terms(table, boxes[*rival], sum, other);
+#pragma unroll 1
+    for (; rows && turn + 1 < boxes[number].along.length && rows[turn + 1] == rows[turn]; turn++)
+        sum = add_terms(table, boxes[number], sum, from += boxes[number].along.from);
     *(T *)to = sum;
 }
 
@@ -164,9 +172,15 @@ __device__ Int box_of_block(const Box *boxes, Int count, Int block) {
 extern "C" __global__ void run_boxes(const Int *table, Int count) {
     const Int number = box_of_block((const Box *)table, count, blockIdx.x);
     const Box &box = ((const Box *)table)[number];
-    const Int cell = ((Int)blockIdx.x - box.first_block) * blockDim.x + threadIdx.x;
-    if (cell >= box.cells) return;
+    Int cell = ((Int)blockIdx.x - box.first_block) * blockDim.x + threadIdx.x, turn = 0;
+    if (cell >= box.cells * box.along.length) return;
     Int to = box.to, from = box.from;
+    if (box.rows) {
+        cell = divide(turn = cell, box.cells);
+        const Int row = table[box.rows + turn];
+        to += (box.lists_target ? row : turn) * box.along.to;
+        from += (box.lists_target ? turn : row) * box.along.from;
+    }
     walk((const Loop *)(table + box.loops), box.spread, cell, to, from);
     switch (box.operation * 32 + box.cell_bytes) {
     case COPY * 32 + 1: return copy<unsigned char>(to, from);
@@ -174,12 +188,12 @@ extern "C" __global__ void run_boxes(const Int *table, Int count) {
     case COPY * 32 + 4: return copy<unsigned>(to, from);
     case COPY * 32 + 8: return copy<Int>(to, from);
     case COPY * 32 + 16: return copy<Wide>(to, from);
-    case ADD_INTEGERS * 32 + 1: return add<unsigned char>(table, number, to, from);
-    case ADD_INTEGERS * 32 + 2: return add<unsigned short>(table, number, to, from);
-    case ADD_INTEGERS * 32 + 4: return add<unsigned>(table, number, to, from);
-    case ADD_INTEGERS * 32 + 8: return add<unsigned long long>(table, number, to, from);
-    case ADD_FLOATS * 32 + 2: return add<Half>(table, number, to, from);
-    case ADD_FLOATS * 32 + 4: return add<float>(table, number, to, from);
-    case ADD_FLOATS * 32 + 8: return add<double>(table, number, to, from);
+    case ADD_INTEGERS * 32 + 1: return add<unsigned char>(table, number, turn, to, from);
+    case ADD_INTEGERS * 32 + 2: return add<unsigned short>(table, number, turn, to, from);
+    case ADD_INTEGERS * 32 + 4: return add<unsigned>(table, number, turn, to, from);
+    case ADD_INTEGERS * 32 + 8: return add<unsigned long long>(table, number, turn, to, from);
+    case ADD_FLOATS * 32 + 2: return add<Half>(table, number, turn, to, from);
+    case ADD_FLOATS * 32 + 4: return add<float>(table, number, turn, to, from);
+    case ADD_FLOATS * 32 + 8: return add<double>(table, number, turn, to, from);
     }
 }

@@ -85,6 +85,7 @@ class Binding:
         ]
         self.buffer_bytes = self.staging_bytes + sum(leg.nbytes for leg in self.legs)
         self.nbytes = BYTES_PER_STEP * sum(map(len, (plan.sends, plan.receives, plan.copies, plan.fills)))
+        self.nbytes += plan.listed_bytes
         del self._sources, self._targets, self._profiles
 
     def _source(self, section: Section) -> Cells:
@@ -138,6 +139,7 @@ class Binding:
             source, target = self._sources[move.source.slot], self._targets[move.target.slot]
             if (
                 not disjoint
+                or (move.source.listed and move.target.listed)
                 or on_device(source) != on_device(target)
                 or (self._adds and source.dtype != target.dtype)
             ):

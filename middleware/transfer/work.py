@@ -174,7 +174,8 @@ class Work(_core.Work):
     def values_read(self) -> list[bytes]:
         moves = *self.binding.plan.sends, *self.binding.plan.copies
         sources = self.sources
-        cells = [to_host(view(sources, move.source)) for move in moves]
+        read = [Cells.of(move.source, sources[move.source.slot]) for move in moves]
+        cells = [to_host(view_of(sources[each.slot], each))[each.picks] for each in read]
         return list(map(significant_bytes, [*cells, *self.operands, *map(to_host, self.profiles)]))
 
     def cells_written_early(self) -> list[NDArray[Any]]:

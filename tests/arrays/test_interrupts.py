@@ -3,6 +3,7 @@
 import ctypes
 import operator
 import signal
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.arrays import scattered
 from middleware.collectives import reductions
 from middleware.context.interrupts import Turns
 from middleware.requests.settings import settings
@@ -69,6 +71,22 @@ class ReduceShadow(Case):
 
     def check(self, step, _):
         equal(self.u.local[:, 0], [2 * step, step, step, 2 * step])
+
+
+class ReflectGhosts(Case):
+    def __init__(self, nodes):
+        super().__init__(nodes)
+        needed = np.random.default_rng(RANK).permutation(4 * SIZE)
+        self.x = self.array(shadow=mw.Ghosts(self.u.template, needed))
+
+    def fill(self, step):
+        self.x.padded, self.x.local = -1, self.whole[self.x.indices()] + step
+
+    def call(self):
+        self.x.reflect()
+
+    def check(self, step, _):
+        equal(self.x.padded, (self.whole + step)[self.x.indices(padded=True)])
 
 
 class Gmove(Case):
@@ -263,7 +281,7 @@ RETURN_NEW_VALUES = GmoveToANewNdarray, Gather, MakingAnArray, ExactSum
 SEND_ON_THE_ROOT_ONLY = Scatter, ArrayBcast, LongBcast, ObjectBcast
 CASES = [
     *(Reflect, ReduceShadow, Gmove, CastingGmove, OneSidedGmove, OverlappingGmove, ArraySum, ScalarSum),
-    *(MovingWall, ContiguousSum, LongSum),
+    *(MovingWall, ReflectGhosts, ContiguousSum, LongSum),
     *(PaddedCells, LocatedMaximum, Barrier, SyncImages, *RETURN_NEW_VALUES, *SEND_ON_THE_ROOT_ONLY),
 ]
 
@@ -317,6 +335,70 @@ def test_the_ranks_stay_in_step(make, check, comm, monkeypatch):
     Reflect.fill(case, 0)
     Reflect.call(case)
     Reflect.check(case, 0, None)
+
+
+class Migrate(ScalarSum):
+    def call(self):
+        return mw.migrate(np.arange(SIZE), np.full((SIZE, WIDE), RANK + self.step), on=self.nodes)
+
+    def check(self, step, moved):
+        equal(moved[0][:, -1], np.arange(SIZE) + step)
+
+
+class Take(Case):
+    def fill(self, step):
+        super().fill(step)
+        self.index = np.arange(4 * SIZE), step
+
+    def call(self):
+        return self.u.take(self.index)
+
+    def check(self, step, cells):
+        equal(cells, self.whole[:, step] + step)
+
+
+class Put(Take):
+    def call(self):
+        self.u.put(self.index, 1, "sum")
+
+    def check(self, step, _):
+        equal(self.u.local[:, step], self.whole[self.u.indices()][:, step] + step + SIZE)
+
+
+@pytest.mark.parametrize("check", [False, True], ids=["unchecked", "checked"])
+@pytest.mark.parametrize("make", [Migrate, Take, Put])
+def test_a_call_that_delivers_rows_can_only_be_repeated(make, check, comm, monkeypatch):
+    monkeypatch.setitem(vars(settings()), "check", check)
+    case = make(mw.Nodes(comm=comm))
+    for step, victim in enumerate([0, LAST, 0]):
+        case.fill(step)
+        if victim == RANK:
+            with pytest.raises(Alarm) as error, interrupting(Alarm):
+                case.call()
+            assert "before any other collective" in error.value.__notes__[0]
+            case.fill(step + 1)
+            for other in case.call, partial(mw.barrier, case.nodes):
+                with pytest.raises(MPI.Exception, match="out of step"):
+                    other()
+            case.fill(step)
+        WORLD.Barrier()
+        case.check(step, case.call())
+
+
+def test_a_take_goes_on_from_its_answers(comm, monkeypatch):
+    case, pick = Take(mw.Nodes(comm=comm)), scattered.pick
+    case.fill(1)
+    if RANK == 0:
+        with ExitStack() as stack, pytest.raises(Alarm):
+            monkeypatch.setattr(
+                scattered, "pick", lambda *a: stack.enter_context(interrupting(Alarm)) or pick(*a)
+            )
+            case.call()
+        monkeypatch.undo()
+        WORLD.Barrier()
+    else:
+        monkeypatch.setattr(scattered, "pick", lambda *a: WORLD.Barrier() or pick(*a))
+    case.check(1, case.call())
 
 
 @pytest.mark.parametrize("make", [Reflect, ArraySum])

@@ -138,3 +138,17 @@ def test_a_rank_that_is_none_of_the_nodes_gets_no_number(numba):
 def test_what_cannot_be_served_is_refused_by_name(call, text, numba):
     with pytest.raises(numba.TypingError, match=text):
         numba.njit(call)(mw.zeros(4, shadow=1))
+
+
+def test_ghosts(numba):
+    @numba.njit
+    def double_the_ghosts(x):
+        x.reflect()
+        x.reduce_shadow()
+        return x.sum()
+
+    rows = mw.Template(10)
+    x = mw.zeros(rows, shadow=mw.Ghosts(rows, [9, 0, 4, 9]))
+    x.local = x.indices()[0]
+    assert double_the_ghosts(x) == 45 + 22 * SIZE
+    assert x.padded[len(x.local) :].tolist() == [9, 0, 4, 9]

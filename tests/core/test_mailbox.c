@@ -188,3 +188,15 @@ TEST(mailbox_delivers_nothing_once_revoked) {
     CHECK(mailbox_is_revoked(boxes[1]) && !before.note && !after.note);
     close_mailboxes();
 }
+
+TEST(mailbox_finds_the_notes_of_a_stream_up_to_a_signature) {
+    open_mailboxes(2, MEGABYTE, MEGABYTE);
+    Expectation other = {.stream = 2};
+    mailbox_expect(boxes[1], 0, &other);
+    for (uint64_t key = 1; key <= 3; key++) post(0, 1, 1, 8, key), post(0, 1, 2, 8, 10 + key);
+    for (uint64_t key = 1; key <= 2; key++) CHECK(mailbox_find(boxes[1], 0, 1, 2)->signature == key);
+    CHECK(!mailbox_find(boxes[1], 0, 1, 2) && mailbox_find(boxes[1], 0, 1, 3) && !mailbox_find(boxes[1], 0, 1, 9));
+    complete(1, 0, &other, 11);
+    for (uint64_t key = 12; key <= 13; key++) receive(1, 0, 2, key);
+    close_mailboxes();
+}

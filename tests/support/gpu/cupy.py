@@ -30,8 +30,13 @@ class ndarray:
 
     def __getitem__(self, key):
         key = key if isinstance(key, tuple) else (key,)
+        if _are_index_arrays(key):
+            picked, cells = ndarray(key[0].shape, self.dtype), self._on_this_device()
+            places = tuple(each._on_this_device() for each in key)
+            cuda.get_current_stream()._queue(lambda keep=key: np.copyto(picked._cells, cells[places]))
+            return picked
         if not all(each is None or each is ... or isinstance(each, int | np.integer | slice) for each in key):
-            raise NotImplementedError("the stand-in has only basic indexing")
+            raise NotImplementedError("the stand-in has only basic indexing, and an index array per axis")
         view = self._cells[key if ... in key else (*key, ...)]
         moved = view.ctypes.data - self._cells.ctypes.data if view.size else 0
         return ndarray(view.shape, self.dtype, self.data + moved, view.strides)
@@ -39,11 +44,19 @@ class ndarray:
     def __setitem__(self, key, value):
         if isinstance(value, np.ndarray | list | tuple):
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
+        if _are_index_arrays(key):
+            return self._scatter(key, value)
         target = self[key]
         source = value._on_this_device() if isinstance(value, ndarray) else value
         cells = target._on_this_device()
         np.broadcast_to(source, np.broadcast_shapes(np.shape(source), cells.shape))
         cuda.get_current_stream()._queue(lambda: np.copyto(cells, source, "unsafe"))
+
+    def _scatter(self, key, value):
+        """A GPU takes repeats in any order, so here the first wins."""
+        cells, source = self._on_this_device(), value._on_this_device()[::-1]
+        places = tuple(each._on_this_device()[::-1] for each in key)
+        cuda.get_current_stream()._queue(lambda keep=(key, value): cells.__setitem__(places, source))
 
     def _on_this_device(self):
         if self.device.id != cuda._needs_context():
@@ -67,6 +80,10 @@ class ndarray:
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+
+def _are_index_arrays(key):
+    return isinstance(key, tuple) and bool(key) and all(isinstance(each, ndarray) for each in key)
 
 
 def zeros(shape, dtype=float, order="C"):

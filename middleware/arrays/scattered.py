@@ -1,0 +1,136 @@
+"""take and put: each rank reads or writes any cells of an array, which it names by arrays of indices."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..context.agreement import agree
+from ..geometry.index_arrays import Indices, cells_of, locate, node_numbers, stable_order
+from ..gpu.devices import allocate, assign, device_of, pick, store, to_host
+from ..transfer.sparse_exchange import Agreed, Packets, SparseExchange
+from .assignment import local_values
+from .migration import BAD_INPUT, Departure, depart
+from .share import Share
+from .tasks import require_members
+
+_INDEX_BYTES = np.dtype(np.intp).itemsize
+
+
+def take(array: Share, index: object) -> NDArray[Any] | None:
+    require_members("take", array.nodes)
+    if not array.nodes.is_member:
+        return None
+    exchange, padded = array.nodes._sparse_exchange(), array.padded
+    try:
+        shape, owners, places = _located(array, index)
+        questions = depart(exchange, owners, places)
+    except BAD_INPUT as error:
+        agree(exchange.turns.comm, "take", {}, error)
+        raise
+    answering = _call("the answers of take", array.subject)
+    asked = _asked(exchange, _call("take", array.subject), answering, questions)
+    width = _INDEX_BYTES * len(places)
+    found = pick(_owned(array), questions.joined(asked, width))
+    counts = {rank: len(packet) // width for rank, packet in asked.items()}
+    counts = dict(sorted({**counts, exchange.rank: len(owners) - questions.count_leaving}.items()))
+    answers = {
+        rank: found[stop - count : stop].view(np.uint8)
+        for (rank, count), stop in zip(counts.items(), accumulate(counts.values()), strict=True)
+    }
+    own = answers.pop(exchange.rank)
+    answers = {**exchange.run(answering, answers), exchange.rank: own}
+    exchange.kept = None
+    cells = np.empty(len(owners), padded.dtype)
+    in_order = np.concatenate([np.frombuffer(answers[rank], np.uint8) for rank in sorted(answers)])
+    cells[stable_order(owners, exchange.size)] = in_order.view(padded.dtype)
+    if (device := device_of(padded)) is None:
+        return cells.reshape(shape)
+    assign(on_device := allocate(shape, padded.dtype, "C", device), cells.reshape(shape))
+    return on_device
+
+
+def _asked(exchange: SparseExchange, asking: Agreed, answering: Agreed, questions: Departure) -> Packets:
+    """The others' questions. If the answers were interrupted, the same call goes on from there."""
+    if not (exchange.kept and exchange.is_pending(answering) and exchange.kept[0] == questions.packets):
+        exchange.kept = questions.packets, exchange.run(asking, questions.packets)
+    asked: Packets = exchange.kept[1]
+    return asked
+
+
+def put(array: Share, index: object, values: object, op: object) -> None:
+    require_members("put", array.nodes)
+    if not array.nodes.is_member:
+        return
+    exchange, dtype = array.nodes._sparse_exchange(), array.padded.dtype
+    try:
+        if not isinstance(op, str) or op not in ("set", "sum"):
+            raise ValueError(f"op={op!r}: pass 'set' or 'sum'")
+        if op == "sum" and dtype.kind not in "iufcm":
+            raise TypeError(f"op='sum' adds cells, which dtype={dtype} does not allow; use a numeric dtype")
+        shape, owners, places = _located(array, index)
+        entries = depart(
+            exchange, *_for_each_replica(array, owners, [*places, _values(values, dtype, shape)])
+        )
+    except BAD_INPUT as error:
+        agree(exchange.turns.comm, "put", {}, error)
+        raise
+    packets = exchange.run(_call("put", array.subject, op), entries.packets)
+    *places, cells = entries.joined(packets, _INDEX_BYTES * len(places) + dtype.itemsize)
+    store(_owned(array), places, cells, adds=op == "sum")
+
+
+@lru_cache(64)
+def _call(operation: str, subject: str, op: str | None = None) -> Agreed:
+    return Agreed.on(operation, {"array": subject} | ({"op": op} if op else {}))
+
+
+def _located(array: Share, index: object) -> tuple[tuple[int, ...], Indices, list[Indices]]:
+    """The shape of the index; and flat, each cell's owner and its place in that one's `_owned`."""
+    layout = array.layout
+    if not isinstance(index, tuple):
+        if layout.ndim > 1:
+            raise TypeError(f"index is a {type(index).__name__}; pass a tuple with an array for each axis")
+        index = (index,)
+    cells = cells_of(tuple(map(to_host, index)), layout.shape)
+    flat = [each.ravel() for each in cells]
+    coords, local = zip(*map(locate, layout.axes, flat), strict=True)
+    places = [whole if axis.full else own for axis, whole, own in zip(layout.axes, flat, local, strict=True)]
+    return cells[0].shape, node_numbers(layout, coords, array.nodes.coords), places
+
+
+def _owned(array: Share) -> NDArray[Any]:
+    """`padded` without the shadows in front, so that a place does not depend on how wide those are here."""
+    coords = array.nodes.coords or ()
+    return array.padded[tuple(slice(axis.before(axis.coord(coords)), None) for axis in array.layout.axes)]
+
+
+def _values(values: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    if isinstance(values, np.ndarray) and not values.size:  # it may have any dtype, as `np.array([])` has
+        values = np.empty(values.shape, dtype)
+    given = to_host(local_values("values", values, dtype))
+    cells = np.empty(shape, dtype)
+    try:
+        with np.errstate(all="ignore"):
+            cells[...] = given
+    except ValueError:
+        raise ValueError(
+            f"values has shape {given.shape}; pass one that broadcasts to the index's, {shape}"
+        ) from None
+    return cells.reshape(-1)
+
+
+def _for_each_replica(
+    array: Share, owners: Indices, columns: Sequence[NDArray[Any]]
+) -> tuple[Indices, list[NDArray[Any]]]:
+    """`owners` are in line with this rank. Every other node that holds the cell must get it too."""
+    layout, mine = array.layout, array.nodes.coords or ()
+    if not layout.replicated:
+        return owners, list(columns)
+    shape = layout.grid.shape
+    lines = [range(extent) if k in layout.replicated else [mine[k]] for k, extent in enumerate(shape)]
+    shifts = np.ravel_multi_index(tuple(np.transpose(list(product(*lines)))), shape) - array.nodes.rank
+    return np.add.outer(shifts, owners).ravel(), [np.tile(each, len(shifts)) for each in columns]

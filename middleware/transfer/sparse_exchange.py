@@ -1,0 +1,131 @@
+"""Each rank sends packets of bytes to any others, and none knows beforehand who sends to it.
+
+Within a host, the ranks post to the mailbox and then meet in a tally, after which every packet is there.
+Otherwise they agree, send, and probe until a barrier, which each joins once its sends have been matched.
+Either way a rank's work grows with its peers, and with the logarithm of the number of ranks.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from mpi4py import MPI
+
+from ..binding import _core
+from ..context.agreement import agreement, awaiting_all, digest, show
+from ..context.context import Context
+from ..context.interrupts import Turns, say_only_again
+from ..context.tags import tag_ranges
+from ..context.tallies import combine
+from ..requests.composite import Steps
+from ..requests.errors import Error
+from .hosts import Host
+from .messages import bytes_type
+
+Packets = dict[int, Any]
+"""Contiguous buffers, none empty, by the other rank's number in the team."""
+_BY_MESSAGE = "by message"
+
+
+class Agreed(NamedTuple):
+    """What all ranks must have alike in a call, or they raise."""
+
+    operation: str
+    arguments: Mapping[str, object]
+    signature: int
+
+    @classmethod
+    def on(cls, operation: str, arguments: Mapping[str, object]) -> "Agreed":
+        return cls(operation, arguments, digest(show(operation, arguments)))
+
+
+class _Posting(NamedTuple):
+    call: Agreed
+    packets: Packets
+    number: int
+    is_complete: bool
+
+
+class SparseExchange:
+    """Among the `ranks` of a context, whose collective calls take these `turns`. Making it is local."""
+
+    def __init__(self, context: Context, turns: Turns, ranks: Sequence[int]) -> None:
+        self.turns, self.rank, self.size = turns, turns.comm.rank, len(ranks)
+        self._tag, host = tag_ranges(context.tag_ub).one_array[-1], context.service(Host)
+        self._route = None
+        if host.mailbox and all(rank in host.neighbours for rank in ranks):
+            self._route = host.mailbox, [host.neighbours[rank] for rank in ranks], digest(("packets", ranks))
+        self._posting: _Posting | None = None
+        """Of a call that has not got as far as collecting."""
+        self.kept: Any = None
+        """For a caller with two rounds: what it needs of the first, to resume the second."""
+
+    def run(self, call: Agreed, packets: Packets) -> Packets:
+        """The packets for this rank, by ascending sender. Collective.
+
+        A rank whose arguments are bad calls `agree` with its error instead, and all raise that.
+        An interrupted call must be made again: going on without it would lose what the others have sent.
+        """
+        turns = self.turns
+        if self.size == 1:
+            return {}
+        if self._route and (turns._pending is None or turns.resumable_call() != (call, _BY_MESSAGE)):
+            posting = self._post(call, packets)
+            try:
+                combine(turns, *call, lacks_room := np.array(not posting.is_complete), "or")
+            except BaseException as error:
+                if turns._pending and self.is_pending(call):
+                    turns._pending = turns._pending._replace(is_whole=False)
+                    say_only_again(error)
+                raise
+            received: Packets = _core.collect_packets(self._route, posting.number)  # type: ignore[attr-defined]
+            self._posting = None
+            if not lacks_room:
+                return received
+        steps, subject = self._by_message(call, packets), awaiting_all(turns.comm, call.operation)
+        sent = partial(_contents, packets)
+        return cast(Packets, turns.run((call, _BY_MESSAGE), steps, subject, sent, is_whole=False))
+
+    def is_pending(self, call: Agreed) -> bool:
+        """Whether it was interrupted, and `run` could resume it."""
+        return self.turns.resumable_call() in (call[:2], (call, _BY_MESSAGE))
+
+    def _post(self, call: Agreed, packets: Packets) -> _Posting:
+        number, earlier = self.turns.begun, self._posting
+        if earlier and self.is_pending(earlier.call):
+            if (call, _contents(packets)) == (earlier.call, _contents(earlier.packets)):
+                return earlier
+            raise Error(
+                MPI.ERR_OTHER,
+                f"{call.operation}: this rank was interrupted in another call ({earlier.call.operation}), so "
+                "the ranks are out of step. Repeat that call, with the same values",
+            )
+        self._posting = _Posting(call, packets, number, False)
+        # A call that was broken off before its tally has left packets with our number; none can be used.
+        if not (earlier and earlier.number == number) and _core.post_packets(self._route, number, packets):  # type: ignore[attr-defined]
+            self._posting = _Posting(call, packets, number, True)
+        return self._posting
+
+    def _by_message(self, call: Agreed, packets: Packets) -> Steps[Packets]:
+        comm, tag, status = self.turns.comm, self._tag, MPI.Status()
+        yield from agreement(comm, call.operation, call.arguments)
+        awaited, receives, received = [], [], {}
+        for rank, packet in packets.items():
+            with bytes_type(memoryview(packet).nbytes) as (count, datatype):
+                awaited.append(comm.Issend((packet, count, datatype), rank, tag))
+        for is_meeting in False, True:
+            if is_meeting:
+                awaited = [comm.Ibarrier()]
+            while not all(map(MPI.Request.Test, awaited)):
+                yield lambda: comm.Iprobe(MPI.ANY_SOURCE, tag) or all(map(MPI.Request.Test, awaited))  # noqa: B023
+                while comm.Iprobe(MPI.ANY_SOURCE, tag, status):
+                    received[status.source] = packet = np.empty(status.Get_elements(MPI.BYTE), np.uint8)
+                    with bytes_type(len(packet)) as (count, datatype):
+                        receives.append(comm.Irecv((packet, count, datatype), status.source, tag))
+        yield from receives
+        return dict(sorted(received.items()))
+
+
+def _contents(packets: Packets) -> dict[int, bytes]:
+    return {rank: bytes(packet) for rank, packet in packets.items()}

@@ -1,0 +1,50 @@
+#include "harness.h"
+#include "migration.h"
+#include "program.h"
+
+enum { ROWS = 300, TURNS = 200, RUN_START = 50, RUN_LENGTH = 40, WIDEST = 300 };
+
+static char array[ROWS * WIDEST], buffer[TURNS * WIDEST], expected[ROWS * WIDEST];
+
+TEST(listed_rows_are_gathered_and_added_in_turn) {
+    static const int32_t runs[][2] = {{RUN_START, RUN_LENGTH}};
+    int32_t rows[TURNS];
+    for (ptrdiff_t width = 1; width <= WIDEST; width++) {
+        for (int k = 0; k < TURNS; k++)
+            rows[k] = k >= RUN_START && k < RUN_START + RUN_LENGTH ? k + 7 : (int32_t)random_below(ROWS);
+        Box boxes[2], move = {.to = {BUFFER, 0}, .run = 1, .depth = 2, .list = {rows, runs, 1, false}};
+        move.loops[0] = (Loop){TURNS, width, width, 0}, move.loops[1] = (Loop){width, 1, 1, 0};
+        Program gather = {.boxes = boxes}, add = {.boxes = boxes + 1};
+        CHECK(program_add(&gather, COPY, &move) == 0 && gather.buffer_bytes == TURNS * width);
+        move.from = move.to, move.to = (Place){0, 0}, move.list.is_of_target = true;
+        CHECK(program_add(&add, ADD_8, &move) == 0);
+
+        fill_pattern(array, sizeof array, (uint64_t)width);
+        memcpy(expected, array, sizeof array);
+        const Bases bases = {(char *[]){array}, buffer};
+        program_run(&gather, bases);
+        for (int k = 0; k < TURNS; k++) CHECK(memcmp(buffer + k * width, array + rows[k] * width, (size_t)width) == 0);
+        program_run(&add, bases);
+        for (ptrdiff_t at = 0; at < TURNS * width; at++) {
+            char *cell = &expected[rows[at / width] * width + at % width];
+            *cell = (char)(*cell + buffer[at]);
+        }
+        CHECK(memcmp(array, expected, sizeof array) == 0);
+    }
+}
+
+TEST(each_row_either_leaves_or_stays) {
+    int64_t ranks[TURNS], leavers[TURNS];
+    for (ptrdiff_t width = 0; width < 20; width++) {
+        for (int k = 0; k < TURNS; k++) ranks[k] = random_below(1 + width % 4) + (width == 8);
+        fill_pattern(array, sizeof array, (uint64_t)width);
+        const ptrdiff_t count = find_leavers(ranks, TURNS, 0, leavers);
+        char *left = buffer, *stayed = copy_listed_rows(buffer, array, width, leavers, count);
+        CHECK(copy_other_rows(stayed, array, width, TURNS, leavers, count) == buffer + TURNS * width);
+        for (int k = 0; k < TURNS; k++) {
+            char **next = ranks[k] ? &left : &stayed;
+            CHECK(memcmp(*next, array + k * width, (size_t)width) == 0);
+            *next += width;
+        }
+    }
+}
