@@ -6,12 +6,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..context.agreement import agree
-from ..geometry.ghosts import by_owner, padded_rows
-from ..geometry.index_arrays import Indices, integers, refuse_entry, require_within
 from ..geometry.layout import Layout
-from ..geometry.row_lists import MOST_ROWS, GhostLists, Taken, as_rows
-from ..gpu.devices import to_host
+from ..geometry.row_lists import MOST_ROWS, GhostLists, Taken
 from ..transfer.sparse_exchange import Agreed, Packets
+from .ghost_lists import as_rows, by_owner, padded_rows
+from .index_arrays import Indices, integers, refuse_entry, require_within
 from .migration import BAD_INPUT
 from .tasks import require_members
 from .template import Template
@@ -66,10 +65,9 @@ class Ghosts:
         self._lists = GhostLists(name, len(rows), takes, gives)
 
     def _checked(self, needed: object) -> Indices:
-        rows = integers("needed", to_host(needed))
+        rows = integers("needed", needed)
         if (rows.size and rows.ndim != 1) or not rows.ndim:
             raise ValueError(f"needed has shape {rows.shape}; pass one axis of rows, such as np.unique gives")
-        require_within("needed", rows, 0, self._axis.size)
         if (held := self._template.local_shape[0] + rows.size) > MOST_ROWS:
             raise ValueError(
                 f"this rank would hold {held} rows, but the limit is {MOST_ROWS}; use more ranks"
@@ -83,7 +81,7 @@ class Ghosts:
             rank = layout.rank_at([coord] + [0] * (layout.ndim - 1), self._template._coords)
             takes[coord] = Taken(rank, as_rows(rows), places)
             if coord != self._coord:
-                packets[self._template._number(rank)] = rows
+                packets[self._template._number(rank)] = rows.view(np.uint8)
         return takes, packets
 
     @cached_property
@@ -122,7 +120,7 @@ class Ghosts:
         >>> x.padded[ghosts.local_index([0, 7, 7])]
         array([0, 7, 7])
         """
-        wanted = integers("global_rows", to_host(global_rows))
+        wanted = integers("global_rows", global_rows)
         require_within("global_rows", wanted, 0, self._axis.size)
         found = padded_rows(self._axis, self._coord, self._lists, wanted.reshape(-1))
         if found.size and found.min() < 0:

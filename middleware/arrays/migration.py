@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from ..binding import _core
 from ..context.agreement import agree
-from ..geometry.index_arrays import Indices, integers, refuse_entry
-from ..gpu.devices import allocate, assign, device_of, to_host
+from ..gpu.devices import allocate, assign, device_of
 from ..transfer.sparse_exchange import Agreed, Packets, SparseExchange
+from .index_arrays import Indices, integers, refuse_entry
 from .memory import checked_dtype, host_array
 from .nodes import Nodes, open_tasks
 from .tasks import Target, nodes_of, require_members
@@ -74,8 +74,7 @@ def _world() -> Nodes:
 
 
 def _checked(ranks: Any, columns: tuple[Any, ...]) -> tuple[Indices, Columns]:
-    if type(ranks) is not np.ndarray or ranks.dtype != np.intp:
-        ranks = integers("ranks", to_host(ranks))
+    ranks = integers("ranks", ranks)
     if ranks.ndim != 1:
         raise ValueError(f"ranks has shape {ranks.shape}; pass one axis, with an entry for each row")
     checked = []

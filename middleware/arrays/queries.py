@@ -8,11 +8,10 @@ from numpy.typing import NDArray
 
 from ..geometry.arguments import flag, flags, is_sequence, position
 from ..geometry.distributions import Distribution
-from ..geometry.ghosts import needed_rows
-from ..geometry.index_arrays import Indices, cells_of, has_arrays, locate, node_numbers
 from ..geometry.layout import Layout
 from ..geometry.loops import Iterations
-from ..gpu.devices import to_host
+from .ghost_lists import needed_rows
+from .index_arrays import has_arrays, located, node_numbers
 from .nodes import Nodes
 
 
@@ -98,7 +97,7 @@ class Distributed:
         0
         """
         if has_arrays(index):
-            return node_numbers(self._layout, self._located(index)[0], self._coords)
+            return node_numbers(self._layout, located(self._layout, index)[0], self._coords)
         return self._number(self._layout.owner(_cell("index", index, self.shape), self._coords))
 
     def local_index(self, index: Any) -> tuple[Any, ...]:
@@ -120,7 +119,7 @@ class Distributed:
         (1, 5)
         """
         if has_arrays(index):
-            return tuple(map(np.array, self._located(index)[1]))
+            return tuple(located(self._layout, index)[1])
         pairs = zip(self._layout.axes, _cell("index", index, self.shape), strict=True)
         return tuple(axis.below(axis.owner(i), i) for axis, i in pairs)
 
@@ -218,11 +217,6 @@ class Distributed:
         array([0, 1, 0, 3, 0, 5])
         """
         return Iterations(self._layout, self._coords, ranges, expand, margin, unbound, offset)
-
-    def _located(self, index: tuple[object, ...]) -> list[tuple[Indices, ...]]:
-        """For each axis, the owners' coords; then for each axis, the local indices."""
-        cells = cells_of(tuple(map(to_host, index)), self.shape)
-        return list(zip(*map(locate, self._layout.axes, cells), strict=True))
 
     def _number(self, rank: int) -> int:
         return self._layout.grid.ranks.index(rank)

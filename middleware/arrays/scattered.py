@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..context.agreement import agree
-from ..geometry.index_arrays import Indices, cells_of, locate, node_numbers, stable_order
 from ..gpu.devices import allocate, assign, device_of, pick, store, to_host
 from ..transfer.sparse_exchange import Agreed, Packets, SparseExchange
 from .assignment import local_values
+from .index_arrays import Indices, integers, located, node_numbers, stable_order
 from .migration import BAD_INPUT, Departure, depart
 from .share import Share
 from .tasks import require_members
@@ -95,11 +95,13 @@ def _located(array: Share, index: object) -> tuple[tuple[int, ...], Indices, lis
         if layout.ndim > 1:
             raise TypeError(f"index is a {type(index).__name__}; pass a tuple with an array for each axis")
         index = (index,)
-    cells = cells_of(tuple(map(to_host, index)), layout.shape)
-    flat = [each.ravel() for each in cells]
-    coords, local = zip(*map(locate, layout.axes, flat), strict=True)
-    places = [whole if axis.full else own for axis, whole, own in zip(layout.axes, flat, local, strict=True)]
-    return cells[0].shape, node_numbers(layout, coords, array.nodes.coords), places
+    coords, local = located(layout, index)
+    shape = coords[0].shape
+    places = [
+        np.broadcast_to(integers("index", entry), shape).ravel() if axis.full else own.ravel()
+        for axis, entry, own in zip(layout.axes, index, local, strict=True)
+    ]
+    return shape, node_numbers(layout, coords, array.nodes.coords).ravel(), places
 
 
 def _owned(array: Share) -> NDArray[Any]:

@@ -68,11 +68,21 @@ static PyObject *collect_packets(PyObject *module, PyObject *args) {
     return packets;
 }
 
-int init_migration(PyObject *);
+static PyObject *count_user(PyObject *module, PyObject *args) {
+    Route route;
+    Py_ssize_t bytes;
+    int change;
+    if (!PyArg_ParseTuple(args, "O&ni", find_route, &route, &bytes, &change)) return NULL;
+    mailbox_count_user(route.mailbox, (size_t)bytes, change);
+    Py_RETURN_NONE;
+}
+
+int init_migration(PyObject *), init_indices(PyObject *);
 
 int init_packets(PyObject *module) {
     static PyMethodDef functions[] = {{"post_packets", post_packets, METH_VARARGS, NULL},
                                       {"collect_packets", collect_packets, METH_VARARGS, NULL},
+                                      {"count_user", count_user, METH_VARARGS, NULL},
                                       {NULL}};
-    return PyModule_AddFunctions(module, functions) < 0 ? -1 : init_migration(module);
+    return PyModule_AddFunctions(module, functions) < 0 || init_indices(module) < 0 ? -1 : init_migration(module);
 }

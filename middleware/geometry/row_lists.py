@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOST_ROWS = np.iinfo(np.int32).max
-SHORTEST_RUN = 16  # a shorter one is copied no faster whole than row by row
 
 
 class RowList:
@@ -25,22 +24,6 @@ class RowList:
 
 
 Rows = RowList | range
-
-
-def as_rows(rows: NDArray[np.int32]) -> Rows:
-    """A range, if they are all consecutive. There is at least one."""
-    follows = np.zeros(len(rows) + 1, bool)
-    np.equal(rows[1:], rows[:-1] + 1, out=follows[1:-1])
-    if follows[1:-1].all():
-        return range(int(rows[0]), int(rows[-1]) + 1)
-    # Only where a stretch is long, or the edges of the many short ones would cost more than all the rest.
-    reach = SHORTEST_RUN - 1
-    window = follows[1:-1]
-    for shift in 1, 2, 4, reach - 8:
-        window = window[shift:] & window[:-shift] if len(window) > shift else window[:0]
-    edges = np.flatnonzero(np.diff(window, prepend=False, append=False)).reshape(-1, 2).astype(np.int32)
-    edges[:, 1] += reach - edges[:, 0]
-    return RowList(rows, edges)
 
 
 class Taken(NamedTuple):
@@ -62,7 +45,3 @@ class GhostLists:
     """By the owner's coord, this rank's own included."""
     gives: dict[int, Rows]
     """This rank's own rows, by the other rank that needs them."""
-
-
-def as_array(rows: Rows) -> NDArray[np.int32]:
-    return rows.rows if isinstance(rows, RowList) else np.arange(rows.start, rows.stop, dtype=np.int32)

@@ -5,6 +5,7 @@ Otherwise they agree, send, and probe until a barrier, which each joins once its
 Either way a rank's work grows with its peers, and with the logarithm of the number of ranks.
 """
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -24,8 +25,9 @@ from .hosts import Host
 from .messages import bytes_type
 
 Packets = dict[int, Any]
-"""Contiguous buffers, none empty, by the other rank's number in the team."""
+"""Contiguous bytes, none empty, by the other rank's number in the team."""
 _BY_MESSAGE = "by message"
+_SIZES_KEPT, _CALLS_KEPT = range(1 << 15, 1 << 23), 2
 
 
 class Agreed(NamedTuple):
@@ -58,6 +60,7 @@ class SparseExchange:
             self._route = host.mailbox, [host.neighbours[rank] for rank in ranks], digest(("packets", ranks))
         self._posting: _Posting | None = None
         """Of a call that has not got as far as collecting."""
+        self._sizes: deque[int] = deque()
         self.kept: Any = None
         """For a caller with two rounds: what it needs of the first, to resume the second."""
 
@@ -105,14 +108,24 @@ class SparseExchange:
         # A call that was broken off before its tally has left packets with our number; none can be used.
         if not (earlier and earlier.number == number) and _core.post_packets(self._route, number, packets):  # type: ignore[attr-defined]
             self._posting = _Posting(call, packets, number, True)
+        for packet in packets.values():
+            if len(packet) in _SIZES_KEPT:
+                self._keep_slots(len(packet))
         return self._posting
+
+    def _keep_slots(self, nbytes: int) -> None:
+        """The next step's packets will be about as large, and new pages cost far more than the copy."""
+        _core.count_user(self._route, nbytes, 1)  # type: ignore[attr-defined]
+        self._sizes.append(nbytes)
+        if len(self._sizes) > _CALLS_KEPT * self.size:
+            _core.count_user(self._route, self._sizes.popleft(), -1)  # type: ignore[attr-defined]
 
     def _by_message(self, call: Agreed, packets: Packets) -> Steps[Packets]:
         comm, tag, status = self.turns.comm, self._tag, MPI.Status()
         yield from agreement(comm, call.operation, call.arguments)
         awaited, receives, received = [], [], {}
         for rank, packet in packets.items():
-            with bytes_type(memoryview(packet).nbytes) as (count, datatype):
+            with bytes_type(len(packet)) as (count, datatype):
                 awaited.append(comm.Issend((packet, count, datatype), rank, tag))
         for is_meeting in False, True:
             if is_meeting:

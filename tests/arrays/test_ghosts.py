@@ -10,7 +10,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.geometry.row_lists import SHORTEST_RUN, as_rows
+from middleware.arrays.ghost_lists import SHORTEST_RUN, as_rows
 from middleware.requests.settings import settings
 from support.derivatives import check
 from support.ghosts import Mesh

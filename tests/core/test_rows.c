@@ -35,8 +35,9 @@ TEST(listed_rows_are_gathered_and_added_in_turn) {
 
 TEST(each_row_either_leaves_or_stays) {
     int64_t ranks[TURNS], leavers[TURNS];
-    for (ptrdiff_t width = 0; width < 20; width++) {
-        for (int k = 0; k < TURNS; k++) ranks[k] = random_below(1 + width % 4) + (width == 8);
+    for (ptrdiff_t turn = 0; turn < 210; turn++) {
+        const ptrdiff_t width = turn % 10, percent = turn / 10 * 5;
+        for (int k = 0; k < TURNS; k++) ranks[k] = random_below(100) < percent;
         fill_pattern(array, sizeof array, (uint64_t)width);
         const ptrdiff_t count = find_leavers(ranks, TURNS, 0, leavers);
         char *left = buffer, *stayed = copy_listed_rows(buffer, array, width, leavers, count);

@@ -1,25 +1,30 @@
 """Whole arrays of indices: checking them, and finding their owners with no loop in Python."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .arguments import is_sequence
-from .axis import Axis
-from .distributions import BalancedBlocks, Cycles, EqualBlocks, ListedBlocks, Split, StaggeredBlocks
-from .layout import Layout
+from ..binding import _core
+from ..geometry.arguments import is_sequence
+from ..geometry.axis import Axis
+from ..geometry.distributions import Cycles
+from ..geometry.layout import Layout
+from ..gpu.devices import to_host
 
 Indices = NDArray[np.intp]
 
 
 def integers(name: str, value: object) -> Indices:
     """An empty list or array may have any dtype, as `np.array([])` has."""
+    if type(value) is np.ndarray and value.dtype == np.intp:
+        return value
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; pass {name}.compressed(), or .filled()")
     try:
-        given = np.asarray(value)
+        given = np.asarray(to_host(value))
     except ValueError as error:
         raise ValueError(f"{name} is no array of integers: {error}") from None
     if given.size and given.dtype.kind not in "iu":
@@ -68,34 +73,39 @@ def has_arrays(index: object) -> bool:
     return isinstance(index, tuple) and any(is_sequence(each) or getattr(each, "ndim", 0) for each in index)
 
 
-def cells_of(index: tuple[object, ...], shape: tuple[int, ...]) -> tuple[Indices, ...]:
-    """An array per axis, all of one shape. Negative indices count from the end."""
-    if len(index) != len(shape):
-        raise IndexError(f"index has {len(index)} entries, but the shape is {shape}; give an array per axis")
-    arrays = []
-    for k, (entry, size) in enumerate(zip(index, shape, strict=True)):
-        require_within(f"index[{k}]", indices := integers(f"index[{k}]", entry), -size, size)
-        arrays.append(indices + size * (indices < 0) if indices.size and indices.min() < 0 else indices)
-    try:
-        return tuple(np.broadcast_arrays(*arrays)) if len(arrays) > 1 else (arrays[0],)
-    except ValueError:
-        shapes = ", ".join(str(each.shape) for each in arrays)
-        raise ValueError(
-            f"index has arrays of the shapes {shapes}; give them shapes that broadcast"
-        ) from None
+def located(layout: Layout, index: tuple[object, ...]) -> tuple[Sequence[Indices], Sequence[Indices]]:
+    """For each axis the owners' coords, and for each the local indices; all of the shape that `index` has."""
+    if len(index) != layout.ndim:
+        raise IndexError(
+            f"index has {len(index)} entries, but the shape is {layout.shape}; give an array per axis"
+        )
+    found: list[Indices] = []
+    for k, (axis, entry) in enumerate(zip(layout.axes, index, strict=True)):
+        found += locate(axis, integers(name := f"index[{k}]", entry), name)
+    if any(each.shape != found[0].shape for each in found):
+        try:
+            found = [each.copy() for each in np.broadcast_arrays(*found)]
+        except ValueError:
+            shapes = ", ".join(str(each.shape) for each in found[::2])
+            raise ValueError(f"index has arrays of the shapes {shapes}; make them broadcast") from None
+    return found[::2], found[1::2]
 
 
-def locate(axis: Axis, indices: Indices) -> tuple[Indices, Indices]:
-    """The coord that owns each index, and its number among that coord's."""
-    if axis.parts == 1 or not indices.size:
-        return np.zeros(indices.shape, np.intp), indices
-    shifted = indices + axis.offset if axis.offset else indices
-    coords, split = _owners(axis.split, shifted), axis.split
-    if not isinstance(split, Cycles):
-        return coords, shifted - np.maximum(_starts(split, coords), axis.offset)
-    rounds, rest = divmod(axis.offset, split.period)
-    skipped = rounds * split.length + (rest - coords * split.length).clip(0, split.length)
-    return coords, shifted // split.period * split.length + shifted % split.length - skipped
+def locate(axis: Axis, indices: Indices, name: str = "index") -> tuple[Indices, Indices]:
+    """The coord that owns each index, and its number among that coord's. Negative ones count from the end."""
+    found = np.empty((2, *indices.shape), np.intp)
+    if _core.locate(_deal(axis), np.ascontiguousarray(indices), found) < indices.size:  # type: ignore[attr-defined]
+        require_within(name, indices, -axis.size, axis.size)
+    return found[0, ...], found[1, ...]
+
+
+@lru_cache(32)
+def _deal(axis: Axis) -> tuple[int, int, int, int, bytes]:
+    """As `Deal` in core/indices.h."""
+    if isinstance(axis.split, Cycles):
+        return axis.size, axis.parts, axis.split.length, axis.offset, b""
+    starts = np.array([axis.block(coord).start for coord in range(axis.parts)], np.int64)
+    return axis.size, axis.parts, 1, 0, starts.tobytes()
 
 
 def node_numbers(layout: Layout, parts: Sequence[Indices], near: tuple[int, ...] | None) -> Indices:
@@ -110,38 +120,6 @@ def node_numbers(layout: Layout, parts: Sequence[Indices], near: tuple[int, ...]
     return numbers if isinstance(numbers, np.ndarray) else np.full(parts[0].shape, numbers, np.intp)
 
 
-def global_indices(axis: Axis, coord: int, local: Indices) -> Indices:
-    """The inverse of `locate`, for one coord. The formulas for one index serve arrays too."""
-    indices: Any = local
-    found: Any = axis.global_index(coord, indices)
-    return np.asarray(found)
-
-
 def stable_order(numbers: Indices, stop: int) -> Indices:
     """For numbers below `stop`. NumPy sorts those of up to 16 bits in linear time."""
     return np.argsort(numbers.astype(np.min_scalar_type(stop)), stable=True)
-
-
-def _owners(split: Split, indices: Any) -> Any:
-    match split:
-        case BalancedBlocks():
-            short, longer = divmod(split.size, split.parts)
-            return np.maximum(indices // (short + 1), (indices - longer) // max(short, 1))
-        case ListedBlocks():
-            return np.searchsorted(split.starts, indices, "right") - 1
-        case StaggeredBlocks():
-            return _owners(split.cells, split.offset + np.minimum(indices, split.size - 2))
-    return split.owner(indices)
-
-
-def _starts(split: Split, parts: Indices) -> Any:
-    """Of parts that own something."""
-    match split:
-        case EqualBlocks():
-            return parts * split.length
-        case ListedBlocks():
-            return np.take(split.starts, parts)
-        case StaggeredBlocks():
-            return np.maximum(_starts(split.cells, parts) - split.offset, 0)
-    short, longer = divmod(split.size, split.parts)
-    return parts * short + np.minimum(parts, longer)
