@@ -40,6 +40,7 @@ nav:
       - arrays.md
       - halos.md
       - boundaries.md
+      - index-lists.md
       - gmove.md
       - collectives.md
       - coarrays.md

@@ -1,9 +1,10 @@
-"""Tables and a chart from what peers.py recorded, one file for each MPI.
+"""Tables and a chart from what peers.py or peer_ghosts.py recorded, one file for each MPI.
 
 python benchmarks/peers_report.py exchange-mpich.jsonl exchange-openmpi.jsonl --chart peers.png
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 from records import SHARED, Cases, count_runs, median_ratio, median_time, print_table, runs
 
 OURS = "middleware"
-MPI_NAMES = {"exchange-mpich": "MPICH", "exchange-openmpi": "Open MPI"}
+MPI_NAMES = {"mpich": "MPICH", "openmpi": "Open MPI"}
 LABELS = {
     "C": "C, by hand",
     "mpi4py": "mpi4py, by hand",
@@ -27,16 +28,24 @@ def slowdowns(cases: Cases) -> dict[str, list[float]]:
     return {name: [median_ratio(repeats, name, OURS) for repeats in cases.values()] for name in libraries}
 
 
-def tabulate(title: str, cases: Cases) -> None:
+def block(ndim: int, size: int, width: int, axis: int) -> dict[str, str]:
+    return {"Block": f"{size}^{ndim}, width {width}", "Split": str(axis)}
+
+
+def mesh(_owned: int, count: int, width: int) -> dict[str, str]:
+    return {"Ghost rows": f"{count:,}", "Doubles": str(width)}
+
+
+def tabulate(title: str, cases: Cases, describe: Callable[..., dict[str, str]]) -> None:
     others = {name: ratios for name, ratios in slowdowns(cases).items() if name != OURS}
     rows = [
-        [f"{size}^{ndim}, width {width}", str(axis), f"{median_time(repeats, OURS):.1f}"]
+        [*describe(*case).values(), f"{median_time(repeats, OURS):.1f}"]
         + [f"{ratios[k]:.2f}" for ratios in others.values()]
-        for k, ((ndim, size, width, axis), repeats) in enumerate(cases.items())
+        for k, (case, repeats) in enumerate(cases.items())
     ]
     rows.append(["Geometric mean", "", "", *(f"{geometric_mean(ratios):.2f}" for ratios in others.values())])
     title = f"{title}; times as multiples of ours ({count_runs(cases)})"
-    print_table(title, ["Block", "Split", f"{OURS}, µs", *others], rows)
+    print_table(title, [*describe(*next(iter(cases))), f"{OURS}, µs", *others], rows)
 
 
 def draw(panels: dict[str, dict[str, list[float]]], path: Path) -> None:
@@ -68,9 +77,11 @@ def main() -> None:
     args = parser.parse_args()
     panels = {}
     for path in args.records:
-        mpi = MPI_NAMES.get(path.stem, path.stem)
+        mpi = MPI_NAMES.get(path.stem.partition("-")[2], path.stem)
+        for transport, cases in runs(path, "ghosts").items():
+            tabulate(f"{mpi}, ours by {transport}", cases, mesh)
         for transport, cases in runs(path, "peers").items():
-            tabulate(f"{mpi}, ours by {transport}", cases)
+            tabulate(f"{mpi}, ours by {transport}", cases, block)
             if transport == SHARED:
                 panels[mpi] = slowdowns(cases)
     if args.chart:
