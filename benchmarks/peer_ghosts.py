@@ -1,4 +1,4 @@
-"""Time `reflect` over an index list beside PETSc's star forest and GHEX's unstructured exchange, on two ranks.
+"""Time `reflect` over an index list beside PETSc's star forest and GHEX's unstructured exchange.
 
     mpiexec -n 2 python benchmarks/peer_ghosts.py
 
@@ -68,10 +68,9 @@ def with_ghex(owned: int, wanted: np.ndarray, width: int) -> Iterator[Way]:
         a = np.zeros((len(held), width), order=order)
         field = unstructured.make_field_descriptor(domain, a)
         communication = unstructured.make_communication_object(context)
+        buffer = pattern(field)
 
-        def exchange(
-            by=communication, buffer=pattern(field), _keep_alive=(context, domain, pattern, field)
-        ) -> None:
+        def exchange(by=communication, buffer=buffer, _keep_alive=(context, domain, pattern, field)) -> None:
             by.exchange(buffer).wait()
 
         yield Way(f"{order} order", repeat(exchange), a)

@@ -1,7 +1,7 @@
 """Poisson's equation on a disc, by linear finite elements on a triangle mesh that METIS partitions.
 
-Run as `mpiexec -n 4 python examples/poisson.py [--rings 16 32 64]`. Each rank assembles a SciPy matrix of its own
-triangles, whose corners on other ranks are its ghosts. It checks that the error falls at second order.
+Run as `mpiexec -n 4 python examples/poisson.py [--rings 16 32 64]`. Each rank assembles a SciPy matrix of its
+own triangles, whose corners on other ranks are its ghosts. It checks that the error falls at second order.
 """
 
 import argparse

@@ -1,8 +1,8 @@
 """The two-stream instability of two cold electron beams, by particle in cell.
 
-Run as `mpiexec -n 4 python examples/two_stream.py [--cells 128]`. Each rank has the particles of its own cells, and
-`migrate` passes on those that leave. It checks that none is lost, and the growth rate against linear theory.
-Times are in units of one over the plasma frequency, and the beams have speed 1.
+Run as `mpiexec -n 4 python examples/two_stream.py [--cells 128]`. Each rank has the particles of its own
+cells, and `migrate` passes on those that leave. It checks that none is lost, and the growth rate against
+linear theory. Times are in units of one over the plasma frequency, and the beams have speed 1.
 """
 
 import argparse
