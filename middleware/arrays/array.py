@@ -28,7 +28,7 @@ from .seams import Outside, beyond
 from .sections import ArraySection, Subscriptable
 from .share import Share
 from .tasks import require_members, task
-from .template import Template, as_template
+from .template import Alignment, Template, as_template
 from .totals import Number, Totals
 
 
@@ -139,6 +139,11 @@ class Array(Distributed, Subscriptable):
     def template(self) -> Template:
         """The template, to make more arrays like this one. Local."""
         return self._template
+
+    @property
+    def alignment(self) -> Alignment:
+        """That of its template. Local."""
+        return self._template.alignment
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -3,7 +3,9 @@
 from math import prod
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 from ..context.context import Context, context_of, duplicate
 from ..context.interrupts import Turns, turns_of
@@ -40,12 +42,14 @@ class Nodes:
     """
 
     _turns: Turns | None = None  # binding/collectives.c reads it
+    _parent: "Nodes | None" = None
     _sparse: SparseExchange | None = None
 
     def __init__(self, shape: Any = -1, comm: MPI.Comm | None = None) -> None:
         if comm is None and open_tasks:
             task = open_tasks[-1]
             self._place(task._base, task._context, task._grid.reshaped(shape))
+            self._parent = task
             return
         base = MPI.COMM_WORLD if comm is None else comm
         context = context_of(base)
@@ -61,6 +65,7 @@ class Nodes:
     def _on(self, grid: Grid) -> "Nodes":
         nodes = Nodes.__new__(Nodes)
         nodes._place(self._base, self._context, grid)
+        nodes._parent = self
         return nodes
 
     @property
@@ -104,6 +109,36 @@ class Nodes:
         if self._grid.ranks not in comms:
             comms[self._grid.ranks] = self._context.own(duplicate(self._private_comm()))
         return comms[self._grid.ranks]
+
+    @property
+    def parent(self) -> "Nodes | None":
+        """The nodes that these were cut or reshaped from; None if they came from a communicator. Local."""
+        return self._parent
+
+    def ranks_in(self, others: "Nodes | None" = None) -> NDArray[np.intp]:
+        """Each node's number among some other nodes. Local.
+
+        Parameters
+        ----------
+        others : Nodes, optional
+            By default the `parent`, or with none these nodes themselves. They may be of another communicator.
+
+        Returns
+        -------
+        ndarray
+            In the shape of these nodes, with `MPI.UNDEFINED` for one that is none of the others.
+
+        Examples
+        --------
+        >>> mw.Nodes()[::2].ranks_in().tolist() == list(range(0, MPI.COMM_WORLD.size, 2))
+        True
+        """
+        others = (self._parent or self) if others is None else others
+        if not isinstance(others, Nodes):
+            raise TypeError(f"others={others!r}: pass mw.Nodes, such as mw.Nodes(comm=comm)")
+        ranks = self._grid.ranks if others._context is self._context else self._translated(others._context)
+        numbers = {rank: number for number, rank in enumerate(others._grid.ranks)}
+        return np.array([numbers.get(rank, MPI.UNDEFINED) for rank in ranks], np.intp).reshape(self.shape)
 
     def _private_comm(self) -> MPI.Intracomm:
         """Collective over the members the first time."""

@@ -47,17 +47,24 @@ class Distributed:
         return tuple(axis.distribution for axis in self._layout.axes)
 
     @property
+    def node_axes(self) -> tuple[int | None, ...]:
+        """For each axis, the axis of the nodes that splits it, or None. Local."""
+        return tuple(axis.grid_axis for axis in self._layout.axes)
+
+    @property
     def local_shape(self) -> tuple[int, ...]:
         """How many indices this rank owns along each axis. Local."""
         return self._layout.local_shape(self._coords)
 
-    def indices(self, *, padded: bool = False) -> tuple[NDArray[np.intp], ...]:
+    def indices(self, *, padded: bool = False, rank: int | None = None) -> tuple[NDArray[np.intp], ...]:
         """This rank's global indices along each axis, shaped to broadcast as by `np.ix_`. Local.
 
         Parameters
         ----------
         padded : bool
             Gives those of `padded`, which run past the ends or end with its ghosts, not those of `local`.
+        rank : int, optional
+            Gives those of the node with this number, with no communication.
 
         Returns
         -------
@@ -70,6 +77,12 @@ class Distributed:
         (array([-1,  0,  1,  2,  3]),)
         """
         coords, axes, padded = self._coords, self._layout.axes, flag("padded", padded)
+        if rank is not None:
+            coords = self._layout.grid.coords_of(
+                self._layout.grid.ranks[position("rank", rank, self._nodes.size)]
+            )
+        if padded and coords != self._coords and self._layout.ghost_axis is not None:
+            raise ValueError(f"rank={rank} with padded=True: only that rank knows its ghosts; leave one out")
         if coords is None:
             return np.ix_(*(np.arange(-axis.lo * padded, axis.hi * padded) for axis in axes))
         indices = [(axis.padded_indices if padded else axis.indices)(axis.coord(coords)) for axis in axes]
@@ -224,9 +237,9 @@ class Distributed:
     def _placement(self) -> str:
         """The part of a repr that says where the cells are."""
         text = f"dist={self.dist}, onto={self._nodes}"
-        used = [axis.grid_axis for axis in self._layout.axes if axis.grid_axis is not None]
+        used = [axis for axis in self.node_axes if axis is not None]
         if used != list(range(len(self._nodes.shape))):
-            text += f", node_axes={tuple(axis.grid_axis for axis in self._layout.axes)}"
+            text += f", node_axes={self.node_axes}"
         if any(axis.size != axis.split.size for axis in self._layout.axes):
             text += f", offset={tuple(axis.offset for axis in self._layout.axes)}"
             text += f", within={tuple(axis.split.size for axis in self._layout.axes)}"

@@ -11,6 +11,7 @@ from .nodes import Nodes, open_tasks
 from .template import Template, TemplateSection
 
 Target = Nodes | Template | TemplateSection
+_MAY_REACH_SIBLINGS = "barrier", "sync_all"  # they carry no data, so two tasks may meet in one
 
 
 @contextmanager
@@ -84,7 +85,8 @@ def require_members(operation: str, nodes: Nodes) -> None:
             f"{operation}: rank {open_tasks[-1]._context.rank} is outside the task on {open_tasks[-1]}; "
             "write `with mw.task(...) as member:` and put the block under `if member:`"
         )
-    _require_within(operation, nodes)
+    if operation not in _MAY_REACH_SIBLINGS:
+        _require_within(operation, nodes)
 
 
 def _require_within(operation: str, nodes: Nodes) -> None:

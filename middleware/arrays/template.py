@@ -1,7 +1,7 @@
 """Templates: index spaces spread over nodes, which arrays are aligned with."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
@@ -11,6 +11,19 @@ from ..geometry.layout import Layout, is_distributed
 from ..geometry.remembering import remembered
 from .nodes import Nodes, as_nodes, open_tasks, starred_subscripts
 from .queries import Distributed
+
+
+class Alignment(NamedTuple):
+    """Index i along axis k lies with `i + offset[k]` along the `template`'s `axes[k]`, if there is one."""
+
+    template: "Template"
+    axes: tuple[int | None, ...]
+    offset: tuple[int, ...]
+
+    @property
+    def replicated(self) -> tuple[int, ...]:
+        """The axes of `template` that none lies with, so that every index along them has a copy."""
+        return tuple(k for k in range(self.template.ndim) if k not in self.axes)
 
 
 class Template(Distributed):
@@ -33,6 +46,8 @@ class Template(Distributed):
     >>> columns.local_shape[0]
     6
     """
+
+    _alignment: Alignment | None = None
 
     def __init__(self, shape: Any, dist: Any = None, onto: Nodes | MPI.Comm | None = None) -> None:
         sizes = extents("shape", shape)
@@ -70,7 +85,18 @@ class Template(Distributed):
         >>> interior.owner((4, 2)) == grid.owner((5, 3))
         True
         """
-        return self._with(self._layout.aligned(shape, axes, offset))
+        sizes, targets, shifts = self._layout.checked_alignment(shape, axes, offset)
+        aligned = self._with(self._layout.aligned(sizes, targets, shifts))
+        aligned._alignment = Alignment(self, targets, shifts)
+        return aligned
+
+    @property
+    def alignment(self) -> Alignment:
+        """The `template`, `axes` and `offset` that `align` made it from, and the `replicated` axes. Local.
+
+        Any other template is aligned with itself.
+        """
+        return self._alignment or Alignment(self, tuple(range(self.ndim)), (0,) * self.ndim)
 
     def stagger(self, *axes: int) -> "Template":
         """A template for the faces or corners of our cells, with one more index along those axes. Local.

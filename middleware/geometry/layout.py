@@ -73,6 +73,12 @@ class Layout:
 
         None in `axes` collapses that axis. Our axes that are not named replicate.
         """
+        return Layout(self.grid, tuple(map(self._aligned_axis, *self.checked_alignment(shape, axes, offset))))
+
+    def checked_alignment(
+        self, shape: object, axes: object, offset: object
+    ) -> tuple[tuple[int, ...], tuple[int | None, ...], tuple[int, ...]]:
+        """Each with an entry per axis. A collapsed axis has no offset."""
         sizes = extents("shape", shape)
         if axes is None:
             axes = [k if k < self.ndim else None for k in range(len(sizes))]
@@ -81,7 +87,11 @@ class Layout:
         if len(set(named)) < len(named):
             raise ValueError(f"axes={axes!r} names a template axis twice")
         offsets = [integer("offset", entry, 0) for entry in per_axis("offset", offset, len(sizes))]
-        return Layout(self.grid, tuple(map(self._aligned_axis, sizes, targets, offsets)))
+        return (
+            sizes,
+            tuple(targets),
+            tuple(n * (k is not None) for k, n in zip(targets, offsets, strict=True)),
+        )
 
     def _axis_number(self, entry: object) -> int | None:
         if entry is None or not is_distributed(entry):

@@ -139,3 +139,31 @@ def test_the_first_use_of_a_subset_can_be_interrupted_and_tried_again():
     WORLD.Barrier()
     assert mw.reduction(RANK, on=three) == [0, 6, 6, 6][RANK]
     comm.Free()
+
+
+@pytest.mark.mpi_ranks(2, 3, 4)
+@pytest.mark.parametrize("meet", [mw.barrier, mw.sync_all])
+def test_sibling_tasks_meet_in_a_barrier(meet):
+    nodes, flags = mw.Nodes(), mw.Coarray(dtype=int)
+    for step, together in enumerate([nodes, nodes[:2], nodes[:2]], 1):
+        with mw.task(nodes[0]) as member:
+            if member:
+                flags[0].atomic_define(step)
+                meet(together)
+                assert mw.reduction(1) == 1
+        with mw.task(nodes[1:]) as member:
+            if member:
+                meet(together)
+                assert not together.is_member or flags[0].atomic_ref() >= step
+                assert mw.reduction(1) == nodes.size - 1
+    mw.sync_all()
+
+
+@pytest.mark.mpi_ranks(2, 3)
+def test_a_barrier_that_the_sibling_task_skips_raises():
+    nodes = mw.Nodes()
+    with pytest.raises(ValueError, match="ranks differ in operation"):
+        with mw.task(nodes[0]) as member:
+            if member:
+                mw.barrier(nodes)
+        mw.reduction(1)
