@@ -42,7 +42,7 @@ class Array(Distributed, Subscriptable):
     template : Template or shape
         How the cells are spread. A shape is spread evenly over the executing nodes.
     shadow : int, sequence or Ghosts
-        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full". Or else a list of rows.
+        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full". Or else an `mw.Ghosts`.
     data : array, optional
         This rank's block with its shadows, which is used in place, whatever its strides: a NumPy array, a
         CuPy array or a PyTorch tensor. Without it, zeros are allocated.
@@ -305,6 +305,11 @@ class Array(Distributed, Subscriptable):
         >>> u.local[u.inner()].size == u.local.size - 2
         True
         """
+        if self._share.ghosts:
+            raise ValueError(
+                f"{self} has ghosts, so only its mesh tells which rows need none: those whose neighbours' "
+                "local_index is below len(local)"
+            )
         widths = zip(selected_widths(self._layout, width), self.shape, strict=True)
         return inner_box(
             self.local_shape, [(size, size) if each == "full" else each for each, size in widths]
@@ -567,7 +572,7 @@ def zeros(
     dtype : dtype
         The type of a cell.
     shadow : int, sequence or Ghosts
-        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full". Or else a list of rows.
+        The shadow's width, or an entry per axis: an integer, `(lo, hi)` or "full". Or else an `mw.Ghosts`.
     order : str
         The memory order: "C" or "F".
     device : str, int or device, optional

@@ -5,13 +5,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..context.agreement import agree
 from ..geometry.layout import Layout
 from ..geometry.row_lists import MOST_ROWS, GhostLists, Taken
 from ..transfer.sparse_exchange import Agreed, Packets
 from .ghost_lists import as_rows, by_owner, padded_rows
 from .index_arrays import Indices, integers, refuse_entry, require_within
-from .migration import BAD_INPUT
 from .tasks import require_members
 from .template import Template
 
@@ -27,7 +25,7 @@ class Ghosts:
     Parameters
     ----------
     template : Template
-        It may be split along its first axis only. Arrays may have any template that splits that axis alike.
+        It may be split along its first axis only. Arrays may have any other with the same first axis.
     needed : array_like of int
         This rank's own list of global rows. It may be unsorted or empty, and hold repeats and owned rows.
 
@@ -55,10 +53,10 @@ class Ghosts:
         try:
             _require_rows(template)
             takes, packets = self._sorted(rows := self._checked(needed))
-        except BAD_INPUT as error:
-            agree(exchange.turns.comm, _MAKING, {}, error)
+        except Exception as error:
+            exchange.refuse(_MAKING, error)
             raise
-        asked = exchange.run(Agreed.on(_MAKING, {"template": template}), packets)
+        asked = exchange.run(Agreed.on(_MAKING, {"template": template}, [(np.dtype(np.int32), ())]), packets)
         ranks = nodes._grid.ranks
         gives = {ranks[number]: as_rows(np.frombuffer(packet, np.int32)) for number, packet in asked.items()}
         name = f"Ghosts {nodes._context.next_serial((Ghosts, ranks))}"
@@ -93,7 +91,7 @@ class Ghosts:
         if (template.nodes, template._layout.axes[0]) != (self._template.nodes, self._axis):
             raise ValueError(
                 f"shadow={self} was made for other rows than those of {template}; "
-                "use that template, or one with the same nodes and first axis"
+                "use that template, or one with the same nodes, rows and dist"
             )
         return template._layout.with_ghosts(self._lists)
 

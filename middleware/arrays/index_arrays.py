@@ -1,5 +1,6 @@
 """Whole arrays of indices: checking them, and finding their owners with no loop in Python."""
 
+import reprlib
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -28,28 +29,37 @@ def integers(name: str, value: object) -> Indices:
     except ValueError as error:
         raise ValueError(f"{name} is no array of integers: {error}") from None
     if given.size and given.dtype.kind not in "iu":
-        place, entry = _culprit(given)
-        raise TypeError(
-            f"{_entry(name, given.shape, place)} is {entry!r}, in an array of {given.dtype}; "
-            "pass integers of at most 64 bits"
-            + "; np.flatnonzero turns a mask into them"
-            * (given.dtype == bool)
-        )
+        return _integers_among(name, value, given)
     if given.size and not np.can_cast(given.dtype, np.intp):
         require_within(name, given, 0, np.iinfo(np.intp).max + 1)
     return given.astype(np.intp, copy=False) if given.size else np.empty(given.shape, np.intp)
 
 
-def _culprit(given: NDArray[Any]) -> tuple[int, object]:
-    """The first entry that is least like an integer."""
-    place = 0
-    if given.dtype.kind == "f":
+def _integers_among(name: str, value: object, given: NDArray[Any]) -> Indices:
+    """NumPy makes floats of a list that mixes signed and unsigned integers. Anything else is refused."""
+    kind = type(value).__name__
+    if isinstance(value, slice) or value is ...:
+        raise TypeError(f"{name} is {value!r}; pass an array for every axis, as np.ix_(rows, range(n)) gives")
+    if given.dtype.hasobject and not given.ndim and not isinstance(value, int):
+        raise TypeError(f"{name} is a {kind}; pass an array or a list of integers, such as sorted({name})")
+    if given.dtype.kind == "f" and not isinstance(value, Sequence):
         place = int(np.argmax(given != np.trunc(given)))
-    elif given.dtype.hasobject:
-        place = next(
-            (k for k, each in enumerate(given.flat) if type(each) is not int or each.bit_length() > 63), 0
-        )
-    return place, given.item(place)
+    else:
+        given, limit = np.asarray(to_host(value), object), 1 << 63
+        fits = [
+            type(each) is not bool and isinstance(each, int | np.integer) and -limit <= each < limit
+            for each in given.flat
+        ]
+        if all(fits) and isinstance(value, Sequence):
+            return given.astype(np.intp)
+        place = int(np.argmin(np.array(fits)))
+    entry = given.item(place)
+    fix = (
+        "np.flatnonzero turns a mask into indices"
+        if isinstance(entry, bool)
+        else "pass integers of at most 64 bits"
+    )
+    raise TypeError(f"{_entry(name, given.shape, place)} is {reprlib.repr(entry)}; {fix}")
 
 
 def _entry(name: str, shape: tuple[int, ...], place: int) -> str:

@@ -1,7 +1,6 @@
 """migrate: each row of some columns goes to the rank that it names."""
 
 from functools import cache, lru_cache
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,18 +8,14 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..binding import _core
-from ..context.agreement import agree
-from ..gpu.devices import allocate, assign, device_of
-from ..transfer.sparse_exchange import Agreed, Packets, SparseExchange
+from ..gpu.devices import placed_like
+from ..transfer.sparse_exchange import Agreed, Form, Packets, SparseExchange
 from .index_arrays import Indices, integers, refuse_entry
-from .memory import checked_dtype, host_array
+from .memory import host_array
 from .nodes import Nodes, open_tasks
 from .tasks import Target, nodes_of, require_members
 
-BAD_INPUT = TypeError, ValueError, IndexError, MemoryError
 Columns = list[NDArray[Any]]
-Form = tuple[np.dtype[Any], tuple[int, ...]]
-"""A column's dtype, and the shape of one of its rows."""
 
 
 def migrate(ranks: Any, *columns: Any, on: Target | None = None) -> tuple[NDArray[Any], ...]:
@@ -55,17 +50,17 @@ def migrate(ranks: Any, *columns: Any, on: Target | None = None) -> tuple[NDArra
     nodes = nodes_of(on) if on is not None else open_tasks[-1] if open_tasks else _world()
     require_members("migrate", nodes)
     if nodes._coords is None:
-        return _placed_like(columns, [host_array("a column", each).copy() for each in columns])
+        return tuple(placed_like(each, host_array("a column", each).copy()) for each in columns)
     exchange = nodes._sparse_exchange()
     try:
         targets, on_host = _checked(ranks, columns)
-        call, width = _call_with(*[(each.dtype, each.shape[1:]) for each in on_host])
+        call = _call_with(*[(each.dtype, each.shape[1:]) for each in on_host])
         departure = depart(exchange, targets, on_host)
-    except BAD_INPUT as error:
-        agree(exchange.turns.comm, "migrate", {}, error)
+    except Exception as error:
+        exchange.refuse("migrate", error)
         raise
-    arrived = departure.joined(exchange.run(call, departure.packets), width)
-    return _placed_like(columns, arrived)
+    arrived = departure.joined(exchange.run(call, departure.packets), call.width)
+    return tuple(map(placed_like, columns, arrived))
 
 
 @cache
@@ -91,23 +86,25 @@ def _checked(ranks: Any, columns: tuple[Any, ...]) -> tuple[Indices, Columns]:
 
 
 @lru_cache(64)
-def _call_with(*forms: Form) -> tuple[Agreed, int]:
-    """With the bytes in a row of all the columns."""
-    width = sum(checked_dtype(dtype).itemsize * prod(shape) for dtype, shape in forms)
-    if not width:
+def _call_with(*forms: Form) -> Agreed:
+    arguments: dict[str, object] = {"the number of columns": len(forms)}
+    for k, (dtype, shape) in enumerate(forms):
+        if dtype.hasobject:
+            raise TypeError(
+                f"column {k} has dtype {dtype}, whose references cannot travel; use a fixed-size dtype"
+            )
+        arguments[f"column {k}"] = f"{_spelled(dtype)}, in rows of shape {shape}"
+    if not (call := Agreed.on("migrate", arguments, forms)).width:
         raise ValueError("migrate has no column with any cells in a row; pass the columns after ranks")
-    described = {
-        f"column {k}": f"{dtype}, in rows of shape {shape}" for k, (dtype, shape) in enumerate(forms)
-    }
-    return Agreed.on("migrate", {"the number of columns": len(forms), **described}), width
+    return call
 
 
-def _placed_like(given: tuple[Any, ...], columns: Columns) -> tuple[NDArray[Any], ...]:
-    for k, each in enumerate(given):
-        if type(each) is not np.ndarray and (device := device_of(each)) is not None:
-            assign(moved := allocate(columns[k].shape, columns[k].dtype, "C", device), columns[k])
-            columns[k] = moved
-    return tuple(columns)
+def _spelled(dtype: np.dtype[Any]) -> str:
+    """Equal structures share a place in the cache above, but may print differently."""
+    fields = [f"{name}: {_spelled(each[0])} at {each[1]}" for name, each in (dtype.fields or {}).items()]
+    if dtype.subdtype:
+        return f"{dtype.shape} {_spelled(dtype.base)}"
+    return f"{dtype.itemsize} bytes of ({', '.join(fields)})" if fields else str(dtype)
 
 
 class Departure(NamedTuple):

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..context.agreement import agree
-from ..gpu.devices import allocate, assign, device_of, pick, store, to_host
-from ..transfer.sparse_exchange import Agreed, Packets, SparseExchange
+from ..gpu.devices import pick, placed_like, store, to_host
+from ..transfer.sparse_exchange import Agreed, Form, Packets
 from .assignment import local_values
 from .index_arrays import Indices, integers, located, node_numbers, stable_order
-from .migration import BAD_INPUT, Departure, depart
+from .migration import depart
 from .share import Share
 from .tasks import require_members
 
-_INDEX_BYTES = np.dtype(np.intp).itemsize
+_INDEX: Form = np.dtype(np.intp), ()
 
 
 def take(array: Share, index: object) -> NDArray[Any] | None:
@@ -28,37 +27,31 @@ def take(array: Share, index: object) -> NDArray[Any] | None:
     try:
         shape, owners, places = _located(array, index)
         questions = depart(exchange, owners, places)
-    except BAD_INPUT as error:
-        agree(exchange.turns.comm, "take", {}, error)
+    except Exception as error:
+        exchange.refuse("take", error)
         raise
-    answering = _call("the answers of take", array.subject)
-    asked = _asked(exchange, _call("take", array.subject), answering, questions)
-    width = _INDEX_BYTES * len(places)
-    found = pick(_owned(array), questions.joined(asked, width))
-    counts = {rank: len(packet) // width for rank, packet in asked.items()}
-    counts = dict(sorted({**counts, exchange.rank: len(owners) - questions.count_leaving}.items()))
-    answers = {
-        rank: found[stop - count : stop].view(np.uint8)
-        for (rank, count), stop in zip(counts.items(), accumulate(counts.values()), strict=True)
-    }
-    own = answers.pop(exchange.rank)
-    answers = {**exchange.run(answering, answers), exchange.rank: own}
-    exchange.kept = None
-    cells = np.empty(len(owners), padded.dtype)
+    asking, answering = (
+        _call(name, array.subject, forms)
+        for name, forms in [("take", (_INDEX,) * len(places)), ("the answers of take", ((padded.dtype, ()),))]
+    )
+    own: Packets = {}
+
+    def answer(asked: Packets) -> Packets:
+        found = pick(_owned(array), questions.joined(asked, asking.width))
+        counts = {rank: len(packet) // asking.width for rank, packet in asked.items()}
+        counts = dict(sorted({**counts, exchange.rank: len(owners) - questions.count_leaving}.items()))
+        answers = {
+            rank: found[stop - count : stop].view(np.uint8)
+            for (rank, count), stop in zip(counts.items(), accumulate(counts.values()), strict=True)
+        }
+        own[exchange.rank] = answers.pop(exchange.rank)
+        return answers
+
+    answers = exchange.ask(asking, questions.packets, answering, answer) | own
     in_order = np.concatenate([np.frombuffer(answers[rank], np.uint8) for rank in sorted(answers)])
+    cells = np.empty(len(owners), padded.dtype)
     cells[stable_order(owners, exchange.size)] = in_order.view(padded.dtype)
-    if (device := device_of(padded)) is None:
-        return cells.reshape(shape)
-    assign(on_device := allocate(shape, padded.dtype, "C", device), cells.reshape(shape))
-    return on_device
-
-
-def _asked(exchange: SparseExchange, asking: Agreed, answering: Agreed, questions: Departure) -> Packets:
-    """The others' questions. If the answers were interrupted, the same call goes on from there."""
-    if not (exchange.kept and exchange.is_pending(answering) and exchange.kept[0] == questions.packets):
-        exchange.kept = questions.packets, exchange.run(asking, questions.packets)
-    asked: Packets = exchange.kept[1]
-    return asked
+    return placed_like(padded, cells.reshape(shape))
 
 
 def put(array: Share, index: object, values: object, op: object) -> None:
@@ -71,21 +64,23 @@ def put(array: Share, index: object, values: object, op: object) -> None:
             raise ValueError(f"op={op!r}: pass 'set' or 'sum'")
         if op == "sum" and dtype.kind not in "iufcm":
             raise TypeError(f"op='sum' adds cells, which dtype={dtype} does not allow; use a numeric dtype")
+        if isinstance(array.padded, np.ndarray) and not array.padded.flags.writeable:
+            raise ValueError(f"the memory of {array.subject} has been made read-only; make it writable again")
         shape, owners, places = _located(array, index)
         entries = depart(
             exchange, *_for_each_replica(array, owners, [*places, _values(values, dtype, shape)])
         )
-    except BAD_INPUT as error:
-        agree(exchange.turns.comm, "put", {}, error)
+    except Exception as error:
+        exchange.refuse("put", error)
         raise
-    packets = exchange.run(_call("put", array.subject, op), entries.packets)
-    *places, cells = entries.joined(packets, _INDEX_BYTES * len(places) + dtype.itemsize)
+    call = _call("put", array.subject, (*[_INDEX] * len(places), (dtype, ())), op)
+    *places, cells = entries.joined(exchange.run(call, entries.packets), call.width)
     store(_owned(array), places, cells, adds=op == "sum")
 
 
 @lru_cache(64)
-def _call(operation: str, subject: str, op: str | None = None) -> Agreed:
-    return Agreed.on(operation, {"array": subject} | ({"op": op} if op else {}))
+def _call(operation: str, subject: str, forms: tuple[Form, ...], op: str | None = None) -> Agreed:
+    return Agreed.on(operation, {"array": subject} | ({"op": op} if op else {}), forms)
 
 
 def _located(array: Share, index: object) -> tuple[tuple[int, ...], Indices, list[Indices]]:

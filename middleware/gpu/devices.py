@@ -134,6 +134,14 @@ def to_host(array: Any) -> NDArray[Any]:
     return host
 
 
+def placed_like(model: object, values: NDArray[Any]) -> NDArray[Any]:
+    """The host's `values`, or a copy of them on the GPU that `model` is on."""
+    if type(model) is np.ndarray or (device := device_of(model)) is None:
+        return values
+    with on_current_stream(device):
+        return uploaded(values)
+
+
 def pick(array: NDArray[Any], places: Sequence[NDArray[np.intp]]) -> NDArray[Any]:
     """`array[places]`, on the host, for an index array per axis."""
     if (device := device_of(array)) is None:

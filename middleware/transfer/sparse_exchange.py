@@ -6,17 +6,18 @@ Either way a rank's work grows with its peers, and with the logarithm of the num
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from mpi4py import MPI
 
 from ..binding import _core
-from ..context.agreement import agreement, awaiting_all, digest, show
+from ..context.agreement import agree, agreement, awaiting_all, digest, show
 from ..context.context import Context
-from ..context.interrupts import Turns, say_only_again
+from ..context.interrupts import Turns, say_only_again, significant_bytes
 from ..context.tags import tag_ranges
 from ..context.tallies import combine
 from ..requests.composite import Steps
@@ -26,6 +27,8 @@ from .messages import bytes_type
 
 Packets = dict[int, Any]
 """Contiguous bytes, none empty, by the other rank's number in the team."""
+Form = tuple[np.dtype[Any], tuple[int, ...]]
+"""A column's dtype, and the shape of one of its rows."""
 _BY_MESSAGE = "by message"
 _SIZES_KEPT, _CALLS_KEPT = range(1 << 15, 1 << 23), 2
 
@@ -36,10 +39,26 @@ class Agreed(NamedTuple):
     operation: str
     arguments: Mapping[str, object]
     signature: int
+    forms: Sequence[Form]
+    """Of the columns that follow one another in a packet."""
+    width: int
+    """The bytes in a row of them all."""
 
     @classmethod
-    def on(cls, operation: str, arguments: Mapping[str, object]) -> "Agreed":
-        return cls(operation, arguments, digest(show(operation, arguments)))
+    def on(cls, operation: str, arguments: Mapping[str, object], forms: Sequence[Form]) -> "Agreed":
+        width = sum(dtype.itemsize * prod(shape) for dtype, shape in forms)
+        return cls(operation, arguments, digest(show(operation, arguments)), forms, width)
+
+    def contents(self, packets: Packets) -> dict[int, list[bytes]]:
+        """Equal for equal values, whatever garbage lies in their padding."""
+        found: dict[int, list[bytes]] = {}
+        for rank, packet in packets.items():
+            offset, rows = 0, len(packet) // self.width
+            for dtype, shape in self.forms:
+                column = np.frombuffer(packet, dtype, rows * prod(shape), offset)
+                found.setdefault(rank, []).append(significant_bytes(column))
+                offset += column.nbytes
+        return found
 
 
 class _Posting(NamedTuple):
@@ -61,13 +80,12 @@ class SparseExchange:
         self._posting: _Posting | None = None
         """Of a call that has not got as far as collecting."""
         self._sizes: deque[int] = deque()
-        self.kept: Any = None
-        """For a caller with two rounds: what it needs of the first, to resume the second."""
+        self._asked: tuple[Packets, Packets] | None = None
+        """The questions that went and came in a call whose answers have not."""
 
     def run(self, call: Agreed, packets: Packets) -> Packets:
         """The packets for this rank, by ascending sender. Collective.
 
-        A rank whose arguments are bad calls `agree` with its error instead, and all raise that.
         An interrupted call must be made again: going on without it would lose what the others have sent.
         """
         turns = self.turns
@@ -76,9 +94,9 @@ class SparseExchange:
         if self._route and (turns._pending is None or turns.resumable_call() != (call, _BY_MESSAGE)):
             posting = self._post(call, packets)
             try:
-                combine(turns, *call, lacks_room := np.array(not posting.is_complete), "or")
+                combine(turns, *call[:3], lacks_room := np.array(not posting.is_complete), "or")
             except BaseException as error:
-                if turns._pending and self.is_pending(call):
+                if turns._pending and self._is_pending(call):
                     turns._pending = turns._pending._replace(is_whole=False)
                     say_only_again(error)
                 raise
@@ -87,17 +105,31 @@ class SparseExchange:
             if not lacks_room:
                 return received
         steps, subject = self._by_message(call, packets), awaiting_all(turns.comm, call.operation)
-        sent = partial(_contents, packets)
+        sent = partial(call.contents, packets)
         return cast(Packets, turns.run((call, _BY_MESSAGE), steps, subject, sent, is_whole=False))
 
-    def is_pending(self, call: Agreed) -> bool:
+    def refuse(self, operation: str, error: Exception) -> None:
+        """In place of `run`, on a rank whose arguments are bad. All ranks raise the `error`."""
+        agree(self.turns.comm, operation, {}, error)
+
+    def ask(
+        self, asking: Agreed, questions: Packets, answering: Agreed, answer: Callable[[Packets], Packets]
+    ) -> Packets:
+        """Two runs: `answer` turns the others' questions into packets for them. Either run can be resumed."""
+        if not (self._asked and self._is_pending(answering) and self._asked[0] == questions):
+            self._asked = questions, self.run(asking, questions)
+        answers = self.run(answering, answer(self._asked[1]))
+        self._asked = None
+        return answers
+
+    def _is_pending(self, call: Agreed) -> bool:
         """Whether it was interrupted, and `run` could resume it."""
         return self.turns.resumable_call() in (call[:2], (call, _BY_MESSAGE))
 
     def _post(self, call: Agreed, packets: Packets) -> _Posting:
         number, earlier = self.turns.begun, self._posting
-        if earlier and self.is_pending(earlier.call):
-            if (call, _contents(packets)) == (earlier.call, _contents(earlier.packets)):
+        if earlier and self._is_pending(earlier.call):
+            if call == earlier.call and call.contents(packets) == call.contents(earlier.packets):
                 return earlier
             raise Error(
                 MPI.ERR_OTHER,
@@ -138,7 +170,3 @@ class SparseExchange:
                         receives.append(comm.Irecv((packet, count, datatype), status.source, tag))
         yield from receives
         return dict(sorted(received.items()))
-
-
-def _contents(packets: Packets) -> dict[int, bytes]:
-    return {rank: bytes(packet) for rank, packet in packets.items()}

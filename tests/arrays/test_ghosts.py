@@ -183,7 +183,10 @@ def test_adjoints_and_tangents(operation, async_id):
         ([1, None], TypeError, r"needed\[1\] is None"),
         ([1, 2**70], TypeError, rf"needed\[1\] is {2**70}"),
         ([True, False], TypeError, "np.flatnonzero"),
-        ({1, 2}, TypeError, r"needed is \{1, 2\}"),
+        ([1, 2**63], TypeError, rf"needed\[1\] is {2**63}"),
+        (np.array([1, 2.5]), TypeError, r"needed\[1\] is 2.5"),
+        (np.array(["1"]), TypeError, r"needed\[0\] is '1'"),
+        ({1, 2}, TypeError, r"needed is a set; .* sorted\(needed\)"),
         ([[1, 2]], ValueError, r"needed has shape \(1, 2\)"),
         ([[1], [1, 2]], ValueError, "needed is no array of integers"),
         (3, ValueError, r"needed has shape \(\)"),
@@ -194,10 +197,10 @@ def test_a_bad_list_on_one_rank_raises_on_all(needed, kind, message):
     rows = mw.Template(12)
     with pytest.raises(kind, match=message):
         mw.Ghosts(rows, needed if RANK == LAST else [11, 0])
-    x = mw.zeros(rows, shadow=mw.Ghosts(rows, [5]))
+    x = mw.zeros(rows, shadow=mw.Ghosts(rows, [np.uint64(5), np.int64(5)]))
     x.local = x.indices()[0]
     x.reflect()
-    assert x.padded[len(x.local) :].tolist() == [5]
+    assert x.padded[len(x.local) :].tolist() == [5, 5]
 
 
 def test_what_ghosts_do_not_have_is_refused():
@@ -206,6 +209,8 @@ def test_what_ghosts_do_not_have_is_refused():
     for options in {"periodic": True}, {"wall": 0}, {"wall": [None, mw.Neumann()]}, {"width": 1}:
         with pytest.raises(ValueError, match="is a list of ghosts"):
             x.reflect(**options)
+    with pytest.raises(ValueError, match="only its mesh tells"):
+        x.boundary()
     with pytest.raises(ValueError, match="has no ends"):
         mw.zeros(rows, shadow=ghosts, periodic=True)
     with pytest.raises(ValueError, match="was made for other rows"):

@@ -365,8 +365,16 @@ class Put(Take):
         equal(self.u.local[:, step], self.whole[self.u.indices()][:, step] + step + SIZE)
 
 
+class MigratePaddedCells(PaddedCells):
+    def call(self):
+        return mw.migrate(np.arange(SIZE), self.cells.padded[:SIZE], on=self.nodes)
+
+    def check(self, step, moved):
+        equal(moved[0]["value"], np.full((SIZE, WIDE + 2), step))
+
+
 @pytest.mark.parametrize("check", [False, True], ids=["unchecked", "checked"])
-@pytest.mark.parametrize("make", [Migrate, Take, Put])
+@pytest.mark.parametrize("make", [Migrate, MigratePaddedCells, Take, Put])
 def test_a_call_that_delivers_rows_can_only_be_repeated(make, check, comm, monkeypatch):
     monkeypatch.setitem(vars(settings()), "check", check)
     case = make(mw.Nodes(comm=comm))

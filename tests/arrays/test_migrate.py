@@ -85,7 +85,7 @@ def test_ranks_are_numbered_among_the_nodes_and_others_keep_their_rows():
         ([[0]], [[1.0]], ValueError, r"ranks has shape \(1, 1\)"),
         ([0, 0], [[1.0, 2], [1.0]], ValueError, r"column 1 has shape \(1,\), but ranks has 2"),
         ([0], [1.0], ValueError, r"column 0 has shape \(\)"),
-        ([0], [[None]], TypeError, "holds references"),
+        ([0], [[None]], TypeError, "column 0 has dtype object"),
         ([0], [np.ma.array([1.0])], TypeError, "column 0 is a MaskedArray"),
         ([0], [], ValueError, "no column"),
     ],
@@ -108,3 +108,10 @@ def test_columns_that_differ_between_ranks_raise_on_all():
     ]:
         with pytest.raises(ValueError, match=f"migrate: ranks differ in {message}"):
             mw.migrate([0], *(columns if RANK else [np.zeros(1)]))
+
+
+def test_equal_structures_match_however_they_were_spelled():
+    aligned, plain = (np.dtype("f8,i8", align=each) for each in (True, False))
+    with mw.task(mw.Nodes()[0]) as member:
+        assert not member or len(mw.migrate([0], np.zeros(1, aligned))[0]) == 1
+    assert len(mw.migrate([0], np.zeros(1, plain))[0]) == SIZE * (RANK == 0)

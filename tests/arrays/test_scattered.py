@@ -135,3 +135,13 @@ def test_ranks_that_make_different_calls_all_raise():
     with pytest.raises(ValueError, match="ranks differ in operation"):
         u.put(index, 1) if RANK else mw.barrier()
     assert not u.take(index).any()
+
+
+def test_any_other_error_of_one_rank_is_raised_on_all():
+    u, index = mw.zeros(8, "f4"), (np.arange(8),)
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        u.put(index, [1e300 if RANK == LAST else 1.0])
+    u.padded.flags.writeable = RANK < LAST
+    with pytest.raises(ValueError, match="read-only"):
+        u.put(index, 1)
+    assert not u.take(index).any()
