@@ -1,7 +1,7 @@
 #include "listed.h"
 #include "kernels.h"
 
-enum { VECTOR_BYTES = 16, LONGEST_INLINE_COPY = 256 };
+enum { VECTOR_BYTES = 16, LONGEST_INLINE_COPY = 256, ROWS_AHEAD = 24 };
 
 /* A short row whose size has no kernel of its own is still copied without a call. */
 INLINE void apply_to_row(int operation, char *restrict to, char *restrict from, ptrdiff_t bytes) {
@@ -18,11 +18,17 @@ INLINE void follow_list(const Box *box, char *to, char *from, int operation, ptr
     const Loop outer = box->loops[box->depth - 2], inner = box->loops[box->depth - 1];
     const RowList list = box->list;
     const ptrdiff_t runs = inner.to == run && inner.from == run ? list.run_count : 0; /* else rows have gaps */
-#define TARGET(k) (to + i * outer.to + (is_of_target ? list.rows[k] : k) * inner.to)
-#define SOURCE(k) (from + i * outer.from + (is_of_target ? k : list.rows[k]) * inner.from)
+#define TARGET(k) (to + i * outer.to + (is_of_target ? list.rows[k] : (k)) * inner.to)
+#define SOURCE(k) (from + i * outer.from + (is_of_target ? (k) : list.rows[k]) * inner.from)
     for (ptrdiff_t i = 0; i < outer.length; i++)
         for (ptrdiff_t r = 0, k = 0;; k += list.runs[r++][1]) {
             const ptrdiff_t stop = r < runs ? list.runs[r][0] : inner.length;
+            /* The processor looks far enough ahead by itself only where a row takes one instruction. */
+            for (; run > VECTOR_BYTES && k + ROWS_AHEAD < stop; k++) {
+                const char *ahead = is_of_target ? TARGET(k + ROWS_AHEAD) : SOURCE(k + ROWS_AHEAD);
+                __builtin_prefetch(ahead), __builtin_prefetch(ahead + run - 1);
+                apply_to_row(operation, TARGET(k), SOURCE(k), run);
+            }
 #pragma GCC unroll 4
             for (; k < stop; k++) apply_to_row(operation, TARGET(k), SOURCE(k), run);
             if (r == runs) break;

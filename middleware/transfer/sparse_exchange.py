@@ -77,6 +77,8 @@ class SparseExchange:
         self._route = None
         if host.mailbox and all(rank in host.neighbours for rank in ranks):
             self._route = host.mailbox, [host.neighbours[rank] for rank in ranks], digest(("packets", ranks))
+        self._number = 0
+        """On this rank's latest packets. Those of earlier calls have lower ones."""
         self._posting: _Posting | None = None
         """Of a call that has not got as far as collecting."""
         self._sizes: deque[int] = deque()
@@ -93,16 +95,19 @@ class SparseExchange:
             return {}
         if self._route and (turns._pending is None or turns.resumable_call() != (call, _BY_MESSAGE)):
             posting = self._post(call, packets)
+            votes = np.array([not posting.is_complete, posting.number, -posting.number])
             try:
-                combine(turns, *call[:3], lacks_room := np.array(not posting.is_complete), "or")
+                combine(turns, *call[:3], votes, "max")
             except BaseException as error:
                 if turns._pending and self._is_pending(call):
                     turns._pending = turns._pending._replace(is_whole=False)
                     say_only_again(error)
                 raise
-            received: Packets = _core.collect_packets(self._route, posting.number)  # type: ignore[attr-defined]
+            lacks_room, self._number, minus_lowest = votes.tolist()
+            received: Packets = _core.collect_packets(self._route, self._number)  # type: ignore[attr-defined]
             self._posting = None
-            if not lacks_room:
+            # After a call that failed, the ranks may have counted differently; then no packet can be trusted.
+            if not lacks_room and self._number == -minus_lowest:
                 return received
         steps, subject = self._by_message(call, packets), awaiting_all(turns.comm, call.operation)
         sent = partial(call.contents, packets)
@@ -127,7 +132,7 @@ class SparseExchange:
         return self.turns.resumable_call() in (call[:2], (call, _BY_MESSAGE))
 
     def _post(self, call: Agreed, packets: Packets) -> _Posting:
-        number, earlier = self.turns.begun, self._posting
+        earlier = self._posting
         if earlier and self._is_pending(earlier.call):
             if call == earlier.call and call.contents(packets) == call.contents(earlier.packets):
                 return earlier
@@ -136,10 +141,9 @@ class SparseExchange:
                 f"{call.operation}: this rank was interrupted in another call ({earlier.call.operation}), so "
                 "the ranks are out of step. Repeat that call, with the same values",
             )
-        self._posting = _Posting(call, packets, number, False)
-        # A call that was broken off before its tally has left packets with our number; none can be used.
-        if not (earlier and earlier.number == number) and _core.post_packets(self._route, number, packets):  # type: ignore[attr-defined]
-            self._posting = _Posting(call, packets, number, True)
+        self._number += 1
+        is_complete = _core.post_packets(self._route, self._number, packets)  # type: ignore[attr-defined]
+        self._posting = _Posting(call, packets, self._number, is_complete)
         for packet in packets.values():
             if len(packet) in _SIZES_KEPT:
                 self._keep_slots(len(packet))

@@ -61,6 +61,19 @@ def test_a_rank_with_no_room_in_the_mailbox_makes_all_use_messages(monkeypatch):
     check(rng, 50)
 
 
+@pytest.mark.mpi_ranks(2, 3)
+@pytest.mark.parametrize("checks", [False, True])
+def test_the_rows_of_a_call_that_met_another_never_arrive_later(checks, monkeypatch):
+    monkeypatch.setitem(vars(settings()), "check", checks)
+    rng = np.random.default_rng(3)
+    for odd in range(SIZE):
+        for _ in range(odd + 1):
+            with pytest.raises(ValueError, match="ranks differ in operation"):
+                mw.migrate(np.arange(SIZE), np.zeros(SIZE)) if odd == RANK else mw.barrier()
+        assert mw.migrate([], np.zeros(0))[0].size == 0
+        check(rng, 50)
+
+
 def test_lists_and_an_empty_float_array_serve():
     ranks, column = ([0, -1], [[1, 2], [3, 4]]) if RANK == LAST else (np.array([]), np.empty((0, 2), int))
     assert mw.migrate(ranks, column)[0].tolist() == [[1, 2]] * (RANK == 0)
