@@ -4,7 +4,7 @@ integer(c_int) function shift(halo, padded, cells, steps) bind(c)
     implicit none
     type(c_ptr), value :: halo
     integer(c_int), value :: cells, steps
-    real(c_double) :: padded(0:cells + 1)
+    real(c_double), target, asynchronous :: padded(0:cells + 1)
     integer :: step
 
     do step = 0, steps - 1

@@ -24,7 +24,7 @@ COMMANDS = {
 def built(language, folder, library=ctypes.CDLL):
     if not shutil.which(compiler := COMMANDS[language][0]):
         pytest.skip(f"needs {compiler}")
-    options = "-Wall", "-Werror", "-shared", "-fPIC", f"-I{INCLUDE}", "-o", folder / "kernel.so"
+    options = "-O3", "-Wall", "-Werror", "-shared", "-fPIC", f"-I{INCLUDE}", "-o", folder / "kernel.so"
     subprocess.run([*COMMANDS[language], *options], check=True, cwd=folder, timeout=60)
     shift = library(folder / "kernel.so").shift
     shift.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int
