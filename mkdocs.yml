@@ -47,6 +47,7 @@ nav:
       - checkpoints.md
       - gpu.md
       - compiled.md
+      - existing-codes.md
   - Requests and derivatives:
       - requests.md
       - partitioned.md
@@ -55,6 +56,7 @@ nav:
       - troubleshooting.md
       - testing.md
       - slurm.md
+      - platforms.md
   - Reference:
       - api.md
       - performance.md

@@ -88,7 +88,8 @@ class NativeRoom:
 
 def _program_holds_attach() -> bool:
     """As after `from mpi4py.MPI import Attach_buffer`. We could not make way for a call by that name."""
-    return sys.getrefcount(_attach_to_process) > sys.getrefcount(_yardstick)
+    holders, usual = map(sys.getrefcount, (_attach_to_process, _yardstick))
+    return holders % (sys.maxsize // 8) > usual  # free-threaded Python adds that much to a function's count
 
 
 def rehearse_bsend(alone: MPI.Intracomm, spec: Any, nbytes: int, scratch: Any) -> None:
