@@ -173,6 +173,9 @@ class Precv(Request):
     def _join_lane(self, lane: Lane, /) -> None: ...
     def _forget(self) -> None: ...
 
+def own_method(cls: type, name: str, /) -> Any:
+    """The compiled method with that name, as if `cls` itself had defined it."""
+
 def wait_until(condition: Callable[[], object], subject: object, /) -> None:
     """The one wait loop. It advances every driven request; `subject` is what a timeout names."""
 
@@ -354,8 +357,8 @@ class Tally(Request):
         """Start a round, and say whether it carries the value."""
     def _result(self) -> Any:
         """Numbers as such, and anything else as a bytearray."""
-    def _receives(self) -> list[int]:
-        """The addresses of the MPI receives that are under way."""
+    def _receives(self) -> list[tuple[int, int]]:
+        """The ranks that it waits to hear from, each with the address of its MPI receive, or 0."""
 
 class Turns:
     begun: int  # how many calls

@@ -102,6 +102,7 @@ int request_traverse(Request *, visitproc, void *);
 int request_clear(Request *);
 void collectable_dealloc(PyObject *);
 int request_start(Request *);
+void request_end_start(Request *, bool has_begun);
 int request_advance(Request *);
 int request_settle(Request *);
 int request_consume(Request *, PyObject *status);
@@ -113,10 +114,16 @@ int truth_of(PyObject *result);
 void report_unawaited_error(Request *);
 int call_for_truth(PyObject *callable, PyObject *argument);
 
-/* native.c */
-void prefetch_native(const Request *, int depth);
+/* native.c. Each gives up the GIL once for many calls of MPI, and does nothing for other kinds of request. */
+Py_ssize_t start_natives(PyObject *list, Py_ssize_t first); /* gives how many in a row it has started, or -1 */
+void test_natives(PyObject *list, Py_ssize_t first);        /* their next polls tell what it has found */
+bool await_native(Request *);                               /* likewise, and says whether it is over */
 
 /* by_address.c: `request` and `status` point to MPI's own types. A test gives 1 if the request is over. */
+typedef struct {
+    _Alignas(16) char bytes[128];
+} AnyStatus;
+int raise_code(int mpi_error);
 int start_by_address(void *request);
 int test_by_address(void *request, void *status_or_null);
 int message_by_address(bool sends, void *buffer, int bytes, int peer, int tag, uintptr_t comm, void *request);

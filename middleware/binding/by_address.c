@@ -5,9 +5,9 @@
 
 #include <stdio.h>
 
-enum { LARGEST_STATUS = 128, LONGEST_NAME = 256 };
+enum { LONGEST_NAME = 256 };
 
-static int raise_code(int code) {
+int raise_code(int code) {
     PyObject *error = PyObject_CallFunction(engine.mpi_exception, "i", code);
     if (error) PyErr_SetObject(engine.mpi_exception, error);
     Py_XDECREF(error);
@@ -40,8 +40,8 @@ int message_by_address(bool sends, void *buffer, int bytes, int peer, int tag, u
 int start_by_address(void *request) { return call_mpi(request, NULL); }
 
 int test_by_address(void *request, void *status) {
-    _Alignas(16) char ignored[LARGEST_STATUS];
-    return call_mpi(request, status ? status : ignored);
+    AnyStatus ignored;
+    return call_mpi(request, status ? status : &ignored);
 }
 
 /* The MPI operator of compat/collective_buffers.py. It is for Open MPI, whose handles are pointers.

@@ -1,7 +1,7 @@
 /* Startall and the wait of Waitall, over any mix of our requests and mpi4py's. */
 #include "shortcuts.h"
 
-enum { PASSES_PER_SWEEP = 1024, PASSES_PER_SWEPT_ENTRY = 8, PREFETCH_STEP = 6 };
+enum { PASSES_PER_SWEEP = 1024, PASSES_PER_SWEPT_ENTRY = 8 };
 
 typedef struct {
     PyObject *entries;  /* a consumed request gives way to None, or to its error */
@@ -68,22 +68,11 @@ static int poll_entry(Batch *batch, Py_ssize_t k) {
     return over;
 }
 
-/* The requests of a long list are out of the cache, and each is a chain of three objects. */
-static void prefetch_ahead(const Batch *batch) {
-    if (batch->count - batch->next < 3 * PREFETCH_STEP + 1) return;
-    const char *furthest = (const char *)PyList_GetItem(batch->entries, batch->next + 3 * PREFETCH_STEP);
-    for (int at = 0; at < 192; at += 64) __builtin_prefetch((const void *)((uintptr_t)furthest + (uintptr_t)at));
-    for (int depth = 0; depth < 2; depth++) {
-        PyObject *entry = PyList_GetItem(batch->entries, batch->next + (2 - depth) * PREFETCH_STEP);
-        if (is_ours(entry)) prefetch_native((Request *)entry, depth);
-    }
-}
-
 /* A pass costs one poll. Now and then a sweep looks for a failure that a pending request would hide. */
 static int batch_is_over(PyObject *argument) {
     Batch *batch = (Batch *)argument;
     for (; batch->next < batch->count && !batch->failed; batch->next++, batch->passes = 0) {
-        prefetch_ahead(batch);
+        if (!batch->passes) test_natives(batch->entries, batch->next);
         const int over = poll_entry(batch, batch->next);
         if (over < 0) return -1;
         if (over) continue;
@@ -143,8 +132,11 @@ static PyObject *start_all(PyObject *module, PyObject *requests) {
     int result = 0;
     for (Py_ssize_t k = 0; result == 0 && k < count; k++)
         if (!can_start(PyList_GetItem(entries, k))) result = refuse_start(PyList_GetItem(entries, k), k);
-    for (Py_ssize_t k = 0; result == 0 && k < count; k++)
-        result = discard(hook_result(PyList_GetItem(entries, k), HOOK_START));
+    for (Py_ssize_t k = 0; result == 0 && k < count;) {
+        const Py_ssize_t started = start_natives(entries, k);
+        result = started < 0 ? -1 : started ? 0 : discard(hook_result(PyList_GetItem(entries, k), HOOK_START));
+        k += Py_MAX(started, 1);
+    }
     Py_DECREF(entries);
     return none_or_error(result);
 }

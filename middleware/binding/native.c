@@ -1,11 +1,15 @@
 /* A request of ours around one of MPI's, started and tested with no Python in between. */
 #include "binding.h"
 
+enum { MOST_AT_ONCE = 32, MOST_FAILED_TESTS = 100, PREFETCH_STEP = 4 };
+
 typedef struct {
     Request base;
     PyObject *start; /* None for a request that is already under way */
     PyObject *test, *status;
     void *handle, *raw_status; /* what those own, if the calls may go by address */
+    bool is_over;              /* as a test has found, ahead of the poll, */
+    int code;                  /* with this result */
 } Native;
 
 static int native_begin(Request *request) {
@@ -18,6 +22,7 @@ static int native_begin(Request *request) {
 
 static int native_poll(Request *request) {
     Native *self = (Native *)request;
+    if (self->is_over) return self->is_over = false, self->code ? raise_code(self->code) : 1;
     if (self->handle) return test_by_address(self->handle, self->raw_status);
     engine.called_mpi = true;
     PyObject *test = Py_NewRef(self->test), *status = Py_NewRef(self->status);
@@ -31,18 +36,76 @@ static int native_finish(Request *request) { return 0; }
 
 static const RequestOps ops = {native_begin, native_poll, native_finish};
 
-/* Depth 0 is mpi4py's objects. Depth 1 is MPI's own request, if its handles are pointers; else no harm. */
-void prefetch_native(const Request *request, int depth) {
+static bool goes_by_address(const Request *request, RequestState state) {
     const Native *self = (const Native *)request;
-    if (request->ops != &ops || !self->handle) return;
-    if (depth == 0) {
-        __builtin_prefetch(self->handle);
-        __builtin_prefetch(self->raw_status);
-        return;
+    return request->ops == &ops && self->handle && request->state == state && !request->busy && !self->is_over;
+}
+
+/* Those in a row that are in this state become active and busy, so that other threads leave them alone. */
+static int take(Native **taken, PyObject *list, Py_ssize_t first, RequestState state) {
+    int count = 0;
+    for (const Py_ssize_t most = Py_MIN(Py_SIZE(list) - first, MOST_AT_ONCE); count < most; count++) {
+        Request *request = (Request *)PyList_GetItem(list, first + count);
+        if (!is_ours((PyObject *)request) || !goes_by_address(request, state) || engine.closed) break;
+        request->state = ACTIVE, request->busy = true;
+        taken[count] = (Native *)request;
+        __builtin_prefetch(taken[count]->handle);
+        __builtin_prefetch(taken[count]->raw_status);
     }
+    return count;
+}
+
+Py_ssize_t start_natives(PyObject *list, Py_ssize_t first) {
+    Native *taken[MOST_AT_ONCE];
+    const int count = take(taken, list, first, INACTIVE);
+    if (!count) return 0;
+    int started = 0, code = 0;
+    Py_BEGIN_ALLOW_THREADS
+    while (started < count && !(code = engine.mpi_start(taken[started]->handle))) started++;
+    Py_END_ALLOW_THREADS
+    for (int k = 0; k < count; k++) request_end_start(&taken[k]->base, k < started);
+    return code ? raise_code(code) : reap_dropped() < 0 ? -1 : count;
+}
+
+/* The requests of a long list are out of the cache. If MPI's handles are no pointers, this does no harm. */
+static void prefetch_from_mpi(const Native *self) {
     uintptr_t handle; /* mpi4py's object goes on after a narrower one */
     memcpy(&handle, self->handle, sizeof handle);
     for (uintptr_t at = 0; at < 192; at += 64) __builtin_prefetch((const void *)(handle + at));
+}
+
+/* Tests them in turn. It lingers only while no other request needs the wait loop. */
+static void test_ahead(Native *const *taken, int count) {
+    AnyStatus ignored;
+    int tests_left = engine.driven.length ? 1 : MOST_FAILED_TESTS, done = 0, code = 0;
+    Py_BEGIN_ALLOW_THREADS
+    while (done < count && tests_left && !code) {
+        const Native *self = taken[done];
+        int over = 0;
+        if (done + PREFETCH_STEP < count) prefetch_from_mpi(taken[done + PREFETCH_STEP]);
+        code = engine.mpi_test(self->handle, &over, self->raw_status ? self->raw_status : &ignored);
+        over || code ? done++ : tests_left--;
+    }
+    Py_END_ALLOW_THREADS
+    for (int k = 0; k < count; k++) {
+        taken[k]->base.busy = false;
+        taken[k]->is_over = k < done;
+        taken[k]->code = k == done - 1 ? code : 0;
+    }
+}
+
+void test_natives(PyObject *list, Py_ssize_t first) {
+    Native *taken[MOST_AT_ONCE];
+    const int count = take(taken, list, first, ACTIVE);
+    if (count) test_ahead(taken, count);
+}
+
+bool await_native(Request *request) {
+    Native *self = (Native *)request;
+    if (engine.driven.length || !goes_by_address(request, ACTIVE)) return false;
+    request->busy = true;
+    test_ahead(&self, 1);
+    return self->is_over;
 }
 
 static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *keywords) { return request_new(type, &ops); }

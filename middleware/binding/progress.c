@@ -55,7 +55,8 @@ static int advance_each(RequestList *list, bool only_dropped, PyObject *except) 
 /* MPI advances held requests by itself. We let go of those nobody can wait for now and then, and whenever
  * the list has doubled: a program may do nothing but start and drop. */
 int reap_dropped(void) {
-    if (!engine.held.length) return 0;
+    const Request *only = engine.held.length == 1 ? engine.held.head : NULL;
+    if (!engine.held.length || (only && !only->freed && Py_REFCNT((PyObject *)only) > 1)) return 0;
     if (++engine.reap_calls < CALLS_PER_REAPED_ENTRY * (engine.held.length - 1) &&
         engine.held.length <= 2 * engine.survivors)
         return 0;

@@ -270,21 +270,10 @@ static PyObject *psend_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 
 static int psend_clear(Psend *self) { return forget(self), request_clear(&self->base); }
 
-static PyMethodDef pready_definition = {
-    "Pready", METHOD(pready), METH_FASTCALL | METH_KEYWORDS,
-    "Pready($self, /, partition)\n--\n\nMark a partition ready to be sent. Local; it never blocks."};
-
-/* The interpreter takes its fast path to a compiled method only if the object's very class defines it. */
-static PyObject *init_subclass(PyObject *type, PyObject *unused) {
-    PyObject *method = PyDescr_NewMethod((PyTypeObject *)type, &pready_definition);
-    const int result = method ? PyObject_SetAttrString(type, "Pready", method) : -1;
-    Py_XDECREF(method);
-    return none_or_error(result);
-}
-
 int init_psend(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"__init_subclass__", init_subclass, METH_NOARGS | METH_CLASS, NULL},
+        {"Pready", METHOD(pready), METH_FASTCALL | METH_KEYWORDS,
+         "Pready($self, /, partition)\n--\n\nMark a partition ready to be sent. Local; it never blocks."},
         {"_ready_all", METHOD(ready_all), METH_O, NULL},
         {"_take_held", METHOD(take_held), METH_NOARGS, NULL},
         {"_use_groups", METHOD(use_groups), METH_VARARGS, NULL},

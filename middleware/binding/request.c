@@ -60,19 +60,21 @@ void report_unawaited_error(Request *self) {
     if (raise_kept(self) < 0) PyErr_WriteUnraisable((PyObject *)self);
 }
 
+void request_end_start(Request *self, bool has_begun) {
+    self->busy = false;
+    self->state = has_begun ? ACTIVE : INACTIVE;
+    if (!has_begun) return;
+    self->start_serial = ++engine.starts;
+    enlist(self, self->driven || self->listeners);
+}
+
 int request_start(Request *self) {
     if (self->state != INACTIVE || engine.closed) return refuse(self, "Start");
     self->state = ACTIVE;
     self->busy = true;
     const int result = self->ops->begin(self);
-    self->busy = false;
-    if (result < 0) {
-        self->state = INACTIVE;
-        return -1;
-    }
-    self->start_serial = ++engine.starts;
-    enlist(self, self->driven || self->listeners);
-    return reap_dropped();
+    request_end_start(self, result >= 0);
+    return result < 0 ? -1 : reap_dropped();
 }
 
 static int notify(Request *self) {
@@ -191,7 +193,11 @@ static PyObject *parse_status(Request *self, const char *action, PyObject *const
 
 static PyObject *wait_method(Request *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     PyObject *status = parse_status(self, "Wait", args, count, keywords);
-    return !status || request_wait(self, status) < 0 ? NULL : Py_NewRef(Py_True);
+    if (!status) return NULL;
+    const int result = !await_native(self)        ? request_wait(self, status)
+                       : request_settle(self) < 0 ? -1
+                                                  : request_consume(self, status);
+    return result < 0 ? NULL : Py_NewRef(Py_True);
 }
 
 static PyObject *test_method(Request *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
@@ -320,11 +326,23 @@ static PyGetSetDef properties[] = {
     {NULL},
 };
 
+/* The compiled method with that name, as if `type` itself had defined it. */
+static PyObject *own_method(PyObject *module, PyObject *args) {
+    PyTypeObject *type;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "O!s", &PyType_Type, &type, &name)) return NULL;
+    for (PyTypeObject *base = type; base; base = PyType_GetSlot(base, Py_tp_base))
+        for (PyMethodDef *method = PyType_GetSlot(base, Py_tp_methods); method && method->ml_name; method++)
+            if (!strcmp(method->ml_name, name)) return PyDescr_NewMethod(type, method);
+    return PyErr_Format(PyExc_AttributeError, "%R has no compiled method %s", type, name);
+}
+
 int init_request(PyObject *module) {
+    static PyMethodDef functions[] = {{"own_method", own_method, METH_VARARGS, NULL}, {NULL}};
     PyType_Slot slots[] = {{Py_tp_new, new_in_python},   {Py_tp_traverse, request_traverse},
                            {Py_tp_clear, request_clear}, {Py_tp_dealloc, collectable_dealloc},
                            {Py_tp_methods, methods},     {Py_tp_getset, properties},
                            {Py_nb_bool, is_live},        {0}};
     PyType_Spec spec = {"middleware.binding._core.Request", sizeof(Request), 0, COLLECTABLE, slots};
-    return (RequestType = add_type(module, &spec, NULL)) ? 0 : -1;
+    return (RequestType = add_type(module, &spec, NULL)) ? PyModule_AddFunctions(module, functions) : -1;
 }
