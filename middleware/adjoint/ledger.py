@@ -3,14 +3,13 @@
 import pickle
 from bisect import bisect_left
 from collections import defaultdict, deque
-from functools import partial
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..context.agreement import agree, digest
+from ..context.agreement import agree
 from ..context.context import Context
 from ..context.journal import breaks_off, once
 from ..context.peer import Kind
@@ -82,9 +81,8 @@ class Ledger:
         self._channel, self._comm = context.channel, context.channel.comm
         self._numbers = context.service(AdjointNumbers)
         self._votes, self._identity = context.service(Votes), {"tape": context.next_serial(Ledger)}
-        self._signature = digest(("reverse", self._identity))
-        self.all_are_empty = partial(self._votes.all_decline, "reverse", self._signature)
-        """For a rank with no message: whether none has one. Otherwise `match` must follow. Collective."""
+        self.vote = self._votes.prepared("reverse", self._identity)
+        """Whether any rank has a message: the first stage of `match`, for a caller that takes it itself."""
         self.messages: list[Message] = []
         self.leaving: deque[MPI.Request] = deque()
 
@@ -128,7 +126,7 @@ class Ledger:
     def match(self, messages: list[Message], error: Exception | None) -> bool:
         """Number the pieces of every message as its other end does. Whether any rank has one. Collective."""
         # A rank with no message must ask too: it may have been the passive end of another's.
-        if not self._votes.agree("reverse", self._identity, error, bool(messages), self._signature):
+        if not self._votes.agree("reverse", self._identity, error, bool(messages)):
             return False
         mine: dict[int, tuple[Routes, Routes]] = defaultdict(lambda: ({}, {}))
         for message in messages:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..context.journal import Journal
 from ..requests.native import wait_for
+from ..transfer.holding import Held
 from .collectives import barrier
 from .ledger import Ledger, Message
 from .manifests import fetch
@@ -24,5 +25,5 @@ def resumes(step: Any, error: BaseException) -> bool:
     if not is_ours(step):
         return False
     if getattr(step, "__func__", None) is Reversal.run:
-        return bool((request := step.__self__.running) and request._is_active)
+        return isinstance(getattr(error, "request", None), Held)
     return any(frame.f_code in _WAITS for frame, _ in walk_tb(error.__traceback__))

@@ -9,26 +9,19 @@ from ..transfer.work import Work
 class Reversal:
     """The reverse of one call, however often it was recorded."""
 
-    __slots__ = "_started", "_work", "running"
+    __slots__ = "_started", "_work"
 
     def __init__(self, work: Callable[[], Work]) -> None:
         self._work = work
         self._started: tuple[Request, ...] = ()
-        self.running: Request | None = None
 
     @property
     def is_started(self) -> bool:
         return bool(self._started)
 
     def run(self) -> None:
-        if self.running is None or not self.running._is_active:  # else it was interrupted
-            self.running = request = self._work().claim()
-            request.Start()
-        try:
-            self.running.Wait()
-        finally:
-            if not self.running._is_active:  # others may use that exchange next
-                self.running = None
+        """If it is interrupted, its round is held until it runs again."""
+        self._work()()
 
     def start(self) -> None:
         (request := self._work().claim()).Start()

@@ -15,7 +15,7 @@ from ..arrays.gmove import gmove
 from ..arrays.halo import halo_action
 from ..arrays.nodes import Nodes
 from ..arrays.sections import Subscriptable
-from ..binding import _core
+from ..binding._core import is_running, wait_until
 from ..context.interrupts import significant_bytes
 from ..context.journal import breaks_off, once
 from ..gpu.devices import assign, to_host
@@ -77,7 +77,7 @@ class Tape(Calls):
         self._ledger = Ledger(self._context)
         # By their memory, which the record keeps even where the user has dropped what `active` returned.
         self._adjoints: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self._record = _Record()
+        self._record: _Record | None = None
         self._lanes: Counter[Hashable] = Counter()
         self._stranded: list[Reversal] = []
         self._reversing = self._is_half_done = False
@@ -147,7 +147,8 @@ class Tape(Calls):
 
         The results are gradients of the sum of all ranks' objectives. Collective over the communicator.
         """
-        require_mpi("reverse")
+        if not is_running():
+            require_mpi("reverse")
         if self._unfinished or self._reversing:
             self._require_rest("reverse")
         if self._is_half_done:
@@ -160,10 +161,16 @@ class Tape(Calls):
         ledger, steps, length = self._ledger, self._steps, len(self._steps)
         if self._place is not None:
             has_messages, rest = self._take_up()
-        elif not (ledger.messages or self._held or self._journal.pending) and ledger.all_are_empty():
-            has_messages, rest = False, reversed(steps)
+        elif ledger.messages or self._held or self._journal.pending:
+            has_messages, rest = self._journal.run(*self._matching()), reversed(steps)
         else:
-            has_messages, rest = self._match(), reversed(steps)
+            try:  # a journal would take longer than the vote itself
+                has_messages, rest = ledger.vote(False), reversed(steps)
+            except BaseException as error:
+                self._journal.break_off(error, *self._matching())
+                raise
+            if has_messages:
+                has_messages = self._journal.run(*self._matching(), done=[True])
         self._reversing, step = True, None
         try:
             for step in rest:
@@ -193,7 +200,7 @@ class Tape(Calls):
             self._held.pop().free()
         self._steps.clear()
         self._ledger.messages.clear()
-        self._record = _Record()
+        self._record = None
 
     def zero_adjoints(self) -> None:
         """Set the adjoint of everything that `active` has returned to zero, ready for a new seed. Local."""
@@ -208,7 +215,8 @@ class Tape(Calls):
         super().Barrier()
         self.record(barrier, self._journal, self._private, "reverse of Barrier")
 
-    def _match(self) -> bool:
+    def _matching(self) -> tuple[str, Callable[[], object], Callable[[], bool], None, bool]:
+        """The call that comes before the steps of a reverse, as a journal takes it."""
         ledger, steps = self._ledger, self._steps
         error = _left_behind(self._held[0]) if self._held else None
 
@@ -219,7 +227,7 @@ class Tape(Calls):
             return False
 
         stages = partial(ledger.match, ledger.messages, error) if steps else reverse_nothing
-        return self._journal.run("reverse", lambda: (ledger, len(steps)), stages, outlasts=not steps)
+        return "reverse", lambda: (ledger, len(steps)), stages, None, not steps
 
     def _break_off(self, error: BaseException, step: Any, rest: Iterator[Any], has_messages: bool) -> None:
         if breaks_off(error) and resumes(step, error):
@@ -286,7 +294,7 @@ class Tape(Calls):
                 "or repeat the call that was interrupted"
             )
             raise Error(MPI.ERR_REQUEST, message)
-        _core.wait_until(lambda: not self._unfinished, f"{action} waiting for requests freed in flight")
+        wait_until(lambda: not self._unfinished, f"{action} waiting for requests freed in flight")
 
     def _send(self, cells: Buffer, envelope: Envelope) -> Steps:
         data = cells.read(cells.value)
@@ -391,6 +399,7 @@ class Tape(Calls):
             key = *(share.identity for share in shares_among(*sides)), nodes._grid.ranks
             lane = self._lanes[key] = self._lanes[key] + 1
         given = source._derivative if isinstance(source, Active) else None
+        self._record = self._record or _Record()
         reversal = Reversal(partial(_kept_move_adjoint, self._record, nodes, target._derivative, given, lane))
         if async_id is not None:
             return self._record_async(forward, reversal, async_id, f"gmove into {target}")

@@ -140,9 +140,16 @@ static PyObject *combine(PyObject *name, PyObject *const *given, PyObject **begu
     return call.op < 0 || PyErr_Occurred() ? NULL : attempt(given[0], &call, begun);
 }
 
+static PyObject *vote(PyObject *name, PyObject *const *given, PyObject **begun) {
+    const Collective call = {given[1], given[4], NULL, PyLong_AsUnsignedLongLongMask(given[3]), OP_MAX, -1};
+    return PyErr_Occurred() ? NULL : attempt(given[0], &call, begun);
+}
+
 const Shortcut reduction_shortcut = {"reduction", {"value", "op", "on", "async_id", "location"}, 1, 4, reduction,
                                      check_handed};
 const Shortcut bcast_shortcut = {"bcast", {"value", "root", "on", "async_id"}, 1, 4, bcast, check_handed};
 const Shortcut barrier_shortcut = {"barrier", {"on", "async_id"}, 0, 2, barrier, check_handed};
 const Shortcut combine_shortcut = {
     "combine", {"turns", "operation", "arguments", "signature", "value", "op"}, 6, 6, combine, check_handed};
+const Shortcut vote_shortcut = {"vote",      {"turns", "operation", "arguments", "signature", "value"}, 5, 5, vote,
+                                check_handed};

@@ -1,8 +1,8 @@
 #include "shortcuts.h"
 
-static const Shortcut *const shortcuts[] = {&reduction_shortcut,    &bcast_shortcut, &barrier_shortcut,
-                                            &combine_shortcut,      &gmove_shortcut, &reflect_shortcut,
-                                            &reduce_shadow_shortcut};
+static const Shortcut *const shortcuts[] = {&reduction_shortcut, &bcast_shortcut,        &barrier_shortcut,
+                                            &combine_shortcut,   &vote_shortcut,         &gmove_shortcut,
+                                            &reflect_shortcut,   &reduce_shadow_shortcut};
 enum { COUNT = sizeof shortcuts / sizeof *shortcuts };
 
 static struct {
@@ -65,12 +65,13 @@ ENTRY(3)
 ENTRY(4)
 ENTRY(5)
 ENTRY(6)
+ENTRY(7)
 
 static PyObject *shortcut(PyObject *module, PyObject *args) {
     static PyMethodDef definitions[COUNT] = {{.ml_meth = METHOD(entry_0)}, {.ml_meth = METHOD(entry_1)},
                                              {.ml_meth = METHOD(entry_2)}, {.ml_meth = METHOD(entry_3)},
                                              {.ml_meth = METHOD(entry_4)}, {.ml_meth = METHOD(entry_5)},
-                                             {.ml_meth = METHOD(entry_6)}};
+                                             {.ml_meth = METHOD(entry_6)}, {.ml_meth = METHOD(entry_7)}};
     PyObject *body, *home;
     const char *name, *doc;
     if (!PyArg_ParseTuple(args, "OssU", &body, &name, &doc, &home)) return NULL;

@@ -16,8 +16,8 @@ typedef struct {
     PyObject *(*attempt_as_given)(PyObject *name, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 } Shortcut;
 
-extern const Shortcut reduction_shortcut, bcast_shortcut, barrier_shortcut, combine_shortcut, gmove_shortcut,
-    reflect_shortcut, reduce_shadow_shortcut;
+extern const Shortcut reduction_shortcut, bcast_shortcut, barrier_shortcut, combine_shortcut, vote_shortcut,
+    gmove_shortcut, reflect_shortcut, reduce_shadow_shortcut;
 
 static inline bool is_none(PyObject *given) { return !given || given == Py_None; }
 

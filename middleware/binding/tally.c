@@ -177,14 +177,15 @@ static PyObject *result(TallyObject *self, PyObject *unused) {
 }
 
 static PyObject *receives(TallyObject *self, PyObject *unused) {
-    PyObject *handles = PyList_New(0);
-    for (Link *link = self->core.links; handles && link < self->core.end; link++) {
-        if (link->request != &link->handle || link->to.kind != LINK_RECEIVE) continue;
-        PyObject *address = PyLong_FromVoidPtr(link->request);
-        if (!address || PyList_Append(handles, address) < 0) Py_CLEAR(handles);
-        Py_XDECREF(address);
+    PyObject *pairs = PyList_New(0);
+    for (Link *link = self->core.links; pairs && link < self->core.end; link++) {
+        if (!link->awaited || link->to.kind != LINK_RECEIVE) continue;
+        const void *handle = link->request == &link->handle ? link->request : NULL;
+        PyObject *pair = Py_BuildValue("(ik)", link->to.peer, (unsigned long)handle);
+        if (!pair || PyList_Append(pairs, pair) < 0) Py_CLEAR(pairs);
+        Py_XDECREF(pair);
     }
-    return handles;
+    return pairs;
 }
 
 static PyObject *bind(TallyObject *self, PyObject *args, PyObject *keywords) {

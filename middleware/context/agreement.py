@@ -12,6 +12,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..binding import _core
+from ..binding.replay import shortcut
 from ..requests.composite import Steps
 from ..requests.diagnosis import name_ranks
 from ..requests.request import Request
@@ -50,17 +51,21 @@ def agreement(
     arguments: Mapping[str, object],
     error: Exception | None = None,
     vote: int = 0,
+    tally: _core.Tally | None = None,
 ) -> Steps[int]:
     """Raise on every rank if one has an `error` or their `arguments` differ by `repr`.
 
     Returns the largest `vote`. Collective over `comm`; one small reduction when all is well.
+    That may have begun already, as a `tally`.
     """
     if settings().check and (precede := comm.Get_attr(_keyval())):
         yield cast(Callable[[str], Request], precede)(operation)
     shown, turns = show(operation, arguments), turns_of(comm)
     if turns.start_tally:
         offer = Offer(int(vote), "max", signature=digest(shown), declines=error is not None)
-        if (largest := (yield from tallied(turns, turns.tally(offer)[0], lambda: shown))) is not None:
+        if (
+            largest := (yield from tallied(turns, tally or turns.tally(offer)[0], lambda: shown))
+        ) is not None:
             return int(largest)
     return (yield from comparison(comm, operation, shown, error, vote))
 
@@ -102,8 +107,14 @@ def agree(
     vote: int = 0,
 ) -> int:
     """Wait for an `agreement`."""
-    steps = agreement(comm, operation, arguments, error, vote)
+    steps = agreement(comm, operation, arguments, error, vote, turns_of(comm).take_handed())
     return int(run_step(comm, (operation, arguments, repr(error)), steps, awaiting_all(comm, operation)))
+
+
+@shortcut
+def vote(turns: Turns, operation: str, arguments: Mapping[str, object], signature: int, value: int) -> int:
+    """`agree`, with no Python if all is well. The `signature` is `digest(show(operation, arguments))`."""
+    return agree(turns.comm, operation, arguments, vote=value)
 
 
 def awaiting_all(comm: MPI.Intracomm, operation: str) -> str:

@@ -4,7 +4,7 @@ The repeated call runs from the top, and gets the result of each finished stage 
 ranks need its remaining stages, so it cannot be left behind.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from itertools import starmap
 from typing import Any, NamedTuple, TypeVar
@@ -63,23 +63,38 @@ class Journal:
         body: Callable[[], T],
         lane: Hashable = None,
         outlasts: bool = False,
+        done: Sequence[object] = (),
     ) -> T:
         """`body()`, whose stages use `once`. A call with the same `name` and `identity()` repeats it.
 
         One that `outlasts` its caller writes none of the user's memory, so another call may finish it.
+        `done` has the results of any first stages that the caller has taken itself.
         """
-        results = (self.take(name, identity, lane) if self.pending else None) or []
+        results = (self.take(name, identity, lane) if self.pending else None) or [*done]
         token = _stages.set((results[::-1], results))
         try:
             return body()
         except BaseException as error:
-            if breaks_off(error) and (results or lane is None):
-                finish = (lambda: self.run(name, lambda: kept, body, lane, True)) if outlasts else None
-                self.pending[lane] = _Pending(name, kept := identity(), results, finish)
-                say_only_again(error)
+            self.break_off(error, name, identity, body, lane, outlasts, results)
             raise
         finally:
             _stages.reset(token)
+
+    def break_off(
+        self,
+        error: BaseException,
+        name: str,
+        identity: Callable[[], object],
+        body: Callable[[], object],
+        lane: Hashable,
+        outlasts: bool,
+        done: Sequence[object] = (),
+    ) -> None:
+        """Keep the call that `run` has these arguments for, unless `error` is its own failure."""
+        if breaks_off(error) and (done or lane is None):
+            finish = (lambda: self.run(name, lambda: kept, body, lane, True)) if outlasts else None
+            self.pending[lane] = _Pending(name, kept := identity(), done, finish)
+            say_only_again(error)
 
     def keep(self, name: str, identity: object, kept: object, error: BaseException) -> None:
         """For a call that keeps its own place."""

@@ -11,7 +11,7 @@ from mpi4py import MPI
 from ..binding import _core
 from ..context.agreement import gathering
 from ..context.context import Context, connect_arrays
-from ..context.interrupts import run_step
+from ..context.interrupts import run_step, turns_of
 from ..context.segments import (
     ADDRESSES,
     PAGES,
@@ -27,7 +27,7 @@ from ..requests.composite import Steps
 from ..requests.native import NativeOperation
 from ..requests.shutdown import Stage, at_shutdown
 from .messages import Message, bytes_type
-from .teams import Team
+from .teams import Team, form_voters
 
 MOST_ROOM = 1 << 30
 _PAGE = 1 << 16
@@ -57,6 +57,8 @@ class Host:
         self.neighbours = {rank: place for place, rank in enumerate(self._ranks)}
         context.form_team = partial(Team, self)
         Team(self, context, context.comm, range(context.size))
+        if turns_of(context.channel.comm).start_tally:
+            form_voters(context, self)
 
     def revoke(self) -> None:
         """End every exchange that waits for the mailbox."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..compat.handles import request_at
 from ..context.agreement import another_call, digest, show
 from ..context.context import Context
 from ..context.interrupts import Offer, Turns, turns_of
-from ..context.tags import tag_ranges
+from ..context.tags import VOTE_TAG, tag_ranges
 from ..geometry.routes import Hop, bulk_hops, is_one_hop, opening_hops
 from ..requests.diagnosis import name_ranks
 from ..requests.errors import Error
@@ -48,6 +49,8 @@ class Team:
     def __init__(self, host: Carrier, context: Context, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
         self.comm, self.host, self.turns = comm, host, turns_of(comm)
         self._ranks, self._rank = ranks, comm.rank
+        self.is_voting = comm is context.channel.comm
+        tag = VOTE_TAG if self.is_voting else tag_ranges(context.tag_ub).tallies
         hosts = [host.hosts[rank] for rank in ranks]
         # Between hosts, MPI knows better ways for a large value than that every rank talks to every other.
         on_one_host = len(set(hosts)) == 1
@@ -61,9 +64,9 @@ class Team:
             "bulk": self._waypoints(bulk_hops(len(ranks), self._rank) if has_bulk else ()),
             "is_one_hop": is_one_hop(hosts),
             "mailbox": host.mailbox,
-            "stream": digest(("team", list(ranks))),
+            "stream": digest(("team", tag, list(ranks))),
             "comm": comm.handle,
-            "tag": tag_ranges(context.tag_ub).tallies,
+            "tag": tag,
             "rank": self._rank,
             "ranks": len(ranks),
             "most_broadcast_bytes": self.turns.most_broadcast_bytes,
@@ -88,6 +91,19 @@ class Team:
         return tally, tally._offer(offer.signature, offer.value, op, offer.root, is_async, declines)
 
 
+def form_voters(context: Context, host: Carrier | None) -> None:
+    """A team of all ranks on the channel's communicator, in place of any earlier one. Local, as a `Team` is.
+
+    Until arrays have given the context a `host`, it goes by messages.
+    """
+    apart: Any = SimpleNamespace(mailbox=None, room=0, hosts=range(context.size), neighbours={})
+    team = Team(host or apart, context, context.channel.comm, range(context.size))
+    team.turns.name = f"its {context.size} ranks"
+    team.turns.drop_idle()
+    team.turns.put_back(Tally(team))
+    context.channel.watch(team.turns, range(context.size), VOTE_TAG)
+
+
 def _disband(turns: Turns) -> None:
     turns.start_tally = None
     turns.drop_idle()
@@ -106,9 +122,10 @@ class Tally(_core.Tally, Request):
         return self._operation is None
 
     def _describe(self) -> str:
-        return (
-            f"{self._operation or 'a collective call'} waiting for all of {self._team.turns.name} to call it"
-        )
+        operation, team = self._operation or "a collective call", self._team
+        if team.is_voting and team.binding["is_one_hop"] and (late := [rank for rank, _ in self._receives()]):
+            return f"{operation}: waiting for {name_ranks(late)} to make the same collective call"
+        return f"{operation} waiting for all of {team.turns.name} to call it"
 
     def _check_peers(self) -> None:
         if self._operation is not None:
@@ -133,7 +150,7 @@ class Tally(_core.Tally, Request):
     def _abandon(self) -> None:
         """A receive that nothing will match would upset Finalize."""
         _core.keep_forever(self)
-        for request in map(request_at, self._receives()):
+        for request in (request_at(address) for _, address in self._receives() if address):
             with suppress(MPI.Exception):
                 request.Cancel()
                 request.Test()

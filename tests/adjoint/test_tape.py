@@ -6,7 +6,6 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.adjoint import votes
 from middleware.requests import diagnosis
 from middleware.requests.settings import settings
 from support.derivatives import LEFT, RANK, RIGHT, WORLD
@@ -94,11 +93,13 @@ def test_ranks_that_reverse_different_tapes_are_told():
 
 
 @pytest.mark.mpi_ranks(2, 4)
-@pytest.mark.parametrize("most_ranks", [1, 8])
-def test_ranks_that_reverse_while_one_makes_another_call_are_told(monkeypatch, most_ranks):
-    monkeypatch.setattr(votes, "MOST_RANKS_BY_MESSAGE", most_ranks)
+@pytest.mark.parametrize("has_arrays", [False, True])
+def test_ranks_that_reverse_while_one_makes_another_call_are_told(has_arrays):
     comm = WORLD.Dup()
     tape = mw.Tape(comm)
+    tape.reverse()
+    if has_arrays:  # from here on, the ranks of a host vote through shared memory
+        mw.Nodes(comm=comm)
     for other in lambda: tape.Bcast(np.zeros(1)), lambda: mw.Tangent(comm):
         with pytest.raises(ValueError, match="ranks differ in operation"):
             tape.reverse() if RANK else other()
