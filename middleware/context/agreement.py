@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
 from hashlib import blake2b
 from typing import Any, cast
 
@@ -58,14 +57,13 @@ def agreement(
     Returns the largest `vote`. Collective over `comm`; one small reduction when all is well.
     That may have begun already, as a `tally`.
     """
-    if settings().check and (precede := comm.Get_attr(_keyval())):
-        yield cast(Callable[[str], Request], precede)(operation)
     shown, turns = show(operation, arguments), turns_of(comm)
+    if settings().check and turns.announce:
+        yield turns.announce(operation)
     if turns.start_tally:
         offer = Offer(int(vote), "max", signature=digest(shown), declines=error is not None)
-        if (
-            largest := (yield from tallied(turns, tally or turns.tally(offer)[0], lambda: shown))
-        ) is not None:
+        largest = yield from tallied(turns, tally or turns.tally(offer)[0], lambda: shown)
+        if largest is not None:
             return int(largest)
     return (yield from comparison(comm, operation, shown, error, vote))
 
@@ -125,16 +123,6 @@ def ballot(shown: dict[str, str], failed: bool = False, vote: int = 0) -> NDArra
     """Reduced with MAX, its first two entries still cancel only if all ranks show the same."""
     mine = digest(shown)
     return np.array([mine, -mine, failed, vote], np.int64)
-
-
-def precede_agreements(comm: MPI.Intracomm, precede: Callable[[str], Request]) -> None:
-    """In check mode, an agreement on `comm` will first wait for `precede(operation)`."""
-    comm.Set_attr(_keyval(), precede)
-
-
-@cache
-def _keyval() -> int:
-    return MPI.Comm.Create_keyval()
 
 
 def show(operation: str, arguments: Mapping[str, object]) -> dict[str, str]:

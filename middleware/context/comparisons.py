@@ -16,7 +16,7 @@ from mpi4py import MPI
 from ..binding import _core
 from ..requests.diagnosis import indispensable, name_ranks
 from ..requests.request import Request
-from .agreement import blame, difference, digest, portable, precede_agreements, show
+from .agreement import blame, difference, digest, portable, show
 from .channel import Channel
 from .peer import Kind
 
@@ -51,11 +51,6 @@ class Comparer:
         self.channel, self.rank, self.world_rank = channel, channel.comm.rank, MPI.COMM_WORLD.rank
         self.serials = count()
         self._peers: dict[int, Unmatched] = {}
-
-    def enrol(self, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
-        """Have `agree` on `comm`, a communicator of `ranks`, notice ranks that are in an exchange instead."""
-
-        precede_agreements(comm, lambda name: Comparison(self, Call(ranks, None, name, name, {})))
 
     def announce(self, comparison: "Comparison") -> None:
         with self.channel.lock:

@@ -16,7 +16,7 @@ from ..requests.lifetime import require_mpi
 from ..requests.shutdown import on_drop
 from .agreement import digest
 from .channel import Channel, free_all_channels
-from .comparisons import Comparer
+from .comparisons import Call, Comparer, Comparison
 from .interrupts import run_step, turns_of
 from .reclaiming import free_unused_comms, released, unused_comms, with_room
 
@@ -58,8 +58,9 @@ class Context:
 
     def enrol(self, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
         """Have the collective calls on `comm`, of `ranks`, notice a rank that has exited or is elsewhere."""
-        self.comparer.enrol(comm, ranks)
-        self.channel.watch(turns_of(comm), ranks, digest(list(ranks)))
+        turns, comparer = turns_of(comm), self.comparer
+        turns.announce = lambda name: Comparison(comparer, Call(ranks, None, name, name, {}))
+        self.channel.watch(turns, ranks, digest(list(ranks)))
         if self.form_team:
             self.form_team(self, comm, ranks)
 

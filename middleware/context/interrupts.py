@@ -6,7 +6,7 @@ second one. It counts as made again if its arguments and the values that it send
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..binding import _core
 from ..requests.composite import Composite, Steps, each_of
 from ..requests.errors import Error
 from ..requests.request import Request
+from .attributes import attached
 
 _STILL_PENDING = (
     "The call is still pending. Make it again with the same values to resume it, or with new values to go "
@@ -93,6 +94,8 @@ class Turns(_core.Turns):
         """That their tallies carry."""
         self.check_peers: Callable[[int, object], object] = lambda number, subject: None
         """Raises if the call with that number is known never to end."""
+        self.announce: Callable[[str], Request] | None = None
+        """In check mode, an agreement first waits for `announce(operation)`."""
 
     def tally(self, offer: Offer, is_async: bool = False) -> tuple[_core.Tally, bool]:
         """A started tally, and whether it carries the offer or has declined it."""
@@ -202,15 +205,7 @@ def in_turn(first: Steps[Any], second: Steps[Any]) -> Steps[Any]:
 
 def turns_of(comm: MPI.Comm) -> Turns:
     """Those of our collective calls on `comm`. Local."""
-    turns = comm.Get_attr(_keyval())
-    if not isinstance(turns, Turns):
-        comm.Set_attr(_keyval(), turns := Turns(MPI.Intracomm(comm)))
-    return turns
-
-
-@cache
-def _keyval() -> int:
-    return MPI.Comm.Create_keyval()
+    return attached(comm, Turns)
 
 
 def run_step(comm: MPI.Comm, call: object, steps: Steps[Any], subject: object) -> Any:

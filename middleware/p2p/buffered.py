@@ -4,7 +4,7 @@ Open MPI lacks most of the standard's buffer calls, and after a send that did no
 nothing more to that peer.
 """
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from mpi4py import MPI
 
 from ..binding import _core
 from ..compat.bsend_room import NativeRoom
+from ..context.attributes import attached
 from ..requests.composite import Composite, each_of
 from ..requests.errors import Error
 from ..requests.lifetime import require_mpi
 from ..requests.native import NativeOperation
-from ..requests.request import Request
-from ..requests.shutdown import Stage, at_shutdown, on_drop
+from ..requests.request import Prequest, Request
+from ..requests.shutdown import on_drop
 from .buffers import Buffer, parse_buffer
 from .envelope import describe_message, require_comm
 from .native_buffer import HOW_TO_ATTACH, native_bsend, on_private_self
@@ -32,7 +33,7 @@ class Pool:
         self.attached: Any = None
         self.capacity: float = 0
         self.used = 0
-        self.copies: dict[Copy, MPI.Comm] = {}
+        self.copies: dict[NativeOperation, MPI.Comm] = {}
 
     def attach(self, buf: Any) -> None:
         require_mpi("Attach_buffer")
@@ -65,7 +66,7 @@ class Pool:
         steps = each_of([partial(self._have_left, copies), self.native.iflush()])
         return Composite(steps, ("Iflush_buffer", copies))._launch()
 
-    def _have_left(self, copies: list["Copy"]) -> bool:
+    def _have_left(self, copies: list[NativeOperation]) -> bool:
         while copies:
             copies[-1]._advance()
             if copies[-1] in self.copies:
@@ -87,23 +88,16 @@ class Pool:
         with packed(buffer).portable() as spec:
             native = MPI.Comm.Isend(lease.comm, spec, dest, tag)
         if not native.Test():
-            Copy(self, size, lease, native, describe_message("a buffered send", dest, tag, place))
+            description = describe_message("a buffered send", dest, tag, place)
+            # It holds the lease, as MPICH 3.4 crashes if the communicator is freed before it has left.
+            copy = NativeOperation(native, description, lease, partial(self._give_back, size))
+            copy.is_owed, self.copies[copy] = lease.is_local, lease.comm
+            self.used += size
+            copy.Free()
 
-
-class Copy(NativeOperation):
-    """A message that takes room in a pool. The engine ends it, since it is freed at once."""
-
-    def __init__(self, pool: Pool, size: int, lease: Any, native: MPI.Request, description: str) -> None:
-        self._pool, self._size = pool, size
-        self._lease = lease  # MPICH 3.4 crashes if the communicator is freed before the message has left
-        pool.used += size
-        pool.copies[self] = lease.comm
-        super().__init__(native, description)
-        self.Free()
-
-    def _release(self) -> None:
-        self._pool.used -= self._size
-        del self._pool.copies[self], self._lease
+    def _give_back(self, size: int, copy: NativeOperation) -> None:
+        self.used -= size
+        del self.copies[copy]
 
 
 def packed(buffer: Buffer) -> Buffer:
@@ -121,16 +115,12 @@ def packed(buffer: Buffer) -> Buffer:
 
 
 _process_pool = Pool()
-_keyval = cache(MPI.Comm.Create_keyval)
 
 
 def pool_of(comm: MPI.Comm) -> Pool:
     """The same for every wrapper of one communicator. A duplicate gets its own."""
     require_comm(comm)
-    pool = comm.Get_attr(_keyval())
-    if not isinstance(pool, Pool):
-        comm.Set_attr(_keyval(), pool := Pool(comm))
-    return pool
+    return attached(comm, Pool)
 
 
 def bsend(lease: Any, pool: Pool, buffer: Buffer, dest: int, tag: int, place: str) -> None:
@@ -149,31 +139,13 @@ def deliver_copies(comm: MPI.Comm, operation: str) -> None:
         pool.drain(operation, only=comm)
 
 
-@cache
-def deliver_copies_at_exit() -> None:
-    """For communicators whose ranks do not meet at exit, so that none can tell if a receive will come."""
-
-    def deliver() -> None:
-        for pool in {request._pool for request in _core.in_flight() if isinstance(request, Copy)}:
-            pool.drain("exit")
-
-    at_shutdown(Stage.DELIVER, deliver)
-
-
-class BufferedSend(PersistentMessage):
+def bsend_init(comm: Any, buffer: Buffer, dest: int, tag: int) -> Prequest:
     """Each start copies the data, and is then complete."""
-
-    def __init__(self, comm: Any, buffer: Buffer, dest: int, tag: int) -> None:
-        self._buffer, self._pool, self._lease = buffer.with_own_datatype(), comm._pool, comm._lend()
-        self._free_datatype = on_drop(self, self._buffer.datatype.free)
-        super().__init__("Bsend_init", comm, dest, tag)
-
-    def _begin(self) -> None:
-        bsend(self._lease, self._pool, self._buffer, *self._envelope[1:])
-
-    def _release(self) -> None:
-        self._free_datatype()
-        del self._buffer, self._lease
+    own = buffer.with_own_datatype()
+    start = partial(bsend, comm._lend(), pool_of(comm), own, dest, tag, comm._place)
+    request = PersistentMessage("Bsend_init", comm, dest, tag, start)
+    request._frees.append(on_drop(request, own.datatype.free))
+    return request
 
 
 def Attach_buffer(buf: Any) -> None:

@@ -18,7 +18,6 @@ from ..requests.errors import Error
 from ..requests.lifetime import require_mpi
 from ..requests.request import Request
 from ..requests.when_all import ending
-from .buffered import deliver_copies_at_exit
 from .envelope import describe_place
 from .messaging import Messaging, unless_plain
 from .neighbours import make_tori, make_tori_together, mend_all_to_alls
@@ -91,8 +90,6 @@ class Comm(Messaging):
     True
     """
 
-    _local = False
-
     def __new__(cls, comm: MPI.Comm | None = None, *, local: bool = False) -> Self:
         if comm is not None and not isinstance(comm, MPI.Comm):
             raise TypeError(f"comm={comm!r}: pass an mpi4py communicator, such as MPI.COMM_WORLD")
@@ -113,9 +110,7 @@ class Comm(Messaging):
         """All the set-up that is collective, so that every `*_init` call can be local."""
         if self:
             self._place = describe_place(self)
-            if self._local:
-                deliver_copies_at_exit()
-            else:
+            if not self._local:
                 self._context.channel.is_wrapped = True
 
     @property

@@ -11,7 +11,7 @@ from ..context.reclaiming import reclaim
 from ..requests.lifetime import require_mpi
 from ..requests.request import Prequest, Request
 from ..requests.shutdown import on_drop
-from .buffered import BufferedSend, Pool, bsend, deliver_copies, pool_of
+from .buffered import bsend, bsend_init, deliver_copies, pool_of
 from .envelope import checked_message
 from .nonblocking import track_requests
 from .persistent import recv_init, send_init
@@ -38,20 +38,17 @@ def unless_plain(method: Method) -> Method:
 class Lease:
     """Lets buffered sends and their requests outlive the `Free` of their communicator."""
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self.comm = MPI.Intracomm(comm)
+    def __init__(self, comm: "Messaging") -> None:
+        self.comm, self.is_local = MPI.Intracomm(comm), comm._local
+        """Ranks that do not meet at exit cannot tell if a receive will come, so their sends are owed."""
 
 
 class Messaging(MPI.Intracomm):
     """The part of `Comm` that sends and receives."""
 
-    _place = ""
+    _place, _local = "", False
     _lease: Lease | None = None
     _wrapped: MPI.Comm | None = None
-
-    @property
-    def _pool(self) -> Pool:
-        return pool_of(self)
 
     def _lend(self) -> Lease:
         self._lease = self._lease or Lease(self)
@@ -117,7 +114,7 @@ class Messaging(MPI.Intracomm):
 
         The parameters are as in mpi4py's method.
         """
-        return BufferedSend(self, *checked_message(self, buf, dest, tag, receive=False))
+        return bsend_init(self, *checked_message(self, buf, dest, tag, receive=False))
 
     @unless_plain
     def Recv_init(  # type: ignore[override]
@@ -136,7 +133,7 @@ class Messaging(MPI.Intracomm):
         The parameters are as in mpi4py's method.
         """
         message = checked_message(self, buf, dest, tag, receive=False)
-        bsend(self._lend(), self._pool, *message, self._place)
+        bsend(self._lend(), pool_of(self), *message, self._place)
 
     @unless_plain
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
@@ -181,22 +178,22 @@ class Messaging(MPI.Intracomm):
         'hello'
         >>> room = comm.Detach_buffer()
         """
-        self._pool.attach(buf)
+        pool_of(self).attach(buf)
 
     @unless_plain
     def Detach_buffer(self) -> Any:
         """Wait until this communicator's buffer is empty, and return it; None if there is none. Local."""
-        return self._pool.detach()
+        return pool_of(self).detach()
 
     @unless_plain
     def Flush_buffer(self) -> None:
         """Wait until the messages now in this communicator's buffer have left it. Local."""
-        self._pool.flush()
+        pool_of(self).flush()
 
     @unless_plain
     def Iflush_buffer(self) -> Request:  # type: ignore[override]
         """`Flush_buffer` as a request. Local."""
-        return self._pool.iflush()
+        return pool_of(self).iflush()
 
 
 track_requests(Messaging)

@@ -25,36 +25,23 @@ from .envelope import checked_message, describe_message, refuse_to_cancel_send
 Init = Callable[[Any, Any, int, int], Any]
 
 
-class PersistentMessage(Prequest):
-    """What all modes share. By itself, a request to or from `PROC_NULL`, which MPICH gets wrong."""
+class PersistentMessage(_core.Native, Prequest):
+    """A send in any mode, and the base of a receive.
 
-    def __init__(self, operation: str, comm: Any, peer: int, tag: int) -> None:
-        self._envelope = operation, peer, tag, comm._place
-        self._open(persistent=True, driven=False)
+    Unless it is given an MPI request to `_use`, a round is only a call of `start`. That serves a buffered
+    send, and a request to or from `PROC_NULL`, which MPICH gets wrong.
+    """
 
-    def _report(self, status: MPI.Status | None) -> None:
-        if status is not None:
-            clear_status(status)
-            if self._envelope[1] == MPI.PROC_NULL:
-                status.source = MPI.PROC_NULL
-
-    def _cancel(self) -> None:
-        if not self._advance():
-            refuse_to_cancel_send(self)
-
-    def _describe(self) -> str:
-        return describe_message(*self._envelope)
-
-
-class NativeMessage(_core.Native, PersistentMessage):
-    """A send in standard, synchronous or ready mode, and the base of a receive."""
-
+    _native: Any = None
     _status: MPI.Status | None = None
 
-    def __init__(self, init: Init, comm: Any, buffer: Buffer, peer: int, tag: int) -> None:
+    def __init__(
+        self, operation: str, comm: Any, peer: int, tag: int, start: Callable[[], object] | None = None
+    ) -> None:
+        self._envelope = operation, peer, tag, comm._place
         self._frees: list[Callable[[], object]] = []
-        self._use(self._make(init, comm, buffer, peer, tag))
-        super().__init__(init.__name__, comm, peer, tag)
+        self._attach(start, lambda _: True, None)
+        self._open(persistent=True, driven=False)
 
     def _make(self, init: Init, comm: Any, buffer: Buffer, peer: int, tag: int) -> MPI.Prequest:
         with buffer.portable() as spec:
@@ -67,8 +54,9 @@ class NativeMessage(_core.Native, PersistentMessage):
         addresses = address_of(native), 0 if self._status is None else address_of(self._status)
         self._attach(native.Start, native.Test, self._status, addresses)
 
-    def _lend_native(self) -> MPI.Request:
-        self._lend()
+    def _lend_native(self) -> Any:
+        if self._native is not None:
+            self._lend()
         return self._native
 
     def _join_round(self) -> None:
@@ -91,10 +79,23 @@ class NativeMessage(_core.Native, PersistentMessage):
         while self._frees:
             self._frees.pop()()
         self._attach(None, bool, None)
-        del self._native
+        self._native = None
+
+    def _report(self, status: MPI.Status | None) -> None:
+        if status is not None:
+            clear_status(status)
+            if self._envelope[1] == MPI.PROC_NULL:
+                status.source = MPI.PROC_NULL
+
+    def _cancel(self) -> None:
+        if not self._advance():
+            refuse_to_cancel_send(self)
+
+    def _describe(self) -> str:
+        return describe_message(*self._envelope)
 
 
-class Receive(NativeMessage):
+class Receive(PersistentMessage):
     """On Open MPI, a slower request guards against overlong messages, but only until a message has fitted:
     ranks that disagree usually do so at once. Both are made now, as the communicator may be freed by then.
     """
@@ -106,8 +107,9 @@ class Receive(NativeMessage):
         self._arguments: tuple[Any, ...] = comm, buffer, source, tag
         may_be_cut = source == comm.rank or (source == MPI.ANY_SOURCE and self._nbytes <= LARGEST_SILENT_CUT)
         self._keeps_guard = may_be_cut or settings().check
-        super().__init__(MPI.Comm.Recv_init, *self._arguments)
-        self._plain = self._native
+        super().__init__("Recv_init", comm, source, tag)
+        self._plain = self._make(MPI.Comm.Recv_init, *self._arguments)
+        self._use(self._plain)
         self._guard()
 
     def _guard(self) -> None:
@@ -126,7 +128,7 @@ class Receive(NativeMessage):
             self._use(self._plain)
         return True
 
-    def _lend_native(self) -> MPI.Request:
+    def _lend_native(self) -> Any:
         self._keeps_guard = True  # or the handle would change
         return super()._lend_native()
 
@@ -162,9 +164,10 @@ class Receive(NativeMessage):
 
 def send_init(init: Init, comm: Any, buf: Any, dest: int, tag: int) -> Prequest:
     buffer, dest, tag = checked_message(comm, buf, dest, tag, receive=False)
-    if dest == MPI.PROC_NULL:
-        return PersistentMessage(init.__name__, comm, dest, tag)
-    return NativeMessage(init, comm, buffer, dest, tag)
+    request = PersistentMessage(init.__name__, comm, dest, tag)
+    if dest != MPI.PROC_NULL:
+        request._use(request._make(init, comm, buffer, dest, tag))
+    return request
 
 
 def recv_init(comm: Any, buf: Any, source: int, tag: int) -> Prequest:

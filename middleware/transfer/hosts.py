@@ -25,7 +25,6 @@ from ..context.segments import (
 from ..context.tags import tag_ranges
 from ..requests.composite import Steps
 from ..requests.native import NativeOperation
-from ..requests.shutdown import Stage, at_shutdown
 from .messages import Message, bytes_type
 from .teams import Team, form_voters
 
@@ -84,7 +83,10 @@ class Host:
         buffer, tag = np.empty(nbytes, np.uint8), self._tags[next(self._spills) % len(self._tags)]
         pack(buffer)
         with bytes_type(nbytes) as (items, datatype):
-            SpilledSend(self._comm.Isend((buffer, items, datatype), self._ranks[neighbour], tag)).Free()
+            native = self._comm.Isend((buffer, items, datatype), self._ranks[neighbour], tag)
+        send = NativeOperation(native, "a message of an array exchange waiting for its receiver")
+        send.is_owed = True
+        send.Free()
         return tag
 
     def fetch(self, neighbour: int, nbytes: int, tag: int) -> Message:
@@ -124,21 +126,6 @@ def _opening(
     return (made, ranks, room, shortage) if isinstance(made, _core.Mailbox) else None
 
 
-class SpilledSend(NativeOperation):
-    def __init__(self, native: MPI.Request) -> None:
-        super().__init__(native, "a message of an array exchange waiting for its receiver")
-
-
-def _finish_spilled_sends() -> None:
-    def are_over() -> bool:
-        spilled = [request for request in _core.in_flight() if isinstance(request, SpilledSend)]
-        for request in spilled:  # the wait loop does not poll freed requests
-            request._advance()
-        return not spilled
-
-    _core.wait_until(are_over, "exit waiting for other ranks to receive their halos")
-
-
 def _room_per_rank(ranks: int) -> tuple[int, Shortage]:
     """All mailboxes of this process share its part of the folder."""
     pages = free_pages() // ranks + _core.reserved_bytes() // 2
@@ -155,9 +142,6 @@ def _warn_once(shortage: Shortage, problem: str) -> None:
         remedy = f"{shortage.remedy}, or set MIDDLEWARE_SHARED_MEMORY=0"
         message = f"{shortage.what} {problem}; using MPI messages instead. {remedy}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-at_shutdown(Stage.DELIVER, _finish_spilled_sends)
 
 
 def connect(context: Context) -> Host:

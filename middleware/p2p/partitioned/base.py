@@ -57,8 +57,11 @@ class Partitioned(Prequest):
         self._forget()
 
 
-class Buffered(Partitioned):
-    """A partitioned request for a buffer. Unless it is also `Connected`, its peer is `PROC_NULL`."""
+class Side(Partitioned):
+    """One side of the transfer of a buffer. With `PROC_NULL` as its peer, it has no link and no pairing."""
+
+    _pairing: Pairing
+    _is_linked = False
 
     def _take_arguments(self, comm: Any, buf: Any, partitions: int, peer: int, tag: int, sends: bool) -> None:
         partitions = self._take_partitions(partitions, 2**31 - 1)
@@ -77,16 +80,6 @@ class Buffered(Partitioned):
         shares = settings().shared_memory and 0 < nbytes <= largest and not self._staging.packs
         self._terms = Terms(sends, tag, partitions, nbytes, _host() if shares else 0)
 
-    def _release(self) -> None:
-        super()._release()
-        del self._staging
-
-
-class Connected(Buffered):
-    """A partitioned request with a partner."""
-
-    _pairing: Pairing
-
     @property
     def _pair_number(self) -> int:
         """The same at both ends, once a round is over, and unique among the sender's to this receiver."""
@@ -98,7 +91,7 @@ class Connected(Buffered):
         self._pairing = self._link.open(self._terms, wanted_groups)
         self._pairing.request = weakref.ref(self)
         self._pairing.datatypes += self._staging.datatypes
-        self._terms = self._pairing.mine or self._terms
+        self._terms, self._is_linked = self._pairing.mine or self._terms, True
 
     def _make_groups(self, sender: Terms, init: Callable[[Any, int, int], MPI.Prequest]) -> None:
         for tag, begin, end in sender.groups():
@@ -122,18 +115,22 @@ class Connected(Buffered):
         self._use_groups()
         self._link.end_messages(self._pairing, self._staging)
 
-    def _describe_partner(self) -> str:
+    def _describe_with(self, detail: str) -> str:
         side, missing = ("send", "Precv_init") if self._terms.sends else ("receive", "Psend_init")
+        if not self._is_linked:
+            return f"partitioned {side} {'to' if self._terms.sends else 'from'} PROC_NULL"
         waiting = describe_message(f"partitioned {side}", self._peer, self._terms.tag, self._place)
-        return waiting if self._pairing.theirs else f"{waiting} to call {missing}"
+        return (waiting if self._pairing.theirs else f"{waiting} to call {missing}") + detail
 
     def _release(self) -> None:
-        self._link.close(self._pairing, self._round)
+        if self._is_linked:
+            self._link.close(self._pairing, self._round)
+            del self._context
         super()._release()
-        del self._context
+        del self._staging
 
     def __del__(self) -> None:
-        if self:
+        if self and self._is_linked:
             self._link.dropped.append((self._pairing, self._round))
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from .receive import ConnectedReceive, Receive
-from .send import ConnectedSend, Send
+from .receive import Receive
+from .send import Send
 
 DEFAULT_AGGREGATE = 256 << 10
 
@@ -15,12 +15,12 @@ DEFAULT_AGGREGATE = 256 << 10
 def psend_init(comm: Any, buf: Any, partitions: int, dest: int, tag: int, info: MPI.Info) -> Send:
     text = _checked(info).get("aggregate")
     aggregate = _default_aggregate() if text is None else _byte_count('info["aggregate"]', text)
-    return (Send if dest == MPI.PROC_NULL else ConnectedSend)(comm, buf, partitions, dest, tag, aggregate)
+    return Send(comm, buf, partitions, dest, tag, aggregate)
 
 
 def precv_init(comm: Any, buf: Any, partitions: int, source: int, tag: int, info: MPI.Info) -> Receive:
     _checked(info)
-    return (Receive if source == MPI.PROC_NULL else ConnectedReceive)(comm, buf, partitions, source, tag)
+    return Receive(comm, buf, partitions, source, tag)
 
 
 def _checked(info: MPI.Info) -> MPI.Info:

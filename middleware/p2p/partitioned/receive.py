@@ -10,17 +10,19 @@ from ...binding import _core
 from ...context.tags import CONTROL_TAG
 from ...requests.errors import Error
 from ...requests.lifetime import require_mpi
-from .base import Buffered, Connected
+from .base import Side
 from .pairing import Terms
 
 
-class Receive(_core.Precv, Buffered):
-    """The calls of a partitioned receive; by itself, one from `PROC_NULL`."""
+class Receive(_core.Precv, Side):
+    """A partitioned receive."""
 
     def __init__(self, comm: Any, buf: Any, partitions: int, source: int, tag: int) -> None:
         self._take_arguments(comm, buf, partitions, source, tag, sends=False)
         self._divide(self._staging.data, self._partitions, self._staging.packs)
-        self._prepare(comm)
+        self._empty_ready = bytearray()
+        if self._peer != MPI.PROC_NULL:
+            self._connect(comm)
         self._open(persistent=True, driven=True)
 
     def Parrived(self, partition: int) -> bool:
@@ -72,12 +74,6 @@ class Receive(_core.Precv, Buffered):
         if self._error:
             self.Wait()
 
-    def _prepare(self, comm: Any) -> None: ...
-
-    def _poll(self) -> bool:
-        self._arrive(0, self._partitions)
-        return True
-
     def _report(self, status: MPI.Status | None) -> None:
         if status is not None:
             self._report_nothing(status)
@@ -86,19 +82,12 @@ class Receive(_core.Precv, Buffered):
                 status.tag = self._terms.tag
                 status.Set_elements(MPI.BYTE, self._terms.nbytes)
 
-    def _describe(self) -> str:
-        return "partitioned receive from PROC_NULL"
-
-
-class ConnectedReceive(Receive, Connected):
-    def _prepare(self, comm: Any) -> None:
-        self._connect(comm)
-        self._empty_ready = bytearray()
-
     def _begin(self) -> None:
         """From the second round on, we know the sender's groups, and MPI can receive them by itself."""
+        if self._round == 0 or not self._is_linked:
+            return
         pairing, sender, peer = self._pairing, self._pairing.theirs, self._link.peer
-        if self._round == 0 or sender is None or self._link.failure(pairing, self._round + 1):
+        if sender is None or self._link.failure(pairing, self._round + 1):
             return
         self._make_groups(sender, peer.comm.Recv_init)
         start_all = partial(MPI.Prequest.Startall, pairing.groups)
@@ -109,6 +98,9 @@ class ConnectedReceive(Receive, Connected):
 
     def _poll(self) -> bool:
         """Read the sender's control messages. The compiled part sees for itself when the round is over."""
+        if not self._is_linked:
+            self._arrive(0, self._partitions)
+            return True
         self._check_peer()
         if sender := self._pairing.theirs:
             self._collect_pieces(sender)
@@ -148,4 +140,4 @@ class ConnectedReceive(Receive, Connected):
 
     def _describe(self) -> str:
         missing = f"{self._partitions - self._arrived} of {self._partitions} partitions missing"
-        return f"{self._describe_partner()}, with {missing}"
+        return self._describe_with(f", with {missing}")

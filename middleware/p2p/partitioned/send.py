@@ -17,7 +17,7 @@ from mpi4py import MPI
 from ...binding import _core
 from ...context.channel import LARGE_MESSAGE, NOTHING
 from . import background
-from .base import Buffered, Connected
+from .base import Side
 from .link import Topic
 from .marking import Marking
 
@@ -25,30 +25,15 @@ MOST_GROUPS = 1024  # MPI searches posted receives one by one
 MOST_OUTGOING = 1024  # beyond that the receiver is not reading, so partitions may as well gather here
 
 
-class Send(Marking, Buffered):
-    """The calls of a partitioned send; by itself, one to `PROC_NULL`."""
+class Send(Marking, Side):
+    """A partitioned send."""
 
     def __init__(self, comm: Any, buf: Any, partitions: int, dest: int, tag: int, aggregate: int) -> None:
         self._take_arguments(comm, buf, partitions, dest, tag, sends=True)
-        self._prepare(comm, aggregate)
+        if self._peer != MPI.PROC_NULL:
+            self._prepare(comm, aggregate)
         self._open_with(self._staging.data, self._terms.per_group or self._partitions, aggregate > 0)
 
-    def _prepare(self, comm: Any, aggregate: int) -> None: ...
-    def _flush(self) -> None:
-        self._take_held()
-
-    def _watch(self) -> None: ...
-
-    def _poll(self) -> bool:
-        # Threads may still be marking partitions after a wait that, with no partner, returned at once.
-        self._ended_early |= self._unready > 0
-        return True
-
-    def _describe(self) -> str:
-        return "partitioned send to PROC_NULL"
-
-
-class ConnectedSend(Send, Connected):
     def _prepare(self, comm: Any, aggregate: int) -> None:
         partitions, each = self._partitions, self._terms.nbytes // self._partitions
         per_group = min(partitions, max(1, -(-aggregate // each))) if each else partitions
@@ -60,7 +45,7 @@ class ConnectedSend(Send, Connected):
 
     def _begin(self) -> None:
         """In round 1 the receiver has posted nothing, and an empty group would pass for a split one."""
-        if self._pairing.groups or self._round == 0 or not self._each:
+        if not self._is_linked or self._pairing.groups or self._round == 0 or not self._each:
             return
         if self._link.failure(self._pairing, self._round + 1):
             return
@@ -77,7 +62,8 @@ class ConnectedSend(Send, Connected):
         )
 
     def _watch(self) -> None:
-        background.watch(self._sweep)
+        if self._is_linked:
+            background.watch(self._sweep)
 
     def _sweep(self) -> bool:
         """Send what has been held since the last tick, and say whether to come again."""
@@ -88,6 +74,9 @@ class ConnectedSend(Send, Connected):
         return not self._unwatch()
 
     def _flush(self) -> None:
+        if not self._is_linked:
+            self._take_held()
+            return
         with self._lock:
             if self._unready and len(self._link.peer.outgoing) > MOST_OUTGOING:
                 return
@@ -121,6 +110,9 @@ class ConnectedSend(Send, Connected):
 
     def _poll(self) -> bool:
         """Whether the handshake and the round's pieces are done with."""
+        if not self._is_linked:  # threads may still be marking partitions after the wait
+            self._ended_early |= self._unready > 0
+            return True
         pairing = self._pairing
         if self._held:
             self._flush()
@@ -155,7 +147,7 @@ class ConnectedSend(Send, Connected):
 
     def _describe(self) -> str:
         unready = f", with {self._unready} of {self._partitions} partitions not ready" * bool(self._unready)
-        return f"{self._describe_partner()}{unready}"
+        return self._describe_with(unready)
 
 
 def _test_all(requests: Sequence[MPI.Request], statuses: list[MPI.Status]) -> bool:
