@@ -20,7 +20,6 @@ from .active import Active, value_of
 from .buffers import require_owner
 from .collectives import Collectives
 from .messaging import Messaging
-from .private import private_comm
 from .votes import Votes
 
 ActiveT = TypeVar("ActiveT", bound=Active)
@@ -44,7 +43,7 @@ class Calls(Messaging, Collectives):
     def __init__(self, comm: MPI.Comm | None) -> None:
         self._comm = comm if isinstance(comm, Comm) else Comm(MPI.COMM_WORLD if comm is None else comm)
         self._context = self._comm._context
-        self._private = self._context.service(private_comm)
+        self._private = self._context.channel.comm
         self._votes = self._context.service(Votes)
         self._journal = self._context.service(Journal)
         self._unfinished = set()
@@ -88,16 +87,8 @@ class Calls(Messaging, Collectives):
         >>> assert u.adjoint.local[0] == 2
         """
         if isinstance(array, Active) and array._owner is self:
-            array._exchange(
-                REFLECT,
-                async_id,
-                seams is None or self._activations,
-                width,
-                periodic,
-                orthogonal,
-                wall,
-                seams,
-            )
+            activations = seams is None or self._activations
+            array._exchange(REFLECT, async_id, activations, width, periodic, orthogonal, wall, seams)
         else:
             self._whole(array).reflect(width, periodic, orthogonal, async_id, wall, seams=seams)
 
@@ -131,16 +122,8 @@ class Calls(Messaging, Collectives):
         >>> assert (u.adjoint.padded == 1).all()
         """
         if isinstance(array, Active) and array._owner is self:
-            array._exchange(
-                REDUCE_SHADOW,
-                async_id,
-                seams is None or self._activations,
-                width,
-                periodic,
-                orthogonal,
-                wall,
-                seams,
-            )
+            activations = seams is None or self._activations
+            array._exchange(REDUCE_SHADOW, async_id, activations, width, periodic, orthogonal, wall, seams)
         else:
             self._whole(array).reduce_shadow(width, periodic, orthogonal, async_id, wall, seams=seams)
 

@@ -7,7 +7,7 @@ from ..context.tags import tag_ranges
 
 
 def private_comm(context: Context) -> MPI.Intracomm:
-    """The old way to the communicator of derivatives, for the callers that have yet to switch."""
+    """A service of the context: the communicator of derivatives."""
     return context.channel.comm
 
 

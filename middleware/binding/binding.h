@@ -31,7 +31,7 @@ typedef struct Request Request;
 typedef struct {
     int (*begin)(Request *);
     int (*poll)(Request *);   /* 1 once the operation is over; any test or wait may call it */
-    int (*finish)(Request *); /* once per round, when the request itself is tested or waited for */
+    int (*finish)(Request *); /* or NULL; once per round, when the request itself is tested or waited for */
 } RequestOps;
 
 typedef enum { NULL_REQUEST, INACTIVE, ACTIVE, ARRIVED, COMPLETE } RequestState;
@@ -96,6 +96,20 @@ extern PyTypeObject *RequestType;
 PyObject *hook_result(void *request, Hook, ...);
 #define call_hook(...) truth_of(hook_result(__VA_ARGS__))
 
+/* A class with a `clear` can be derived from, and its objects take part in garbage collection. */
+typedef struct {
+    const char *name;
+    int size;
+    PyTypeObject *base;
+    void *new, *dealloc, *traverse, *clear, *methods, *members, *properties, *is_true, *get_buffer;
+} Class;
+PyTypeObject *add_class(PyObject *module, Class);
+#define ADD_CLASS(name, type, ...) \
+    add_class(module, (Class){"middleware.binding._core." name, sizeof(type), __VA_ARGS__})
+
+/* Takes the reference to `item`, which may be NULL. On failure `*list` becomes NULL. */
+void append_new(PyObject **list, PyObject *item);
+
 /* request.c */
 PyObject *request_new(PyTypeObject *type, const RequestOps *ops);
 int request_traverse(Request *, visitproc, void *);
@@ -147,6 +161,7 @@ int init_request(PyObject *module), init_engine(PyObject *module), init_progress
 int init_lists(PyObject *module), init_any(PyObject *module), init_signal(PyObject *module);
 
 #define METHOD(function) (PyCFunction)(void (*)(void))(function)
+#define READ(name, kind, type, field) {name, kind, offsetof(type, field), READONLY}
 #define COLLECTABLE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC)
 
 static inline bool is_ours(PyObject *entry) { return PyObject_TypeCheck(entry, RequestType); }

@@ -28,6 +28,28 @@ PyObject *hook_result(void *request, Hook hook, ...) {
     return result;
 }
 
+PyTypeObject *add_class(PyObject *module, Class class) {
+    const PyType_Slot given[] = {{Py_tp_new, class.new},
+                                 {Py_tp_dealloc, class.clear ? collectable_dealloc : class.dealloc},
+                                 {Py_tp_traverse, class.traverse},
+                                 {Py_tp_clear, class.clear},
+                                 {Py_tp_methods, class.methods},
+                                 {Py_tp_members, class.members},
+                                 {Py_tp_getset, class.properties},
+                                 {Py_nb_bool, class.is_true},
+                                 {Py_bf_getbuffer, class.get_buffer}};
+    PyType_Slot slots[sizeof given / sizeof *given + 1] = {{0}}, *slot = slots;
+    for (size_t k = 0; k < sizeof given / sizeof *given; k++)
+        if (given[k].pfunc) *slot++ = given[k];
+    const unsigned flags = class.clear ? COLLECTABLE : class.new ? 0 : Py_TPFLAGS_DISALLOW_INSTANTIATION;
+    return add_type(module, &(PyType_Spec){class.name, class.size, 0, flags, slots}, class.base);
+}
+
+void append_new(PyObject **list, PyObject *item) {
+    if (!item || PyList_Append(*list, item) < 0) Py_CLEAR(*list);
+    Py_XDECREF(item);
+}
+
 #define OBJECT(name) {#name, T_OBJECT_EX, offsetof(Engine, name)}
 #define TABLE(name) {#name, T_OBJECT_EX, offsetof(Engine, name), READONLY}
 #define ADDRESS(name) {#name, T_ULONG, offsetof(Engine, name)}
@@ -88,9 +110,7 @@ int init_engine(PyObject *module) {
     engine.status_type = Py_NewRef((PyObject *)Py_TYPE(Py_None));
     engine.native_type = Py_NewRef((PyObject *)RequestType);
     engine.block_operator = reduce_blocks;
-    PyType_Slot slots[] = {{Py_tp_members, attributes}, {0}};
-    PyType_Spec spec = {"middleware.binding._core.Engine", sizeof(Engine), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    PyTypeObject *type = add_type(module, &spec, NULL);
+    PyTypeObject *type = ADD_CLASS("Engine", Engine, .members = attributes);
     /* The reference that PyObject_Init makes is never given up, since the object is static. */
     return type ? PyModule_AddObjectRef(module, "engine", PyObject_Init((PyObject *)&engine, type)) : -1;
 }

@@ -63,11 +63,7 @@ int init_handle(PyObject *module) {
     static PyMethodDef methods[] = {
         {"open", METHOD(open_handle), METH_O, NULL}, {"close", METHOD(close_handle), METH_NOARGS, NULL}, {NULL}};
     static PyGetSetDef properties[] = {{"address", (getter)get_address}, {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, handle_new},
-                           {Py_tp_dealloc, handle_dealloc},
-                           {Py_tp_methods, methods},
-                           {Py_tp_getset, properties},
-                           {0}};
-    PyType_Spec spec = {"middleware.binding._core.Handle", sizeof(Handle), 0, Py_TPFLAGS_DEFAULT, slots};
-    return add_type(module, &spec, NULL) ? 0 : -1;
+    const PyTypeObject *type = ADD_CLASS("Handle", Handle, .new = handle_new, .dealloc = handle_dealloc,
+                                         .methods = methods, .properties = properties);
+    return type ? 0 : -1;
 }

@@ -32,9 +32,7 @@ static int native_poll(Request *request) {
     return over;
 }
 
-static int native_finish(Request *request) { return 0; }
-
-static const RequestOps ops = {native_begin, native_poll, native_finish};
+static const RequestOps ops = {native_begin, native_poll};
 
 static bool goes_by_address(const Request *request, RequestState state) {
     const Native *self = (const Native *)request;
@@ -145,9 +143,7 @@ static int native_clear(Native *self) {
 int init_native(PyObject *module) {
     static PyMethodDef methods[] = {
         {"_attach", METHOD(attach), METH_VARARGS, NULL}, {"_lend", METHOD(lend), METH_NOARGS, NULL}, {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, native_new},     {Py_tp_traverse, native_traverse},
-                           {Py_tp_clear, native_clear}, {Py_tp_dealloc, collectable_dealloc},
-                           {Py_tp_methods, methods},    {0}};
-    PyType_Spec spec = {"middleware.binding._core.Native", sizeof(Native), 0, COLLECTABLE, slots};
-    return add_type(module, &spec, RequestType) ? 0 : -1;
+    const PyTypeObject *type = ADD_CLASS("Native", Native, RequestType, .new = native_new, .traverse = native_traverse,
+                                         .clear = native_clear, .methods = methods);
+    return type ? 0 : -1;
 }

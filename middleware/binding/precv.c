@@ -2,6 +2,8 @@
  * A round that goes through a lane, or in whole groups, runs here alone. Python receives pieces. */
 #include "shared_memory.h"
 
+#include <structmember.h>
+
 /* Reading right behind a sender of small partitions takes away the cache lines that it is writing. */
 enum { SMALL_READ = 4096, QUIET_NANOSECONDS = 3000 };
 
@@ -189,12 +191,9 @@ static PyObject *join_lane(Precv *self, PyObject *lane) {
 }
 
 static PyObject *forget_method(Precv *self, PyObject *unused) { return forget(self), Py_NewRef(Py_None); }
-static PyObject *get_round(Precv *self, void *unused) { return PyLong_FromUnsignedLongLong(self->round); }
-static PyObject *get_arrived(Precv *self, void *unused) { return PyLong_FromSsize_t(self->arrived); }
-static int precv_finish(Request *request) { return 0; }
 
 static PyObject *precv_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static const RequestOps ops = {precv_begin, precv_poll, precv_finish};
+    static const RequestOps ops = {precv_begin, precv_poll};
     return request_new(type, &ops);
 }
 
@@ -211,14 +210,9 @@ int init_precv(PyObject *module) {
         {"_forget", METHOD(forget_method), METH_NOARGS, NULL},
         {NULL},
     };
-    static PyGetSetDef properties[] = {{"_round", (getter)get_round}, {"_arrived", (getter)get_arrived}, {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, precv_new},
-                           {Py_tp_traverse, request_traverse},
-                           {Py_tp_clear, precv_clear},
-                           {Py_tp_dealloc, collectable_dealloc},
-                           {Py_tp_methods, methods},
-                           {Py_tp_getset, properties},
-                           {0}};
-    PyType_Spec spec = {"middleware.binding._core.Precv", sizeof(Precv), 0, COLLECTABLE, slots};
-    return add_type(module, &spec, RequestType) ? 0 : -1;
+    static PyMemberDef members[] = {
+        READ("_round", T_ULONGLONG, Precv, round), READ("_arrived", T_PYSSIZET, Precv, arrived), {NULL}};
+    const PyTypeObject *type = ADD_CLASS("Precv", Precv, RequestType, .new = precv_new, .traverse = request_traverse,
+                                         .clear = precv_clear, .methods = methods, .members = members);
+    return type ? 0 : -1;
 }

@@ -2,6 +2,8 @@
  * A round that goes through a lane, or in whole groups, runs here alone. Python sends pieces. */
 #include "shared_memory.h"
 
+#include <structmember.h>
+
 typedef struct {
     Py_ssize_t unready;
     bool split; /* some of it was taken early, so it cannot leave whole */
@@ -174,29 +176,19 @@ static PyObject *ready_all(Psend *self, PyObject *partitions) {
     return claimed < count ? refuse_ready(self, PyTuple_GetItem(partitions, claimed)) : dispatch(self);
 }
 
-static int append_index(PyObject *list, Py_ssize_t index) {
-    PyObject *item = PyLong_FromSsize_t(index);
-    const int result = item ? PyList_Append(list, item) : -1;
-    Py_XDECREF(item);
-    return result;
-}
-
 static PyObject *take_held(Psend *self, PyObject *unused) {
-    PyObject *loose = PyList_New(0), *closed = PyList_New(0), *result = NULL;
-    if (!loose || !closed) goto out;
+    PyObject *loose = PyList_New(0), *closed = PyList_New(0);
     self->has_pieces |= self->held > 0;
-    while (self->held) {
+    while (loose && self->held) {
         const Py_ssize_t partition = pop(&self->ready);
         Group *group = self->groups + group_of(self, partition);
         if (group->whole) continue;
         group->split = true;
         self->held--;
-        if (append_index(loose, partition) < 0) goto out;
+        append_new(&loose, PyLong_FromSsize_t(partition));
     }
-    while (waiting(&self->closed))
-        if (append_index(closed, pop(&self->closed)) < 0) goto out;
-    result = PyTuple_Pack(2, loose, closed);
-out:
+    while (closed && waiting(&self->closed)) append_new(&closed, PyLong_FromSsize_t(pop(&self->closed)));
+    PyObject *result = loose && closed ? PyTuple_Pack(2, loose, closed) : NULL;
     Py_XDECREF(loose);
     Py_XDECREF(closed);
     return result;
@@ -253,18 +245,12 @@ static PyObject *offer_lane(Psend *self, PyObject *lane) {
 
 static PyObject *forget_method(Psend *self, PyObject *unused) { return forget(self), Py_NewRef(Py_None); }
 static PyObject *unwatch(Psend *self, PyObject *unused) { return PyBool_FromLong(!(self->watched = self->held)); }
-static PyObject *get_round(Psend *self, void *unused) { return PyLong_FromUnsignedLongLong(self->round); }
-static PyObject *get_holds(Psend *self, void *unused) { return PyLong_FromUnsignedLongLong(self->holds); }
 static PyObject *get_unready(Psend *self, void *unused) {
     return PyLong_FromSsize_t(self->partitions - self->ready.length);
 }
-static PyObject *get_held(Psend *self, void *unused) { return PyLong_FromSsize_t(self->held); }
-static PyObject *get_starting(Psend *self, void *unused) { return PyLong_FromSsize_t(self->starting); }
-static PyObject *get_in_lane(Psend *self, void *unused) { return PyBool_FromLong(self->in_lane); }
-static int psend_finish(Request *request) { return 0; }
 
 static PyObject *psend_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static const RequestOps ops = {psend_begin, psend_poll, psend_finish};
+    static const RequestOps ops = {psend_begin, psend_poll};
     return request_new(type, &ops);
 }
 
@@ -283,22 +269,13 @@ int init_psend(PyObject *module) {
         {"_forget", METHOD(forget_method), METH_NOARGS, NULL},
         {NULL},
     };
-    static PyGetSetDef properties[] = {
-        {"_round", (getter)get_round},
-        {"_holds", (getter)get_holds},
-        {"_unready", (getter)get_unready},
-        {"_held", (getter)get_held},
-        {"_starting", (getter)get_starting},
-        {"_in_lane", (getter)get_in_lane},
-        {NULL},
-    };
-    PyType_Slot slots[] = {{Py_tp_new, psend_new},
-                           {Py_tp_traverse, request_traverse},
-                           {Py_tp_clear, psend_clear},
-                           {Py_tp_dealloc, collectable_dealloc},
-                           {Py_tp_methods, methods},
-                           {Py_tp_getset, properties},
-                           {0}};
-    PyType_Spec spec = {"middleware.binding._core.Psend", sizeof(Psend), 0, COLLECTABLE, slots};
-    return add_type(module, &spec, RequestType) ? 0 : -1;
+    static PyMemberDef members[] = {
+        READ("_round", T_ULONGLONG, Psend, round), READ("_holds", T_ULONGLONG, Psend, holds),
+        READ("_held", T_PYSSIZET, Psend, held),    READ("_starting", T_PYSSIZET, Psend, starting),
+        READ("_in_lane", T_BOOL, Psend, in_lane),  {NULL}};
+    static PyGetSetDef properties[] = {{"_unready", (getter)get_unready}, {NULL}};
+    const PyTypeObject *type =
+        ADD_CLASS("Psend", Psend, RequestType, .new = psend_new, .traverse = request_traverse, .clear = psend_clear,
+                  .methods = methods, .members = members, .properties = properties);
+    return type ? 0 : -1;
 }

@@ -105,7 +105,7 @@ static void mark_as_cut_short(Request *self) {
 
 static int finish(Request *self) {
     self->busy = true;
-    int result = self->error ? 0 : self->ops->finish(self);
+    int result = self->error || !self->ops->finish ? 0 : self->ops->finish(self);
     self->busy = false;
     self->state = COMPLETE;
     if (result < 0 && (result = keep_first_error(&self->error)) < 0) mark_as_cut_short(self);
@@ -339,10 +339,7 @@ static PyObject *own_method(PyObject *module, PyObject *args) {
 
 int init_request(PyObject *module) {
     static PyMethodDef functions[] = {{"own_method", own_method, METH_VARARGS, NULL}, {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, new_in_python},   {Py_tp_traverse, request_traverse},
-                           {Py_tp_clear, request_clear}, {Py_tp_dealloc, collectable_dealloc},
-                           {Py_tp_methods, methods},     {Py_tp_getset, properties},
-                           {Py_nb_bool, is_live},        {0}};
-    PyType_Spec spec = {"middleware.binding._core.Request", sizeof(Request), 0, COLLECTABLE, slots};
-    return (RequestType = add_type(module, &spec, NULL)) ? PyModule_AddFunctions(module, functions) : -1;
+    RequestType = ADD_CLASS("Request", Request, .new = new_in_python, .traverse = request_traverse,
+                            .clear = request_clear, .methods = methods, .properties = properties, .is_true = is_live);
+    return RequestType ? PyModule_AddFunctions(module, functions) : -1;
 }

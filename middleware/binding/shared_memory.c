@@ -129,22 +129,12 @@ int init_shared_memory(PyObject *module) {
     static PyMethodDef methods[] = {{"revoke", METHOD(revoke_method), METH_NOARGS, NULL}, {NULL}};
     static PyGetSetDef properties[] = {{"room", (getter)get_room}, {NULL}};
     static PyGetSetDef lane_properties[] = {{"segment", (getter)get_segment}, {NULL}};
-    PyType_Slot lane_slots[] = {{Py_tp_dealloc, lane_dealloc}, {Py_tp_getset, lane_properties}, {0}};
-    PyType_Slot segment_slots[] = {
-        {Py_tp_new, segment_new}, {Py_tp_dealloc, segment_dealloc}, {Py_bf_getbuffer, segment_buffer}, {0}};
-    PyType_Slot mailbox_slots[] = {{Py_tp_new, mailbox_new},
-                                   {Py_tp_dealloc, mailbox_dealloc},
-                                   {Py_tp_getset, properties},
-                                   {Py_tp_methods, methods},
-                                   {0}};
-    PyType_Spec segment = {"middleware.binding._core.Segment", sizeof(SegmentObject), 0, Py_TPFLAGS_DEFAULT,
-                           segment_slots};
-    PyType_Spec mailbox = {"middleware.binding._core.Mailbox", sizeof(MailboxObject), 0, Py_TPFLAGS_DEFAULT,
-                           mailbox_slots};
-    PyType_Spec lane = {"middleware.binding._core.Lane", sizeof(LaneObject), 0, Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                        lane_slots};
     if (segments_guard_forks()) return PyErr_NoMemory(), -1;
-    if (!(SegmentType = add_type(module, &segment, NULL)) || !(MailboxType = add_type(module, &mailbox, NULL)))
+    if (!(SegmentType = ADD_CLASS("Segment", SegmentObject, .new = segment_new, .dealloc = segment_dealloc,
+                                  .get_buffer = segment_buffer)) ||
+        !(MailboxType = ADD_CLASS("Mailbox", MailboxObject, .new = mailbox_new, .dealloc = mailbox_dealloc,
+                                  .methods = methods, .properties = properties)) ||
+        !(LaneType = ADD_CLASS("Lane", LaneObject, .dealloc = lane_dealloc, .properties = lane_properties)))
         return -1;
-    return (LaneType = add_type(module, &lane, NULL)) ? PyModule_AddFunctions(module, functions) : -1;
+    return PyModule_AddFunctions(module, functions);
 }

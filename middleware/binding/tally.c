@@ -181,9 +181,7 @@ static PyObject *receives(TallyObject *self, PyObject *unused) {
     for (Link *link = self->core.links; pairs && link < self->core.end; link++) {
         if (!link->awaited || link->to.kind != LINK_RECEIVE) continue;
         const void *handle = link->request == &link->handle ? link->request : NULL;
-        PyObject *pair = Py_BuildValue("(ik)", link->to.peer, (unsigned long)handle);
-        if (!pair || PyList_Append(pairs, pair) < 0) Py_CLEAR(pairs);
-        Py_XDECREF(pair);
+        append_new(&pairs, Py_BuildValue("(ik)", link->to.peer, (unsigned long)handle));
     }
     return pairs;
 }
@@ -276,15 +274,9 @@ static int init_turns(PyObject *module) {
                                     {"_interrupt", T_OBJECT, offsetof(Turns, interrupt)},
                                     {"_pending", T_OBJECT, offsetof(Turns, pending)},
                                     {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew},
-                           {Py_tp_traverse, turns_traverse},
-                           {Py_tp_clear, turns_clear},
-                           {Py_tp_methods, methods},
-                           {Py_tp_members, members},
-                           {Py_tp_dealloc, collectable_dealloc},
-                           {0}};
-    PyType_Spec spec = {"middleware.binding._core.Turns", sizeof(Turns), 0, COLLECTABLE, slots};
-    return (TurnsType = add_type(module, &spec, NULL)) ? 0 : -1;
+    TurnsType = ADD_CLASS("Turns", Turns, .new = PyType_GenericNew, .traverse = turns_traverse, .clear = turns_clear,
+                          .methods = methods, .members = members);
+    return TurnsType ? 0 : -1;
 }
 
 #define MEMBER(name, type, field, flags) {name, type, offsetof(TallyObject, field), flags}
@@ -303,16 +295,10 @@ int init_tally(PyObject *module) {
         MEMBER("_operation", T_OBJECT, operation, 0),        MEMBER("_turn", T_LONG, turn, READONLY),
         MEMBER("_array", T_OBJECT, part.view.obj, READONLY), MEMBER("_op", T_INT, part.op, READONLY),
         MEMBER("_root", T_INT, part.root, READONLY),         {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, tally_new},
-                           {Py_tp_traverse, tally_traverse},
-                           {Py_tp_clear, tally_clear},
-                           {Py_tp_methods, methods},
-                           {Py_tp_members, members},
-                           {Py_tp_dealloc, collectable_dealloc},
-                           {0}};
-    PyType_Spec spec = {"middleware.binding._core.Tally", sizeof(TallyObject), 0, COLLECTABLE, slots};
     if (OPERATORS(ADD_OPERATOR) CELL_TYPES(ADD_CELL_TYPE) ADD_CONSTANT(TALLY_DIFFERS) ADD_CONSTANT(TALLY_DECLINED)
             ADD_CONSTANT(TALLY_ASYNC) ADD_CONSTANT(MOST_SMALL_BYTES) init_turns(module) < 0)
         return -1;
-    return (TallyType = add_type(module, &spec, RequestType)) ? 0 : -1;
+    TallyType = ADD_CLASS("Tally", TallyObject, RequestType, .new = tally_new, .traverse = tally_traverse,
+                          .clear = tally_clear, .methods = methods, .members = members);
+    return TallyType ? 0 : -1;
 }

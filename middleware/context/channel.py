@@ -22,6 +22,7 @@ from mpi4py import MPI
 from ..binding import _core
 from ..requests.composite import Composite, each_of
 from ..requests.diagnosis import name_ranks
+from ..requests.engine import engine
 from ..requests.errors import Error
 from ..requests.failures import SURVIVABLE, failed_ranks
 from ..requests.native import NativeOperation
@@ -54,7 +55,7 @@ class Channel:
         self._meeting: list[MPI.Request] = []
         self._meeting_distance = 1
         self._has_left = False
-        _channels.add(self)
+        engine.channels.add(self)
 
     def peer(self, rank: int) -> Peer:
         return self._peers.get(rank) or self._peers.setdefault(rank, Peer(self.comm, rank))
@@ -236,7 +237,7 @@ class Channel:
 
     def retire(self) -> None:
         """The context is gone. Safe in a finalizer."""
-        _retiring.append(self)
+        engine.retiring_channels.append(self)
 
 
 def _refuse_to_wait(gone: list[Peer], subject: object) -> None:
@@ -248,30 +249,26 @@ def _refuse_to_wait(gone: list[Peer], subject: object) -> None:
         )
 
 
-_channels: set[Channel] = set()
-_retiring: deque[Channel] = deque()
-
-
 def free_retired_channels() -> None:
     """Take a step towards leaving each channel whose context is gone, and free those that all have left."""
     with suppress(IndexError):  # another thread may take the last
-        for _ in range(len(_retiring)):
-            channel = _retiring.popleft()
+        for _ in range(len(engine.retiring_channels)):
+            channel = engine.retiring_channels.popleft()
             if not channel.leave():
-                _retiring.append(channel)
+                engine.retiring_channels.append(channel)
             elif not channel.is_spoiled:
-                _channels.discard(channel)
+                engine.channels.discard(channel)
                 channel.drain_and_free()
 
 
 def free_all_channels() -> None:
-    while _channels:
-        _channels.pop().comm.free()
+    while engine.channels:
+        engine.channels.pop().comm.free()
 
 
 def _leave_all() -> None:
     """Every wait of the later stages then answers new peers, and keeps MPI moving the data that we owe."""
-    staying, began = set(_channels), time.monotonic()
+    staying, began = set(engine.channels), time.monotonic()
 
     def have_all_left() -> bool:
         staying.difference_update([channel for channel in list(staying) if channel.leave()])

@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from ..requests.composite import Steps
 from ..requests.diagnosis import name_ranks
+from ..requests.engine import engine
 from ..requests.errors import Error
 from ..requests.failures import SURVIVABLE, Lifeline, failed_ranks, revoke
 from ..requests.lifetime import require_mpi
@@ -18,11 +19,9 @@ from .agreement import digest
 from .channel import Channel, free_all_channels
 from .comparisons import Call, Comparer, Comparison
 from .interrupts import run_step, turns_of
-from .reclaiming import free_unused_comms, released, unused_comms, with_room
+from .reclaiming import free_unused_comms, with_room
 
 T = TypeVar("T")
-
-_numbers = count()
 
 
 class Context:
@@ -43,14 +42,14 @@ class Context:
         self.channel = Channel(private)
         self.comparer = Comparer(self.channel)
         self.tag_ub: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
-        self.number = next(_numbers)
+        self.number = next(engine.context_numbers)
         """Unlike its id, never that of a later context."""
         self.form_team: Callable[[Context, MPI.Intracomm, Sequence[int]], object] | None = None
         """Set once the ranks know their hosts."""
         self._serials: dict[Hashable, Iterator[int]] = defaultdict(count)
         self._services: dict[Callable[[Context], Any], Any] = {}
         self._owned: list[MPI.Intracomm] = []
-        on_drop(self, partial(unused_comms.extend, self._owned))
+        on_drop(self, partial(engine.unused_comms.extend, self._owned))
         on_drop(self, self.channel.retire)
         self.lifeline = Lifeline(user_comm)
         self.lifeline.tie(partial(revoke, self._owned))
@@ -132,7 +131,7 @@ def _keyval() -> int:
 
 def _let_go(holder: list[Context]) -> None:
     """MPICH may call this from a request's `Free`, inside its lock, so it must lead to no MPI call."""
-    released.append(holder.pop())
+    engine.released_contexts.append(holder.pop())
 
 
 def context_of(comm: MPI.Comm, private: MPI.Intracomm | None = None) -> Context:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from mpi4py import MPI
 
 from ..compat.vendor import means_no_communicator_left
+from ..requests.engine import engine
 from ..requests.errors import Error
 from .channel import free_retired_channels
 from .window_pool import free_dropped_windows
@@ -17,12 +18,6 @@ T = TypeVar("T")
 # Leaving a channel takes a few steps to say goodbye, and then one for each round of its meeting.
 _RETRIES = 3
 
-released: list[object] = []
-"""Contexts whose communicator the user has freed, until it is safe to let them go."""
-
-unused_comms: list[MPI.Comm] = []
-"""Freeing a communicator is collective, so a finalizer only queues it."""
-
 
 class LimitError(Error):
     """MPI has no communicator left. All ranks of the call learn that together."""
@@ -31,7 +26,7 @@ class LimitError(Error):
 def free_unused_comms() -> None:
     with suppress(IndexError):  # another thread may take the last
         while True:
-            unused_comms.pop().free()
+            engine.unused_comms.pop().free()
 
 
 @contextmanager
@@ -65,7 +60,7 @@ def with_room(make: Callable[[], T], comm: MPI.Intracomm | None) -> T:
 
 def reclaim() -> None:
     """Free what no rank uses any more, and take a step towards freeing the rest. Local."""
-    released.clear()
+    engine.released_contexts.clear()
     free_retired_channels()
     free_unused_comms()
 

@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 from ..binding import _core
 from ..compat.windows import create_window
+from ..requests.engine import engine
 from ..requests.errors import Error
 from ..requests.shutdown import Stage, at_shutdown, stay_until
 from .agreement import agree, gather_objects
@@ -16,9 +17,6 @@ from .agreement import agree, gather_objects
 # MPICH has 2048 communicators and windows in all, and the program needs some too. The limit also holds where
 # no MPI window is needed, so that a program that runs on one host runs on several.
 MOST_WINDOWS = 500
-
-# Oldest first, which is the same order on all the ranks of any two.
-_slots: dict["Slot", None] = {}
 
 
 class Slot:
@@ -32,7 +30,7 @@ class Slot:
         self._name, self._dropped = b"", False
         self._owner: object = None
         self.win: MPI.Win | None = None
-        if len(_slots) >= MOST_WINDOWS:
+        if len(engine.window_slots) >= MOST_WINDOWS:
             gc.collect()
         free_dropped_windows(comm, operation)
         crowded = Error(
@@ -41,8 +39,8 @@ class Slot:
             "which is the limit; "
             "free some, or join small ones into one with an axis more",
         )
-        agree(comm, operation, {}, crowded if len(_slots) >= MOST_WINDOWS else None)
-        _slots[self] = None
+        agree(comm, operation, {}, crowded if len(engine.window_slots) >= MOST_WINDOWS else None)
+        engine.window_slots[self] = None
 
     def open(self, name: bytes, owner: object, low: int, high: int) -> MPI.Win:
         """Expose the addresses from `low` to `high`. Collective, right after all the ranks have met.
@@ -61,12 +59,12 @@ class Slot:
         """This rank has no more use for it, though others may still reach its memory. Local."""
         self._dropped = True
         if self.win is None:
-            _slots.pop(self, None)
+            engine.window_slots.pop(self, None)
 
     def free(self) -> None:
         """Collective, right after all the ranks have met."""
         with suppress(KeyError):  # another thread has taken it
-            del _slots[self]
+            del engine.window_slots[self]
             if self.win:
                 self.win.Unlock_all()
                 self.win.Free()
@@ -82,7 +80,7 @@ def free_dropped_windows(comm: MPI.Intracomm, operation: str) -> None:
 
     The window may be of any communicator: its own may be freed, and never see another call.
     """
-    dropped = {slot._name: slot for slot in list(_slots) if slot.win and slot._dropped}
+    dropped = {slot._name: slot for slot in list(engine.window_slots) if slot.win and slot._dropped}
     description = f"{operation} waiting for all of its {comm.size} ranks to call it"
     votes = Counter(name for names in gather_objects(comm, list(dropped), description) for name in names)
     for name, slot in sorted(dropped.items()):
@@ -93,7 +91,7 @@ def free_dropped_windows(comm: MPI.Intracomm, operation: str) -> None:
 def sync_windows() -> None:
     """Order this rank's own loads and stores with what other ranks do to its memory. Local."""
     _core.memory_fence()
-    for slot in list(_slots):
+    for slot in list(engine.window_slots):
         if slot.win:
             slot.win.Sync()
 
@@ -101,7 +99,7 @@ def sync_windows() -> None:
 @cache
 def _free_all_at_exit() -> None:
     def free_all() -> None:
-        for slot in list(_slots):
+        for slot in list(engine.window_slots):
             if slot.win:
                 slot.free_at_exit()
 

@@ -1,6 +1,6 @@
 """The plan for `target[...] = source[...]` between sections of any two layouts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, product
 from math import prod
 from typing import NamedTuple
@@ -57,6 +57,15 @@ def comb_of(axis: Axis, indices: range, coords: range) -> Comb:
     return Comb(start - low, indices.step, split.start(coords.stop) - low)
 
 
+def walk(axis: Axis, number: int, index_at: Callable[[int], int], nest: Nest) -> tuple[int, list[Loop]]:
+    """Where the indices at the places of `nest` lie in their owner's storage: an origin, and loops."""
+    origin = axis.position(index_at(nest.first))
+    return origin, [
+        Loop(number, axis.position(index_at(nest.first + stride)) - origin if count > 1 else 0, count)
+        for stride, count in nest.loops
+    ]
+
+
 class _Trace(NamedTuple):
     """One end of a move, along one `axis`, which is -1 where this end has none."""
 
@@ -84,17 +93,11 @@ class _End(NamedTuple):
     def combs(self, coords: range) -> list[Comb]:
         return [comb_of(self.axis, self.indices, coords)] if self.axis else []
 
-    def place(self, position: int) -> int:
-        return self.axis.position(self.indices[position]) if self.axis else 0
-
     def trace(self, nest: Nest) -> _Trace:
-        origin = self.place(nest.first)
-        loops = (
-            Loop(self.number, self.place(nest.first + stride) - origin, count)
-            for stride, count in nest.loops
-            if count > 1
-        )
-        return _Trace(self.number if self.axis else -1, origin, tuple(loops))
+        if self.axis is None:
+            return _Trace(-1, 0, tuple(Loop(0, 0, count) for _, count in nest.loops if count > 1))
+        origin, loops = walk(self.axis, self.number, self.indices.__getitem__, nest)
+        return _Trace(self.number, origin, tuple(loop for loop in loops if loop.length > 1))
 
 
 class _Pair:

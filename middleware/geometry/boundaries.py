@@ -9,7 +9,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from .assignment import comb_of, replica_for
+from .assignment import comb_of, replica_for, walk
 from .axis import Axis
 from .folding import nearby
 from .halo_options import Constant, HaloOptions, Link, Mirror
@@ -126,18 +126,10 @@ class _Planner:
             nests, parts, origin = [_whole(span.length) for span in box], [0] * source.ndim, [0] * source.ndim
             steps = [[Loop(0, 0, span.length)] for span in box]
             for (ours, theirs), line, (part, nest) in zip(pairs, lines, chosen, strict=True):
-                axis = source.axes[theirs := theirs or 0]
-                parts[theirs], origin[theirs] = part, axis.position(line.at(nest.first))
+                parts[theirs := theirs or 0] = part
+                origin[theirs], loops = walk(source.axes[theirs], theirs, line.at, nest)
                 if ours is not None:
-                    nests[ours] = nest
-                    steps[ours] = [
-                        Loop(
-                            theirs,
-                            axis.position(line.at(nest.first + stride * (count > 1))) - origin[theirs],
-                            count,
-                        )
-                        for stride, count in nest.loops
-                    ]
+                    nests[ours], steps[ours] = nest, loops
             read = Section(slot, tuple(origin), _ordered(steps, order))
             yield Move(source.rank_at(parts, near), read, *self._written(box, nests, recipes, order))
 

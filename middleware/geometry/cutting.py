@@ -7,6 +7,7 @@ from itertools import pairwise, product
 from .distributions import BalancedBlocks
 from .layout import Layout
 from .plan import Move, Plan, Section
+from .progressions import clip
 
 
 def slab_edges(length: int, slabs: int) -> list[int]:
@@ -70,10 +71,7 @@ def _within(move: Move, axis: int, span: range) -> Iterator[Move]:
     for turns in product(*(range(loops[k].length) for k in unrolled)):
         picks = {k: range(turn, turn + 1) for k, turn in zip(unrolled, turns, strict=True)}
         start = move.source.origin[axis] + sum(loops[k].step * pick.start for k, pick in picks.items())
-        near, far = (span.start, span.stop - 1) if step > 0 else (span.stop - 1, span.start)
-        picks[longest] = range(
-            max(-((start - near) // step), 0), min((far - start) // step + 1, loops[longest].length)
-        )
+        picks[longest] = clip(range(loops[longest].length), start - span.start, step, len(span))
         if picks[longest]:
             terms = tuple(term._replace(cells=_picked(term.cells, picks)) for term in move.terms)
             yield Move(move.peer, _picked(move.source, picks), _picked(move.target, picks), terms)

@@ -54,7 +54,7 @@ def intersect(combs: Sequence[Comb], length: int) -> Iterator[Nest]:
         if comb.width <= 0:
             positions = range(0)
         elif not comb.period:
-            positions = _clip(positions, comb.start + comb.step * positions.start, comb.step, comb.width)
+            positions = clip(positions, comb.start + comb.step * positions.start, comb.step, comb.width)
     return _fold([comb for comb in combs if 0 < comb.width < comb.period], positions)
 
 
@@ -69,7 +69,7 @@ def find_parts(parts: range, touches: Callable[[range], bool]) -> Iterator[int]:
         yield from find_parts(parts[len(parts) // 2 :], touches)
 
 
-def _clip(terms: range, start: int, step: int, width: int) -> range:
+def clip(terms: range, start: int, step: int, width: int) -> range:
     """The terms whose number j has 0 <= start + step * j < width."""
     if step == 0:
         return terms if 0 <= start < width else terms[:0]
@@ -108,7 +108,7 @@ def _cut_block(comb: Comb, positions: range) -> int:
     """How many leading positions continue a block that began before them."""
     phase, drift = comb.phase(positions.start), comb.drift(positions.step)
     if phase < comb.width and 0 <= phase - drift < comb.width:
-        return len(_clip(positions, phase, drift, comb.width))
+        return len(clip(positions, phase, drift, comb.width))
     return 0
 
 
@@ -144,7 +144,7 @@ class _Lines(NamedTuple):
         for number in self.numbers:
             first = number * inverse % self.skip
             phase = start + (period * number + self.drift * first) // self.skip
-            yield _clip(positions[first :: self.skip], phase, self.drift, width)
+            yield clip(positions[first :: self.skip], phase, self.drift, width)
 
 
 def _best_lines(comb: Comb, positions: range) -> _Lines:

@@ -65,7 +65,11 @@ def plan_slabs(layout: Layout, slabs: list[Slab], rank: int, order: str, outward
             file = Side(Layout.whole(slab.shape, alone), Selection.whole(slab.shape))
             target, source = (file, array) if outward else (array, file)
             plans.append(plan_assignment(target, source, rank, order))
-    return sum(plans, Plan())
+    return Plan(
+        sends=tuple(move for plan in plans for move in plan.sends),
+        receives=tuple(move for plan in plans for move in plan.receives),
+        copies=tuple(move for plan in plans for move in plan.copies),
+    )
 
 
 def _holds_any(layout: Layout, coords: tuple[int, ...], slab: Slab) -> bool:

@@ -8,6 +8,7 @@ from .axis import Axis
 from .folding import folded, nearby, window_of
 from .halo_options import Beyond, Link, Mirror
 from .layout import Width
+from .progressions import clip
 
 
 class Line(NamedTuple):
@@ -85,10 +86,8 @@ def meeting(line: Line, length: int, wanted: range) -> range:
     """The k below `length` for which `line.at(k)` is `wanted`."""
     if not line.step or not wanted:
         return range(length if line.start in wanted else 0)
-    near, far = sorted((wanted[0], wanted[-1]), reverse=line.step < 0)
-    within = range(
-        max(-((line.start - near) // line.step), 0), min((far - line.start) // line.step + 1, length)
-    )
+    low, high = sorted((wanted[0], wanted[-1]))
+    within = clip(range(length), line.start - low, line.step, high + 1 - low)
     stride = abs(wanted.step) // gcd(wanted.step, line.step)
     return next((range(k, within.stop, stride) for k in within[:stride] if line.at(k) in wanted), range(0))
 

@@ -2,10 +2,12 @@
 
 import threading
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import count
 from typing import Any
+
+from mpi4py import MPI
 
 from ..binding import _core
 from ..compat.get_status import EndedRounds
@@ -31,6 +33,14 @@ class Engine:
         self.ended_rounds = EndedRounds()
         self.lifelines: list[Any] = []
         self.persistent_collectives: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.held_rounds: dict[object, Any] = {}  # by context and stream
+
+        self.context_numbers = count()
+        self.released_contexts: list[object] = []  # of freed communicators, until it is safe to let them go
+        self.unused_comms: list[MPI.Comm] = []  # freeing one is collective, so a finalizer only queues it
+        self.channels: set[Any] = set()
+        self.retiring_channels: deque[Any] = deque()
+        self.window_slots: dict[Any, None] = {}  # oldest first, which is one order on the ranks of any two
 
     def skip_shutdown(self) -> None:
         """From now on, an exit waits for no other rank and frees nothing."""

@@ -4,7 +4,7 @@ Such a round is *held*: its messages still travel, but it writes nothing until i
 exchange of its stream starts first, the program has gone on, and what arrives for the round is thrown away.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from ..binding import _core
 from ..context.context import Context
 from ..context.interrupts import say_pending
 from ..gpu.devices import address_of, assign
+from ..requests.engine import engine
 from ..requests.request import Request
 from .binding import Arrays
 from .exchange import Label
@@ -30,9 +31,6 @@ class Resumable(Protocol):
     def targets(self) -> Arrays: ...
     def values_read(self) -> list[bytes]: ...
     def cells_written_early(self) -> list[NDArray[Any]]: ...
-
-
-_held: dict[tuple[Context, Hashable], "Held"] = {}
 
 
 def exchange_in(request: Any) -> Any:
@@ -61,7 +59,7 @@ def hold(request: Any, work: Resumable, error: BaseException) -> None:
 
 def resume(work: Resumable) -> bool:
     """If `work` repeats a call that is held, finish that and return True."""
-    held = _held.get((work.context, work.label.stream)) if _held else None
+    held = engine.held_rounds.get((work.context, work.label.stream)) if engine.held_rounds else None
     if held is None:
         return False
     if not held.is_repeated_by(work):
@@ -89,7 +87,7 @@ def _place(array: NDArray[Any]) -> object:
 
 
 def go_on(work: Resumable) -> None:
-    if held := _held.get((work.context, work.label.stream)):
+    if held := engine.held_rounds.get((work.context, work.label.stream)):
         held.Free()
 
 
@@ -102,7 +100,7 @@ class Held(Request):
         self._request, self._exchange, self.work = request, exchange_in(request), work
         self._values_read = work.values_read()
         self.hold()
-        _held[work.context, work.label.stream] = self
+        engine.held_rounds[work.context, work.label.stream] = self
         _core.engine.announces_starts = True
         self._open(persistent=False, driven=False)
         self._start()
@@ -126,8 +124,8 @@ class Held(Request):
 
     def _forget(self) -> None:
         self._request, self._written = None, []
-        _held.pop((self.work.context, self.work.label.stream), None)
-        _core.engine.announces_starts = bool(_held)
+        engine.held_rounds.pop((self.work.context, self.work.label.stream), None)
+        _core.engine.announces_starts = bool(engine.held_rounds)
 
     def _poll(self) -> bool:
         if self._request is None:

@@ -10,6 +10,7 @@ from mpi4py import MPI
 import middleware as mw
 from middleware.context import footprints, segments, subsets, window_pool
 from middleware.requests import diagnosis
+from middleware.requests.engine import engine
 from middleware.requests.settings import settings
 from support.assignments import numbered, random_keys
 
@@ -172,7 +173,7 @@ def test_waits_time_out_and_say_why(monkeypatch):
 def test_dropped_coarrays_make_room_and_kept_ones_meet_a_limit(transport, monkeypatch):
     gc.collect()
     kept = [mw.Coarray(1)]
-    most = WORLD.allreduce(len(window_pool._slots), MPI.MAX) + 2
+    most = WORLD.allreduce(len(engine.window_slots), MPI.MAX) + 2
     monkeypatch.setattr(window_pool, "MOST_WINDOWS", most)
     views = [mw.Coarray(3).local for _ in range(5)]
     with pytest.raises(MPI.Exception, match=f"has {most} coarrays"):

@@ -14,7 +14,7 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.compat.vendor import IS_OPEN_MPI
-from middleware.context import window_pool
+from middleware.requests.engine import engine
 
 from .memory import live_blocks
 
@@ -42,7 +42,7 @@ def census():
     return {
         "blocks": live_blocks(),
         "communicators": communicators_in_use(),
-        "windows": len(window_pool._slots),
+        "windows": len(engine.window_slots),
         "mappings": Path("/proc/self/maps").read_text().count("middleware"),
         "files": len(os.listdir("/proc/self/fd")),
     }

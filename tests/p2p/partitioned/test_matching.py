@@ -7,9 +7,9 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.context import channel
 from middleware.context.context import context_of
 from middleware.p2p.partitioned.link import link_to
+from middleware.requests.engine import engine
 from support.memory import live_blocks
 from support.partitioned import ROUNDS, Transfer, poll_until, values
 
@@ -151,11 +151,11 @@ def test_init_and_free_cycles_leave_memory_and_tags_level(narrow_comm):
 
 
 def test_freed_communicators_are_returned_and_leave_no_message_behind():
-    live = len(channel._channels)
+    live = len(engine.channels)
     for _ in range(60):
         comm = mw.Comm(MPI.COMM_WORLD.Dup())
         assert not comm.Iprobe()
         with Transfer(8, 2, comm=comm) as t:
             t.run()
         comm.Free()
-    assert len(channel._channels) < live + 20
+    assert len(engine.channels) < live + 20
