@@ -59,7 +59,11 @@ def agreement(
     """
     shown, turns = show(operation, arguments), turns_of(comm)
     if settings().check and turns.announce:
-        yield turns.announce(operation)
+        try:
+            yield turns.announce(operation)
+        except Exception:
+            turns.begun -= 1  # some ranks may be in an exchange, and all must count the same calls
+            raise
     if turns.start_tally:
         offer = Offer(int(vote), "max", signature=digest(shown), declines=error is not None)
         largest = yield from tallied(turns, tally or turns.tally(offer)[0], lambda: shown)

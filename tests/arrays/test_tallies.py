@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.context import segments
+from middleware.requests.settings import settings
 from middleware.transfer import hosts
 from support.collectives import check_collectives
 
@@ -165,3 +166,15 @@ def test_repeated_calls_run_no_python():
 
 def test_the_compiled_functions_pickle_by_name():
     assert all(pickle.loads(pickle.dumps(each)) is each for each in (mw.reduction, mw.barrier, mw.gmove))
+
+
+@pytest.mark.mpi_ranks(2, 3)
+def test_ranks_count_their_calls_alike_after_a_reduction_has_met_a_reflect(comm, monkeypatch):
+    nodes = mw.Nodes(comm=comm)
+    with monkeypatch.context() as patch:
+        patch.setitem(vars(settings()), "check", True)
+        u = mw.zeros(mw.Template(SIZE, onto=nodes), shadow=1)
+        with pytest.raises(ValueError, match="differ in operation"):
+            mw.reduction(1, on=nodes) if RANK else u.reflect()
+    for _ in range(2):  # its packets go by that count
+        equal(mw.migrate(np.arange(SIZE), np.full(SIZE, RANK), on=nodes)[0], np.arange(SIZE))
