@@ -246,3 +246,46 @@ def test_a_request_let_go_in_flight_keeps_its_buffer_until_it_is_done(comm, kind
     while alive() is not None:
         mw.Request().Test()
     assert np.array_equal(received, payload(left, SIZES[1]))
+
+
+def test_a_long_list_of_any_kinds_starts_in_its_order(comm):
+    (left, right), rng = ring(comm), np.random.default_rng(0)
+    sent, received = np.zeros((200, 1)), np.zeros((200, 1))
+    plain = MPI.Intracomm(comm)
+    makers = [*[comm.Send_init] * 40, comm.Ssend_init, comm.Bsend_init, plain.Send_init]
+    requests = [(plain if rng.random() < 0.02 else comm).Recv_init(row, left) for row in received]
+    requests += [makers[rng.integers(len(makers))](row, right) for row in sent]
+    for round in range(3):
+        sent[:, 0] = payload(comm.rank, 200, round)
+        mw.Prequest.Startall(requests)
+        mw.Request.Waitall(requests, statuses := [])
+        assert np.array_equal(received[:, 0], payload(left, 200, round))
+        assert {envelope(status) for status in statuses[:200]} == {(left, 0, 8)}
+    for request in requests:
+        request.Free()
+
+
+def test_a_request_that_is_listed_twice_starts_once(comm):
+    receives = [comm.Recv_init(np.zeros(1), comm.rank, tag) for tag in range(3)]
+    with raises_mpi(MPI.ERR_REQUEST, "active request"):
+        mw.Prequest.Startall([*receives[:2], *receives])
+    for tag in range(2):
+        comm.Send(np.ones(1), comm.rank, tag)
+    mw.Request.Waitall([*receives[:2], *receives], statuses := [])
+    assert [status.tag for status in statuses[:2]] == [0, 1] and envelope(statuses[-1]) == EMPTY
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_failure_in_the_middle_of_a_list_is_that_request_s_alone(comm):
+    peer, received = 1 - comm.rank, np.zeros((5, 1))
+    receives = [comm.Recv_init(row, peer, 0) for row in received]
+    for longest in 1, 2:
+        mw.Prequest.Startall(receives)
+        for k in range(5):
+            comm.Send(np.full(longest if k == 2 else 1, k + 10.0 * longest), peer)
+        comm.Sendrecv(b"", peer, 1, bytearray(), peer, 1)
+        statuses = []
+        with raises_mpi(MPI.ERR_IN_STATUS, r"requests\[2\]") if longest > 1 else nullcontext():
+            mw.Request.Waitall(receives, statuses)
+    assert [MPI.Get_error_class(status.error) for status in statuses] == [0, 0, MPI.ERR_TRUNCATE, 0, 0]
+    assert received[[0, 1, 3, 4], 0].tolist() == [20, 21, 23, 24]
