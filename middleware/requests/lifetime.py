@@ -5,6 +5,7 @@ import os
 from mpi4py import MPI
 
 from ..binding import _core
+from ..compat.progress import Poker
 from . import diagnosis
 from .engine import engine
 from .errors import Error
@@ -33,11 +34,11 @@ def require_mpi(action: str, in_child_too: bool = False) -> None:
 
 def _start() -> None:
     _core.engine.settings = vars(settings())
-    silent = MPI.COMM_SELF.Dup()
+    poker = Poker()
     engine.started, engine.world_rank = True, MPI.COMM_WORLD.rank
-    engine.cleanups[next(engine.cleanup_numbers)] = silent.Free
+    engine.cleanups[next(engine.cleanup_numbers)] = poker.free
     _core.engine.stalled, _core.engine.is_interrupt = diagnosis.check_stalled_wait, diagnosis.is_interrupt
-    _core.engine.poke = silent.Iprobe
+    _core.engine.poke = poker.poke
     shut_down_with_mpi()
     diagnosis.install()
 

@@ -7,7 +7,9 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.binding import _core
 from middleware.compat.vendor import IS_INTEL_MPI
+from middleware.compat.windows import create_window
 from support.requests import (
     EMPTY,
     HAS_PERSISTENT_COLLECTIVES,
@@ -377,3 +379,23 @@ def test_a_finished_persistent_collective_is_never_taken_for_inactive(comm):
         barrier.Start()
         assert by_peeking([barrier]) == [0]
         barrier.Free()
+
+
+@pytest.mark.mpi_ranks(2)
+def test_a_test_of_ours_serves_one_sided_accesses(mpi_tmp_path, monkeypatch):
+    """Rank 0 is told by a file, so that those tests are all that MPI sees of it."""
+    world, idle, done = MPI.COMM_WORLD, mw.Grequest.Start(), mpi_tmp_path / "done"
+    monkeypatch.setattr(_core.engine, "stalled", lambda *_: None)  # it calls MPI too, every 50 ms
+    window = create_window(bytearray(b"x" * 100_000), world)
+    world.Barrier()
+    if world.rank:
+        window.Lock(0)
+        window.Get(read := bytearray(100_000), 0)
+        window.Unlock(0)
+        done.touch()
+        assert read == b"x" * 100_000
+    while not done.exists():
+        idle.Test()
+    idle.Complete()
+    idle.Wait()
+    window.Free()
