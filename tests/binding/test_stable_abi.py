@@ -71,6 +71,7 @@ def test_macros_expand_to_code_that_is_right_on_3_11(version, tmp_path):
     assert "Py_NewRef" in expanded and not re.findall(f"{UNCOUNTED}|{MISSING_IN_3_11}", expanded)
 
 
+@pytest.mark.job  # compiling takes too long for the quick selection
 @pytest.mark.skipif(not HEADERS, reason="found no headers of Python 3.12 or later")
 def test_a_build_with_the_newest_headers_finds_all_its_symbols(tmp_path):
     sources, library = SOURCES.parent.glob("**/*.c"), tmp_path / "core.so"
