@@ -31,7 +31,7 @@ typedef struct Request Request;
 typedef struct {
     int (*begin)(Request *);
     int (*poll)(Request *);   /* 1 once the operation is over; any test or wait may call it */
-    int (*finish)(Request *); /* once per round, when the request itself is tested or waited for */
+    int (*finish)(Request *); /* or NULL; once per round, when the request itself is tested or waited for */
 } RequestOps;
 
 typedef enum { NULL_REQUEST, INACTIVE, ACTIVE, ARRIVED, COMPLETE } RequestState;
@@ -96,12 +96,27 @@ extern PyTypeObject *RequestType;
 PyObject *hook_result(void *request, Hook, ...);
 #define call_hook(...) truth_of(hook_result(__VA_ARGS__))
 
+/* A class with a `clear` can be derived from, and its objects take part in garbage collection. */
+typedef struct {
+    const char *name;
+    int size;
+    PyTypeObject *base;
+    void *new, *dealloc, *traverse, *clear, *methods, *members, *properties, *is_true, *get_buffer;
+} Class;
+PyTypeObject *add_class(PyObject *module, Class);
+#define ADD_CLASS(name, type, ...) \
+    add_class(module, (Class){"middleware.binding._core." name, sizeof(type), __VA_ARGS__})
+
+/* Takes the reference to `item`, which may be NULL. On failure `*list` becomes NULL. */
+void append_new(PyObject **list, PyObject *item);
+
 /* request.c */
 PyObject *request_new(PyTypeObject *type, const RequestOps *ops);
 int request_traverse(Request *, visitproc, void *);
 int request_clear(Request *);
 void collectable_dealloc(PyObject *);
 int request_start(Request *);
+void request_end_start(Request *, bool has_begun);
 int request_advance(Request *);
 int request_settle(Request *);
 int request_consume(Request *, PyObject *status);
@@ -113,10 +128,16 @@ int truth_of(PyObject *result);
 void report_unawaited_error(Request *);
 int call_for_truth(PyObject *callable, PyObject *argument);
 
-/* native.c */
-void prefetch_native(const Request *, int depth);
+/* native.c. Each gives up the GIL once for many calls of MPI, and does nothing for other kinds of request. */
+Py_ssize_t start_natives(PyObject *list, Py_ssize_t first); /* gives how many in a row it has started, or -1 */
+void test_natives(PyObject *list, Py_ssize_t first);        /* their next polls tell what it has found */
+bool await_native(Request *);                               /* likewise, and says whether it is over */
 
 /* by_address.c: `request` and `status` point to MPI's own types. A test gives 1 if the request is over. */
+typedef struct {
+    _Alignas(16) char bytes[128];
+} AnyStatus;
+int raise_code(int mpi_error);
 int start_by_address(void *request);
 int test_by_address(void *request, void *status_or_null);
 int message_by_address(bool sends, void *buffer, int bytes, int peer, int tag, uintptr_t comm, void *request);
@@ -140,6 +161,7 @@ int init_request(PyObject *module), init_engine(PyObject *module), init_progress
 int init_lists(PyObject *module), init_any(PyObject *module), init_signal(PyObject *module);
 
 #define METHOD(function) (PyCFunction)(void (*)(void))(function)
+#define READ(name, kind, type, field) {name, kind, offsetof(type, field), READONLY}
 #define COLLECTABLE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC)
 
 static inline bool is_ours(PyObject *entry) { return PyObject_TypeCheck(entry, RequestType); }

@@ -177,14 +177,13 @@ static PyObject *result(TallyObject *self, PyObject *unused) {
 }
 
 static PyObject *receives(TallyObject *self, PyObject *unused) {
-    PyObject *handles = PyList_New(0);
-    for (Link *link = self->core.links; handles && link < self->core.end; link++) {
-        if (link->request != &link->handle || link->to.kind != LINK_RECEIVE) continue;
-        PyObject *address = PyLong_FromVoidPtr(link->request);
-        if (!address || PyList_Append(handles, address) < 0) Py_CLEAR(handles);
-        Py_XDECREF(address);
+    PyObject *pairs = PyList_New(0);
+    for (Link *link = self->core.links; pairs && link < self->core.end; link++) {
+        if (!link->awaited || link->to.kind != LINK_RECEIVE) continue;
+        const void *handle = link->request == &link->handle ? link->request : NULL;
+        append_new(&pairs, Py_BuildValue("(ik)", link->to.peer, (unsigned long)handle));
     }
-    return handles;
+    return pairs;
 }
 
 static PyObject *bind(TallyObject *self, PyObject *args, PyObject *keywords) {
@@ -275,15 +274,9 @@ static int init_turns(PyObject *module) {
                                     {"_interrupt", T_OBJECT, offsetof(Turns, interrupt)},
                                     {"_pending", T_OBJECT, offsetof(Turns, pending)},
                                     {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew},
-                           {Py_tp_traverse, turns_traverse},
-                           {Py_tp_clear, turns_clear},
-                           {Py_tp_methods, methods},
-                           {Py_tp_members, members},
-                           {Py_tp_dealloc, collectable_dealloc},
-                           {0}};
-    PyType_Spec spec = {"middleware.binding._core.Turns", sizeof(Turns), 0, COLLECTABLE, slots};
-    return (TurnsType = add_type(module, &spec, NULL)) ? 0 : -1;
+    TurnsType = ADD_CLASS("Turns", Turns, .new = PyType_GenericNew, .traverse = turns_traverse, .clear = turns_clear,
+                          .methods = methods, .members = members);
+    return TurnsType ? 0 : -1;
 }
 
 #define MEMBER(name, type, field, flags) {name, type, offsetof(TallyObject, field), flags}
@@ -302,16 +295,10 @@ int init_tally(PyObject *module) {
         MEMBER("_operation", T_OBJECT, operation, 0),        MEMBER("_turn", T_LONG, turn, READONLY),
         MEMBER("_array", T_OBJECT, part.view.obj, READONLY), MEMBER("_op", T_INT, part.op, READONLY),
         MEMBER("_root", T_INT, part.root, READONLY),         {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, tally_new},
-                           {Py_tp_traverse, tally_traverse},
-                           {Py_tp_clear, tally_clear},
-                           {Py_tp_methods, methods},
-                           {Py_tp_members, members},
-                           {Py_tp_dealloc, collectable_dealloc},
-                           {0}};
-    PyType_Spec spec = {"middleware.binding._core.Tally", sizeof(TallyObject), 0, COLLECTABLE, slots};
     if (OPERATORS(ADD_OPERATOR) CELL_TYPES(ADD_CELL_TYPE) ADD_CONSTANT(TALLY_DIFFERS) ADD_CONSTANT(TALLY_DECLINED)
             ADD_CONSTANT(TALLY_ASYNC) ADD_CONSTANT(MOST_SMALL_BYTES) init_turns(module) < 0)
         return -1;
-    return (TallyType = add_type(module, &spec, RequestType)) ? 0 : -1;
+    TallyType = ADD_CLASS("Tally", TallyObject, RequestType, .new = tally_new, .traverse = tally_traverse,
+                          .clear = tally_clear, .methods = methods, .members = members);
+    return TallyType ? 0 : -1;
 }
