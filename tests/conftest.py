@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from middleware.testing.launcher import run_python
@@ -39,3 +41,7 @@ def comm():
     made = mw.Comm(MPI.COMM_WORLD.Dup())
     yield made
     made.free()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each gc.collect(), and each list of what is pending, walks the whole suite
