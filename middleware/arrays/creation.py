@@ -166,6 +166,7 @@ def _counted(nodes: Nodes, sets: Hashable, arguments: dict[str, object]) -> tupl
     match turns.resumable_call():
         case (operation, dict(earlier)) if operation == MAKING and earlier | arguments == earlier:
             return turns, earlier
+    turns.require_in_step(MAKING)  # no other rank would count a call that is refused here
     return turns, arguments | {_MADE_BEFORE: nodes._context.next_serial(sets)}
 
 

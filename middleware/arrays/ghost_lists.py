@@ -18,7 +18,7 @@ def as_rows(rows: NDArray[np.int32]) -> Rows:
     """A range, if they are all consecutive. There is at least one."""
     shortest = min(SHORTEST_RUN, len(rows))
     runs = np.empty((len(rows) // shortest, 2), np.int32)
-    runs = runs[: _core.find_runs(rows, shortest, runs)].copy()  # type: ignore[attr-defined]
+    runs = runs[: _core.find_runs(rows, shortest, runs)].copy()
     is_one_run = len(runs) and runs[0, 1] == len(rows)
     return range(int(rows[0]), int(rows[-1]) + 1) if is_one_run else RowList(rows, runs)
 

@@ -104,7 +104,7 @@ def located(layout: Layout, index: tuple[object, ...]) -> tuple[Sequence[Indices
 def locate(axis: Axis, indices: Indices, name: str = "index") -> tuple[Indices, Indices]:
     """The coord that owns each index, and its number among that coord's. Negative ones count from the end."""
     found = np.empty((2, *indices.shape), np.intp)
-    if _core.locate(_deal(axis), np.ascontiguousarray(indices), found) < indices.size:  # type: ignore[attr-defined]
+    if _core.locate(_deal(axis), np.ascontiguousarray(indices), found) < indices.size:
         require_within(name, indices, -axis.size, axis.size)
     return found[0, ...], found[1, ...]
 

@@ -121,14 +121,14 @@ class Departure(NamedTuple):
         rank, columns, leavers, count, _ = self
         rows = len(leavers) - count + sum(map(len, packets.values())) // width
         new = [np.empty((rows, *each.shape[1:]), each.dtype) for each in columns]
-        _core.join_rows(leavers, count, rank, columns, packets, new)  # type: ignore[attr-defined]
+        _core.join_rows(leavers, count, rank, columns, packets, new)
         return new
 
 
 def depart(exchange: SparseExchange, ranks: Indices, columns: Columns) -> Departure:
     """`ranks` and the `columns` are contiguous, and equally long. Local."""
     leavers = np.empty(len(ranks), np.int64)
-    count, packets = _core.split_rows(ranks, leavers, exchange.rank, exchange.size, MPI.PROC_NULL, columns)  # type: ignore[attr-defined]
+    count, packets = _core.split_rows(ranks, leavers, exchange.rank, exchange.size, MPI.PROC_NULL, columns)
     if packets is None:
         fix = f"pass 0 to {exchange.size - 1}, or -1 to drop the row"
         raise refuse_entry("ranks", ranks, count, f"which is none of the nodes; {fix}")

@@ -69,6 +69,10 @@ def partitioned_reflect_init(
     """
     if not isinstance(array, Array):
         raise TypeError(f"array is a {type(array).__name__}: pass an mw.Array")
+    if array._share.ghosts:
+        raise ValueError(
+            f"array is {array}, whose ghosts lie in no slabs; use reflect_init or an async reflect"
+        )
     axis, ndim = integer("axis", axis), array.padded.ndim
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis={axis}: the array has {ndim} axes, so pass 0 to {ndim - 1}")

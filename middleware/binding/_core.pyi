@@ -274,7 +274,7 @@ class Work:
     def _announce_start(self) -> None: ...
 
 class Program:
-    """Moves of (operation, item size, target's slot and offset, each source's and its weight, loops)."""
+    """Moves of (operation, item size, target's slot and offset, each source's and weight, loops, list)."""
 
     def __new__(cls, moves: tuple[tuple[Any, ...], ...], in_order: bool, /) -> Self: ...
     def __call__(self, buffer: Any, work: Work, /) -> None: ...
@@ -301,6 +301,30 @@ class Mailbox:
     def room(self) -> int: ...
     def revoke(self) -> None:
         """Fail every leg that would have to wait for another rank, now or later."""
+
+_Route = tuple[Mailbox, list[int], int]  # with each rank's place in it, and the stream
+
+def post_packets(route: _Route, number: int, packets: dict[int, Any], /) -> bool:
+    """False if the mailbox lacks room for one."""
+
+def collect_packets(route: _Route, number: int, /) -> dict[int, Any]:
+    """Those with this number, by ascending sender. Any with a lower one are dropped."""
+
+def count_user(route: _Route, nbytes: int, change: int, /) -> None:
+    """Slots of a size keep their pages while it has users."""
+
+def split_rows(
+    ranks: Any, leavers: Any, own: int, size: int, no_rank: int, columns: list[Any], /
+) -> tuple[int, dict[int, Any] | None]:
+    """How many `leavers` it has listed, and their packets; or else the place of a bad rank, and None."""
+
+def join_rows(
+    leavers: Any, count: int, own: int, old: list[Any], packets: dict[int, Any], new: list[Any], /
+) -> None: ...
+def locate(deal: tuple[int, int, int, int, bytes], indices: Any, found: Any, /) -> int:
+    """It and `find_runs` are as in core/indices.h. `found` has room for the parts, then the numbers."""
+
+def find_runs(rows: Any, shortest: int, runs: Any, /) -> int: ...
 
 class Exchange(Request):
     def _explain(self, peer: int, cause: BaseException | None, /) -> BaseException: ...

@@ -17,6 +17,7 @@ from ..compat.collective_buffers import Guarded, guarded_gather
 from ..context.agreement import gathering
 from ..context.broadcast import in_parts
 from ..context.interrupts import Offer, significant_bytes
+from ..geometry.arguments import flags
 from ..gpu.devices import assign, on_device, require_host, to_host
 from ..requests.composite import Steps
 from .calls import Call, all_of
@@ -42,7 +43,13 @@ def reduction(
 ) -> T: ...
 @overload
 def reduction(
-    value: T, op: str, on: Target | None = None, async_id: int | None = None, *, location: L
+    value: T,
+    op: str,
+    on: Target | None = None,
+    async_id: int | None = None,
+    *,
+    location: L,
+    descending: Any = False,
 ) -> tuple[T, L]: ...
 @shortcut
 def reduction(
@@ -52,6 +59,7 @@ def reduction(
     async_id: int | None = None,
     *,
     location: Any = None,
+    descending: Any = False,
 ) -> Any:
     """Combine the values of some nodes. Collective over `on`; other ranks get their own value back.
 
@@ -68,6 +76,9 @@ def reduction(
         With one, the value must be an ndarray, which is off limits until `wait_async`.
     location : int, tuple of int or ndarray, optional
         The global index of the value.
+    descending : bool or sequence of bool
+        For the whole `location` or each of its indices: whether that loop runs downwards, so that a
+        larger index comes first.
 
     Returns
     -------
@@ -86,7 +97,9 @@ def reduction(
         return value if location is None else (value, location)
     on_host = to_host(value) if on_device(value) and async_id is None else value
     indices = [] if location is None else list(location) if isinstance(location, tuple) else [location]
-    name = call.parsed(lambda: _checked_operator(call, on_host, op, indices))
+    name, flips = call.parsed(
+        lambda: (_checked_operator(call, on_host, op, indices), _flips(descending, indices))
+    )
     is_array = isinstance(on_host, np.ndarray)
 
     def deliver(result: Any) -> Any:
@@ -107,8 +120,18 @@ def reduction(
             for each in given
         ]
 
-    result = call.run(_described(name, on_host, indices), *_ways(call, name, on_host, indices), deliver, sent)
+    arguments = _described(name, on_host, indices) | (
+        {"descending": tuple(map(bool, flips))} if flips else {}
+    )
+    result = call.run(arguments, *_ways(call, name, on_host, indices, flips), deliver, sent)
     return result if async_id is None else _as_given(value, indices, location)
+
+
+def _flips(descending: object, indices: list[Any]) -> list[int]:
+    """For each index, the bits to flip. Flipping all turns its order round, and cannot overflow."""
+    if not indices and descending is not False:
+        raise TypeError(f"descending={descending!r} orders a location, but there is none; leave it out")
+    return [-each for each in flags("descending", descending, len(indices))]
 
 
 def _as_given(value: Any, indices: list[Any], location: object) -> Any:
@@ -118,12 +141,12 @@ def _as_given(value: Any, indices: list[Any], location: object) -> Any:
 
 
 def _ways(
-    call: Call, name: str, value: Any, indices: list[Any]
+    call: Call, name: str, value: Any, indices: list[Any], flips: list[int]
 ) -> tuple[Offer, Callable[[Any], object], Callable[[], Steps[Any]]]:
     """By a tally and by MPI. A blocking call takes a copy, since an interrupt gives the array back."""
     if name in LOCATING:
         locate = _locate_in_arrays if isinstance(value, np.ndarray) else _locate_in_scalars
-        steps = locate(call, name, value, indices)
+        steps = locate(call, name, value, indices, flips)
         return Offer(declines=True), _as_it_is, lambda: steps
     if not isinstance(value, np.ndarray):
         return Offer(value, name), _as_it_is, partial(_reduce_numbers, call, name, value)
@@ -211,16 +234,20 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _locate_in_scalars(call: Call, name: str, value: Any, indices: list[Any]) -> Steps[tuple[Any, list[Any]]]:
+def _locate_in_scalars(
+    call: Call, name: str, value: Any, indices: list[Any], flips: list[int]
+) -> Steps[tuple[Any, list[Any]]]:
     offers = yield from gathering(call.comm, (_plain(value), [int(index) for index in indices]))
     best = reduce(_COMBINE[name[-3:]], [offered for offered, _ in offers])
     ties = [offer for offer in offers if offer[0] == best or offer[0] != offer[0]]
-    winner: tuple[Any, list[Any]] = (max if name.startswith("last") else min)(ties, key=lambda tie: tie[1])
+    winner: tuple[Any, list[Any]] = (max if name.startswith("last") else min)(
+        ties, key=lambda tie: list(map(operator.xor, tie[1], flips))
+    )
     return winner
 
 
 def _locate_in_arrays(
-    call: Call, name: str, values: Values, indices: list[Any]
+    call: Call, name: str, values: Values, indices: list[Any], flips: list[int]
 ) -> Steps[tuple[Any, list[Any]]]:
     mine = np.empty(values.size, [("value", values.dtype), ("location", np.int64, (len(indices),))])
     mine["value"], mine["location"] = values.ravel(), np.stack([index.ravel() for index in indices], axis=-1)
@@ -230,7 +257,9 @@ def _locate_in_arrays(
         yield from all_of(call.comm.Iallgather(*buffers) for _, _, buffers in parts)
         for part, raw, _ in parts:
             offers = raw[:, : part.nbytes].view(part.dtype)
-            part[...] = offers[winners(name, offers["value"], offers["location"]), np.arange(part.size)]
+            part[...] = offers[
+                winners(name, offers["value"], offers["location"] ^ flips), np.arange(part.size)
+            ]
         return mine["value"], list(mine["location"].T)
 
     return steps()

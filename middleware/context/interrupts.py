@@ -187,13 +187,17 @@ class Turns(_core.Turns):
             steps = in_turn(self._leaving_behind(self._pending, subject), steps)
         return Composite(steps, subject, deliver, partial(self.check_peers, self.begun, subject))
 
-    def _leaving_behind(self, pending: _Pending, subject: object) -> Steps[None]:
-        if pending.request._is_broken_off or not pending.is_whole:
+    def require_in_step(self, subject: object) -> None:
+        """Raise if a pending call cannot be left behind."""
+        if (pending := self._pending) and (pending.request._is_broken_off or not pending.is_whole):
             raise Error(
                 MPI.ERR_OTHER,
                 f"{subject}: this rank was interrupted in another call ({pending.request}), so the ranks are "
                 "out of step. Repeat that call; if this is it, it was too far along, so end the job",
             )
+
+    def _leaving_behind(self, pending: _Pending, subject: object) -> Steps[None]:
+        self.require_in_step(subject)
         pending.request._deliver = None
         return each_of([pending.request._is_over])
 

@@ -7,7 +7,7 @@ MPI promises only 32,768 tags, so each user gets quarters of however many there 
 | 1 | The fixed tags, then adjoints | Exchanges of one array |
 | 2 | Groups of partitioned sends | Exchanges of several arrays |
 | 3 | The same | Slabs of partitioned reflects |
-| 4 | The same | Messages that found no room in the mailbox, then one tag for tallies |
+| 4 | The same | Messages that found no room in the mailbox, then a tag each for packets and tallies |
 """
 
 from functools import cache
@@ -24,6 +24,7 @@ class TagRanges(NamedTuple):
     several_arrays: range
     slabs: range
     spills: range
+    packets: int
     tallies: int
 
 
@@ -32,5 +33,5 @@ def tag_ranges(tag_ub: int) -> TagRanges:
     quarter = (tag_ub + 1) // 4
     one, several, slabs, last = (range(k * quarter, (k + 1) * quarter) for k in range(4))
     return TagRanges(
-        range(FIXED_TAGS, quarter), range(quarter, 4 * quarter), one, several, slabs, last[:-1], last[-1]
+        range(FIXED_TAGS, quarter), range(quarter, 4 * quarter), one, several, slabs, last[:-2], *last[-2:]
     )

@@ -12,6 +12,7 @@ from ..arrays.memory import checked_dtype, refuse_wrapped_gpu_memory
 from ..arrays.nodes import Nodes, as_nodes
 from ..arrays.tasks import require_members
 from ..binding import _core
+from ..collectives.calls import node_number
 from ..context.agreement import agreeing
 from ..context.window import Window
 from ..context.window_pool import sync_windows
@@ -91,11 +92,18 @@ class Coarray:
         """The images, which are numbered as `nodes.rank` says. Local."""
         return self._nodes
 
-    def __getitem__(self, image: int) -> "Image":
-        """The array on one image. Local."""
+    def __getitem__(self, image: Any) -> "Image":
+        """The array on one image: by its number, its coordinates in the nodes, or as one node. Local."""
+        shape = self._nodes.shape
+        if isinstance(image, tuple) and len(image) == len(shape):
+            coords = [position("a coordinate of image", *each) for each in zip(image, shape, strict=True)]
+            return Image(self, int(np.ravel_multi_index(coords, shape)))
         if isinstance(image, tuple | slice):
-            raise TypeError(f"image={image!r}: name one image and then the cells, as in a[image][key]")
-        return Image(self, position("image", image, self._nodes.size))
+            raise TypeError(
+                f"image={image!r}: name one image and then the cells, as in a[image][key]; "
+                f"its coordinates need an integer for each axis of the nodes' shape, {shape}"
+            )
+        return Image(self, node_number("image", image, self._nodes))
 
     def __setitem__(self, image: object, values: object) -> NoReturn:
         raise TypeError(

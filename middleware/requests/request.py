@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
-from types import MethodDescriptorType
 from typing import Any, NoReturn, Self
 
 from mpi4py import MPI
@@ -293,13 +292,6 @@ class Prequest(Request):
     """
 
     _native_class = MPI.Prequest
-
-    def __init_subclass__(cls) -> None:
-        """Python takes its fast path to a compiled method only if the object's very class defines it."""
-        super().__init_subclass__()
-        for name in "Start", "Wait", "Pready":
-            if isinstance(method := getattr(cls, name), MethodDescriptorType):
-                setattr(cls, name, _core.own_method(cls, method.__name__))
 
     Start = _core.Request._start
     """`Start()` begins one round. Local."""

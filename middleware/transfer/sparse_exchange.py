@@ -73,8 +73,8 @@ class SparseExchange:
 
     def __init__(self, context: Context, turns: Turns, ranks: Sequence[int]) -> None:
         self.turns, self.rank, self.size = turns, turns.comm.rank, len(ranks)
-        self._tag, host = tag_ranges(context.tag_ub).one_array[-1], context.service(Host)
-        self._route = None
+        self._tag, host = tag_ranges(context.tag_ub).packets, context.service(Host)
+        self._route: Any = None
         if host.mailbox and all(rank in host.neighbours for rank in ranks):
             self._route = host.mailbox, [host.neighbours[rank] for rank in ranks], digest(("packets", ranks))
         self._number = 0
@@ -104,7 +104,7 @@ class SparseExchange:
                     say_only_again(error)
                 raise
             lacks_room, self._number, minus_lowest = votes.tolist()
-            received: Packets = _core.collect_packets(self._route, self._number)  # type: ignore[attr-defined]
+            received: Packets = _core.collect_packets(self._route, self._number)
             self._posting = None
             # After a call that failed, the ranks may have counted differently; then no packet can be trusted.
             if not lacks_room and self._number == -minus_lowest:
@@ -142,7 +142,7 @@ class SparseExchange:
                 "the ranks are out of step. Repeat that call, with the same values",
             )
         self._number += 1
-        is_complete = _core.post_packets(self._route, self._number, packets)  # type: ignore[attr-defined]
+        is_complete = _core.post_packets(self._route, self._number, packets)
         self._posting = _Posting(call, packets, self._number, is_complete)
         for packet in packets.values():
             if len(packet) in _SIZES_KEPT:
@@ -151,10 +151,10 @@ class SparseExchange:
 
     def _keep_slots(self, nbytes: int) -> None:
         """The next step's packets will be about as large, and new pages cost far more than the copy."""
-        _core.count_user(self._route, nbytes, 1)  # type: ignore[attr-defined]
+        _core.count_user(self._route, nbytes, 1)
         self._sizes.append(nbytes)
         if len(self._sizes) > _CALLS_KEPT * self.size:
-            _core.count_user(self._route, self._sizes.popleft(), -1)  # type: ignore[attr-defined]
+            _core.count_user(self._route, self._sizes.popleft(), -1)
 
     def _by_message(self, call: Agreed, packets: Packets) -> Steps[Packets]:
         comm, tag, status = self.turns.comm, self._tag, MPI.Status()

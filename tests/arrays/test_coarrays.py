@@ -283,3 +283,21 @@ def test_nodes_of_another_communicator_are_numbered_in_it():
     sender = (nodes.rank + 1) % nodes.size
     assert mw.wait(nodes[sender]) == (sender, 6)
     backwards.Free()
+
+
+@pytest.mark.mpi_ranks(1, 2, 4)
+def test_images_by_their_place_in_the_grid():
+    nodes = mw.Nodes((-1, -1))[::-1, :]
+    c = mw.Coarray(2, int, nodes)
+    c.local = nodes.coords
+    mw.sync_all()
+    for i, j in np.ndindex(nodes.shape):
+        for image in c[i, j], c[i - nodes.shape[0], j], c[nodes[i, j]], c[i * nodes.shape[1] + j]:
+            assert image[...].tolist() == [i, j]
+    with pytest.raises(IndexError, match="a coordinate of image 9 is out of range"):
+        c[0, 9]
+    with pytest.raises(TypeError, match="an integer for each axis"):
+        c[0, 0, 0]
+    with pytest.raises(ValueError, match="pass exactly one node"):
+        c[nodes[:0]]
+    mw.sync_all()

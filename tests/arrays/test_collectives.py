@@ -255,3 +255,26 @@ def test_an_async_reduction_that_differs_raises_at_the_wait():
     with pytest.raises(ValueError, match=r"another call|differ in op"):
         mw.wait_async(1)
     assert mw.reduction(1) == SIZE
+
+
+@pytest.mark.mpi_ranks(1, 3, 4)
+@pytest.mark.parametrize("op", ["firstmax", "firstmin", "lastmax", "lastmin"])
+@pytest.mark.parametrize("descending", [True, (True, False), (False, True)], ids=str)
+def test_ties_follow_the_serial_order_of_descending_loops(op, descending):
+    world, rng = MPI.COMM_WORLD, np.random.default_rng(len(op))
+    values = rng.integers(2, size=(12, world.size))
+    places = np.array([np.divmod(rng.permutation(9)[: world.size], 3) for _ in values]).transpose(1, 0, 2)
+    loops = [range(3)[:: -1 if down else 1] for down in np.broadcast_to(descending, 2)]
+    expected = []
+    for row, rows, columns in zip(values, *places, strict=True):
+        best = row.max() if op.endswith("max") else row.min()
+        ties = set(zip(rows[row == best], columns[row == best], strict=True))
+        met = [(i, j) for i in loops[0] for j in loops[1] if (i, j) in ties]
+        expected.append((best, met[0 if op.startswith("first") else -1]))
+    mine, (i, j) = values[:, world.rank].copy(), places[..., world.rank].astype(np.uint8)
+    for k, wanted in enumerate(expected):
+        assert mw.reduction(mine[k], op, location=(i[k], j[k]), descending=descending) == wanted
+    mw.reduction(mine, op, location=(i, j), descending=descending)
+    assert list(zip(mine, zip(i, j, strict=True), strict=True)) == expected
+    with pytest.raises(TypeError, match="orders a location"):
+        mw.reduction(1, "max", descending=True)

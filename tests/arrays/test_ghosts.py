@@ -209,6 +209,8 @@ def test_what_ghosts_do_not_have_is_refused():
     for options in {"periodic": True}, {"wall": 0}, {"wall": [None, mw.Neumann()]}, {"width": 1}:
         with pytest.raises(ValueError, match="is a list of ghosts"):
             x.reflect(**options)
+    with pytest.raises(ValueError, match="ghosts lie in no slabs"):
+        mw.partitioned_reflect_init(x, 2)
     with pytest.raises(ValueError, match="only its mesh tells"):
         x.boundary()
     with pytest.raises(ValueError, match="has no ends"):

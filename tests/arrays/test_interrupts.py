@@ -385,12 +385,13 @@ def test_a_call_that_delivers_rows_can_only_be_repeated(make, check, comm, monke
                 case.call()
             assert "before any other collective" in error.value.__notes__[0]
             case.fill(step + 1)
-            for other in case.call, partial(mw.barrier, case.nodes):
+            for other in case.call, partial(mw.barrier, case.nodes), case.array:
                 with pytest.raises(MPI.Exception, match="out of step"):
                     other()
             case.fill(step)
         WORLD.Barrier()
         case.check(step, case.call())
+    case.array()  # the one that was refused was not counted
 
 
 def test_a_take_goes_on_from_its_answers(comm, monkeypatch):

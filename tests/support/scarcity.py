@@ -14,6 +14,7 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.compat.vendor import IS_OPEN_MPI
+from middleware.context.reclaiming import reclaim
 from middleware.requests.engine import engine
 
 from .memory import live_blocks
@@ -156,6 +157,9 @@ def idup(comm):
 
 
 def packed_bsend_at_the_limit(comm):
+    for _ in range(10):  # or one that the ranks are still leaving could come free in the middle
+        reclaim()
+        WORLD.Barrier()
     pairs, taken = MPI.DOUBLE.Create_contiguous(2).Commit(), all_that_are_left()
     comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
     with pytest.raises(MPI.Exception, match="limit on communicators"):

@@ -16,6 +16,11 @@ class Marking(_core.Psend, Partitioned):
 
     _ended_early = False
 
+    def __init_subclass__(cls) -> None:
+        """Python takes its fast path to a compiled method only if the object's very class defines it."""
+        super().__init_subclass__()
+        setattr(cls, "Pready", _core.own_method(cls, "Pready"))  # noqa: B010
+
     def _open_with(self, data: memoryview, per_group: int, aggregates: bool) -> None:
         only_thread = threading.get_ident() if MPI.Query_thread() < MPI.THREAD_SERIALIZED else 0
         self._divide(data, self._partitions, per_group, aggregates, only_thread)
