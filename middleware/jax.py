@@ -1,80 +1,219 @@
-"""Communication that JAX differentiates, in reverse and forward mode, also under `jit` and `scan`.
+"""Communication that JAX compiles and differentiates.
 
-Every call is an ordered effect: it is neither dropped nor moved, so it has the same place on every rank.
+Every call is an effect that is neither dropped, moved nor repeated, so it has the same place on every rank.
+A call gives its number as a last result, and its derivatives take that as a last operand. The number is
+a float that depends on the call's inputs. So an outer transformation which reaches the call also reaches its
+derivatives, even on a rank whose adjoint is a constant zero.
 """
 
-from functools import partial
+import atexit
+import warnings
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .adjoint.functions import Functions
-from .adjoint.maps import Form, Map
+from .adjoint.functions import Functions, nothing_of
+from .adjoint.maps import DIFFERENTIATED, REVERSE, TANGENT, WEIGHTS, Map
+from .adjoint.spelling import map_of
+from .binding import _core
+from .compat import jax_lowering
+from .compat.jax_effect import EFFECT, Halves, save_in_checkpoints
+from .requests.engine import engine
+from .requests.shutdown import Stage
 
 __all__ = ["allreduce", "gmove", "join", "reduce_shadow", "reflect", "sendrecv"]
 
+_TARGET = "middleware"
+_NO_NUMBER = np.float32(0)
+
 _communicate = Primitive("middleware")
-_ORDERED = jax.make_jaxpr(lambda: io_callback(print, None, ordered=True))().effects
+_communicate.multiple_results = True
 
 
-def _form_of(name: str, tensor: Any) -> Form:
-    if not isinstance(tensor, jax.Array | np.ndarray | np.generic | float | complex):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a jax.Array")
-    return Form(jnp.shape(tensor), np.dtype(jnp.result_type(tensor)))
+class _Jax:
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, jax.Array)
+
+    def tensor(self, name: str, value: object) -> Any:
+        if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise TypeError(f"{name} is a {type(value).__name__}; pass a jax.Array")
+        tensor = value if isinstance(value, jax.Array) else jnp.asarray(value)
+        if not isinstance(tensor.dtype, np.dtype):
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}; pass plain numbers, as from jax.random.key_data"
+            )
+        return tensor
+
+    def cast(self, value: Any, like: Any) -> Any:
+        return value.astype(like.dtype)
+
+    def is_inexact(self, tensor: Any) -> bool:
+        return bool(jnp.issubdtype(tensor.dtype, jnp.inexact))
+
+    def flatten(self, tree: object) -> tuple[list[str], list[Any], Any]:
+        pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda _: tree is None)
+        return [jax.tree_util.keystr(path) for path, _ in pairs], [leaf for _, leaf in pairs], structure
+
+    def call(self, words: list[Any], tensors: list[Any]) -> list[Any]:
+        map = map_of(words, _whole_bytes)
+        inputs = [_as(each, form.dtype) for each, form in zip(tensors, map.takes, strict=True)]
+        results = _communicate.bind(*inputs, map=map)[:-1]
+        return [_as(result, given.dtype) for result, given in zip(results, tensors, strict=False)]
 
 
-def _call(function: Map, tensor: Any) -> Any:
-    return _communicate.bind(jnp.asarray(tensor), function=function)
+def _whole_bytes(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """XLA packs several cells of the narrowest types into a byte."""
+    if dtype.kind == "b" or jax.dtypes.itemsize_bits(dtype) >= 8:
+        return dtype
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.inexact) else np.int8)
 
 
-def _on_host(function: Map, tensor: Any) -> Any:
-    return function.apply(np.asarray(tensor))
+def _as(tensor: Any, dtype: np.dtype[Any]) -> Any:
+    return tensor if tensor.dtype == dtype else tensor.astype(dtype)
 
 
-def _run_now(tensor: Any, *, function: Map) -> Any:
-    jax.effects_barrier()  # compiled calls that were made earlier may still be running
+def _on_host(map: Map, *operands: Any) -> Sequence[Any]:
+    if map.is_derivative:
+        return map(operands[:-1], int(operands[-1]))[0]
+    results, number = map(operands)
+    return [*results, np.float32(number)]
+
+
+def _run_now(*operands: Any, map: Map) -> Any:
+    jax_lowering.wait_for_programs()
     # On the tensor's own device, not JAX's first, which this rank may not be using.
-    device = tensor.device if tensor.committed and len(tensor.devices()) == 1 else None
-    return jax.device_put(_on_host(function, tensor), device)
+    first = operands[0]
+    device = first.device if getattr(first, "committed", False) and len(first.devices()) == 1 else None
+    return jax.device_put(list(_on_host(map, *operands)), device)
 
 
-def _run_later(tensor: Any, *, function: Map) -> Any:
-    result = jax.ShapeDtypeStruct(function.gives, tensor.dtype)
-    return io_callback(partial(_on_host, function), result, tensor, ordered=True)
+@cache
+def _has_handler() -> bool:
+    try:
+        jax.ffi.register_ffi_target(_TARGET, _core.xla_handler)
+        with jax.ensure_compile_time_eval(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+            jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct((), np.int32))(
+                runner=np.uint64(0)
+            ).block_until_ready()
+    except (RuntimeError, TypeError, ValueError) as error:
+        warnings.warn(
+            f"JAX {jax.__version__} rejects the compiled handler ({error}), so each call goes through Python, "
+            "which is slower; upgrade mpi4py-middleware, or install an earlier JAX",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
-def _abstract(tensor: Any, *, function: Map) -> Any:
-    return tensor.update(shape=function.gives, weak_type=False), _ORDERED
+def _lower_for_cpu(context: Any, *operands: Any, map: Map) -> Any:
+    if not _has_handler():
+        return _lower_to_callback(context, *operands, map=map)
+    return jax_lowering.custom_call(context, _TARGET, operands, map.in_place, map.runner)
 
 
-def _jvp(primals: Any, tangents: Any, *, function: Map) -> Any:
-    result, tangent = _call(function, primals[0]), ad.instantiate_zeros(tangents[0])
-    if function.weights is not None:
-        tangent = tangent * _call(function.weights, primals[0])
-    return result, _call(function.derivative(), tangent)
+def _lower_to_callback(context: Any, *operands: Any, map: Map) -> Any:
+    return jax_lowering.python_call(context, partial(_on_host, map), operands)
 
 
-def _transpose(adjoint: Any, tensor: Any, *, function: Map) -> Any:
-    # Zeros must travel too: the other ranks wait for them.
-    return [_call(function.transposed(), ad.instantiate_zeros(adjoint))]
+def _abstract(*_: Any, map: Map) -> Any:
+    forms = [*map.gives, *[((), _NO_NUMBER.dtype)] * (not map.is_derivative)]
+    return [jax.core.ShapedArray(*form) for form in forms], {EFFECT}
 
 
-def _batch(tensors: Any, axes: Any, *, function: Map) -> Any:
-    return jax.lax.map(partial(_call, function), jnp.moveaxis(tensors[0], axes[0], 0)), 0
+def _inexact(values: Sequence[Any], forms: Sequence[Any]) -> list[Any]:
+    """Those that a derivative takes. Zeros must travel too: the other ranks wait for them."""
+    return [ad.instantiate_zeros(each) for each, form in zip(values, forms, strict=False) if form.is_inexact]
+
+
+def _jvp(primals: Any, tangents: Any, *, map: Map) -> Any:
+    # The mark makes ranks whose input is constant, and which therefore skip the derivative, raise at once.
+    results = _communicate.bind(*primals, map=map.then(DIFFERENTIATED))
+    number, inputs = (primals if map.is_derivative else results)[-1], _inexact(tangents, map.takes)
+    if map.is_derivative and not isinstance(tangents[-1], ad.Zero):
+        inputs[0] += tangents[-1].astype(inputs[0].dtype)
+    for primal in () if map.is_derivative else _inexact(primals, map.takes):
+        number += nothing_of(primal).astype(number.dtype)
+    if map.needs_weights:
+        point = jax.lax.stop_gradient(primals[0]) if map.communication.has_second_derivatives else primals[0]
+        inputs = [inputs[0] * _communicate.bind(point, map=map.then(WEIGHTS))[0]]
+    found = iter(_communicate.bind(*inputs, number, map=map.then(TANGENT)))
+    kinds = [jax.typeof(each).to_tangent_aval() for each in results]
+    is_active = [form.is_inexact for form in map.gives] + [False] * (not map.is_derivative)
+    return results, [
+        next(found) if has else ad.Zero(kind) for has, kind in zip(is_active, kinds, strict=True)
+    ]
+
+
+def _transpose(adjoints: Any, *operands: Any, map: Map) -> Any:
+    if map.needs_weights:
+        raise NotImplementedError(f"{map} is not linear, so it has no transpose; use jax.vjp")
+    number = operands[-1] if map.is_derivative and not ad.is_undefined_primal(operands[-1]) else _NO_NUMBER
+    found = iter(_communicate.bind(*_inexact(adjoints, map.gives), number, map=map.then(REVERSE)))
+    results = [next(found) if form.is_inexact else None for form in map.takes] + [None] * map.is_derivative
+    return [
+        each if ad.is_undefined_primal(given) else None for each, given in zip(results, operands, strict=True)
+    ]
+
+
+def _batch(operands: Any, axes: Any, *, map: Map) -> Any:
+    count = next(each.shape[axis] for each, axis in zip(operands, axes, strict=True) if axis is not None)
+    inputs = [
+        jnp.broadcast_to(each, (count, *form.shape)) if axis is None else jnp.moveaxis(each, axis, 0)
+        for each, axis, form in zip(operands, axes, map.takes, strict=False)
+    ]
+    if map.is_derivative:  # all of the batch have one number
+        inputs.append(operands[-1] if axes[-1] is None else jnp.max(operands[-1], initial=0))
+    results = _communicate.bind(*inputs, map=map.stacking(count))
+    return results, [0] * len(map.gives) + [None] * (not map.is_derivative)
+
+
+def _halves(map: Map) -> Halves | None:
+    """A checkpoint saves only the shadows that a reflect has filled, and puts them back."""
+    if map.is_derivative or (changed := map.communication.changed()) is None:
+        return None
+    places = [(k, (..., *box)) for k, boxes in enumerate(changed) for box in boxes]
+
+    def communicate(*inputs: Any) -> Any:
+        results = _communicate.bind(*inputs, map=map)
+        return *results, *(jnp.copy(results[k][box]) for k, box in places), jnp.copy(results[-1])
+
+    def restore(*operands: Any) -> Any:
+        results = [jnp.copy(each) for each in operands[len(places) + 1 :][: len(changed)]]
+        for (k, box), cells in zip(places, operands, strict=False):
+            corner = [0] * (cells.ndim - len(box[1:])) + [each.start for each in box[1:]]
+            results[k] = jax.lax.dynamic_update_slice(results[k], cells, corner)
+        return *results, jnp.copy(operands[len(places)])
+
+    return communicate, restore
+
+
+@atexit.register
+def _finish_programs() -> None:
+    """Before JAX takes its devices down, or MPI ends. A job that is being aborted has no farewells."""
+    try:
+        if engine.farewells[Stage.DELIVER]:
+            jax_lowering.wait_for_programs()
+    finally:
+        jax_lowering.stop_waiting()
 
 
 _communicate.def_impl(_run_now)
 _communicate.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(_communicate, mlir.lower_fun(_run_later, multiple_results=False))
+mlir.register_lowering(_communicate, _lower_to_callback)
+mlir.register_lowering(_communicate, _lower_for_cpu, platform="cpu")
 ad.primitive_jvps[_communicate] = _jvp
 ad.primitive_transposes[_communicate] = _transpose
 batching.primitive_batchers[_communicate] = _batch
+save_in_checkpoints(_communicate, _halves)
+engine.farewells[Stage.DELIVER].insert(0, jax_lowering.wait_for_programs)
 
-_functions = Functions(_form_of, _call)
+_functions = Functions(_Jax())
 reflect, reduce_shadow, gmove = _functions.reflect, _functions.reduce_shadow, _functions.gmove
 allreduce, sendrecv, join = _functions.allreduce, _functions.sendrecv, _functions.join

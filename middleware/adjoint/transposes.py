@@ -22,7 +22,10 @@ def _written(plan: Plan) -> list[Section]:
 
 
 def _halo_adjoint_plan(operation: str, *arguments: Any) -> Plan:
-    forward = halo_plan(operation, *arguments)
+    return reversed_halo_plan(operation, halo_plan(operation, *arguments))
+
+
+def reversed_halo_plan(operation: str, forward: Plan) -> Plan:
     zeroed = _written(forward) if operation == REFLECT else ()
     return replace(forward.transposed(), fills=tuple(Drain(section, 0) for section in zeroed))
 
@@ -39,7 +42,8 @@ def halo_adjoint(
     return halo_work(operation, adjoints, options, _halo_adjoint_plan, label, adds=True, disjoint=disjoint)
 
 
-def _move_adjoint_plan(has_source: bool, *arguments: Any) -> Plan:
+def reversed_move_plan(has_source: bool, *arguments: Any) -> Plan:
+    """Its targets are the adjoints of the source and of the target."""
     forward = plan_assignment(*arguments)
     fills = tuple(Fill(section._replace(slot=1), 0) for section in _written(forward))
     return replace(forward.transposed() if has_source else Plan(), fills=fills)
@@ -51,7 +55,7 @@ def move_adjoint(nodes: Nodes, target: Any, source: Any, lane: Hashable) -> Work
     label = forward.label._replace(stream=("reverse", forward.label.stream, repr(forward.arguments), lane))
     given, taken = forward.target.memory, forward.source.memory
     targets, terms = [taken, given], given if taken.dtype.kind == "c" else given.real
-    planner = _move_adjoint_plan, source is not None, *forward.planner[1:]
+    planner = reversed_move_plan, source is not None, *forward.planner[1:]
     zeros = [np.zeros(1, each.dtype) for each in targets]
     return Work(
         nodes._context, label, planner, [terms], targets, zeros, True, not may_share_memory(given, taken)

@@ -3,7 +3,7 @@
 int init_work(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObject *), init_replay(PyObject *);
 int init_tally(PyObject *), init_shortcuts(PyObject *), init_sections(PyObject *), init_sums(PyObject *),
     init_handle(PyObject *);
-int init_psend(PyObject *), init_precv(PyObject *);
+int init_psend(PyObject *), init_precv(PyObject *), init_runner(PyObject *), init_xla(PyObject *);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
@@ -14,9 +14,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "middleware.bi
 
 PyMODINIT_FUNC PyInit__core(void) {
     int (*const parts[])(PyObject *) = {
-        init_request, init_engine,    init_progress,      init_native,   init_lists,  init_any,
-        init_signal,  init_work,      init_shared_memory, init_exchange, init_replay, init_sections,
-        init_tally,   init_shortcuts, init_sums,          init_handle,   init_psend,  init_precv,
+        init_request, init_engine,        init_progress, init_native, init_lists,    init_any,   init_signal,
+        init_work,    init_shared_memory, init_exchange, init_replay, init_sections, init_tally, init_shortcuts,
+        init_sums,    init_handle,        init_psend,    init_precv,  init_runner,   init_xla,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)

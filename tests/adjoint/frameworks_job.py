@@ -170,16 +170,6 @@ def check_results_stay_on_their_device():
         assert function(x).devices() == x.devices()
 
 
-def check_refusals():
-    for m, ones in (mt, torch.ones), (mj, jnp.ones):
-        with pytest.raises(ValueError, match="with its shadows has shape"):
-            m.reflect(ones(U.local_shape), U)
-        with pytest.raises(TypeError, match="dtype"):
-            m.allreduce(ones(2, dtype=int))
-        with pytest.raises(ValueError, match="pass a rank"):
-            m.sendrecv(ones(2), RANK, MPI.ANY_SOURCE)
-
-
 check_programs()
 check_order_of_jax_calls()
 if SIZE == 2:
@@ -187,6 +177,5 @@ if SIZE == 2:
     check_second_derivatives()
     check_tracing_anew_on_one_rank()
     check_results_stay_on_their_device()
-    check_refusals()
 assert not U.padded.any()
 print("all agree")

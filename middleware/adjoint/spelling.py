@@ -1,0 +1,117 @@
+"""A call as a flat list of words, which finds its map in the cache.
+
+`torch.compile` traces `spell`, and takes the words for constants. So it stays plain Python, and a word is
+never a container, nor an object that the compiled function may have made, such as a wall.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from enum import Enum, auto
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ..arrays.halo import REDUCE_SHADOW, REFLECT
+from ..arrays.seams import Seam
+from ..arrays.sections import Subscriptable
+from ..binding import _core
+from ..geometry.walls import Dirichlet, Neumann, PhysicalWall
+from ..transfer.cache import cache
+from .halo_maps import Field, Halo, WallTensor
+from .maps import Communication, Form, Map
+from .message_maps import Allreduce, Sendrecv
+from .move_maps import Move
+
+_PLAIN = frozenset([int, str, type(None), type])
+
+
+class Mark(Enum):
+    """Stands before the words of something that has parts."""
+
+    TUPLE, LIST, DIRICHLET, NEUMANN, FORM, WALL_TENSOR = auto(), auto(), auto(), auto(), auto(), auto()
+
+
+def spell(argument: Any, words: list[Any], other: Callable[[Any], list[Any]]) -> None:
+    """Add to `words`. `other` gives those for anything but a sequence or a wall."""
+    if isinstance(argument, (tuple, list)):
+        words += [Mark.TUPLE if isinstance(argument, tuple) else Mark.LIST, len(argument)]
+        for part in argument:
+            spell(part, words, other)
+    elif isinstance(argument, PhysicalWall):
+        words += [Mark.DIRICHLET if isinstance(argument, Dirichlet) else Mark.NEUMANN, argument._on_point]
+        spell(argument._value, words, other)
+    else:
+        words += other(argument)
+
+
+def map_of(words: Sequence[Any], dtype_of: Callable[[Any], np.dtype[Any]]) -> Map:
+    """`dtype_of` gives NumPy's dtype for one of the framework's."""
+    owners: list[object] = []
+    key = (
+        _core.engine.replay_scope,
+        *[word if type(word) in _PLAIN else _key_of(word, owners) for word in words],
+    )
+    found: Map = cache.find(key) or cache.get(key, lambda: Map(_communication(words, dtype_of)), owners)
+    return found
+
+
+def _key_of(word: Any, owners: list[object]) -> Hashable:
+    """Equal only for words that mean the same, as 0.0 and -0.0, or 1 and True, do not."""
+    if type(word) is Mark:
+        return word
+    if isinstance(word, Subscriptable):
+        owners.append(word._as_section()._array)
+        return id(owners[-1]), type(word), word._code
+    if isinstance(word, Number | np.generic):
+        return type(word), repr(word.item() if isinstance(word, np.generic) else word)
+    if isinstance(word, MPI.Op):
+        return MPI.Op, word.handle
+    return word if isinstance(word, Seam | np.dtype) else _Identity(word)
+
+
+class _Identity:
+    """Keeps its object, so that no other gets its address."""
+
+    def __init__(self, kept: object) -> None:
+        self._kept = kept
+
+    def __hash__(self) -> int:
+        return id(self._kept)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._kept is other._kept
+
+
+def _communication(words: Sequence[Any], dtype_of: Callable[[Any], np.dtype[Any]]) -> Communication:
+    unread = iter(words)
+    name = next(unread)
+    arguments = [_read(word, unread, dtype_of) for word in unread]
+    if name not in (REFLECT, REDUCE_SHADOW):
+        kinds: dict[str, Callable[..., Communication]] = {
+            "gmove": Move,
+            "allreduce": Allreduce,
+            "sendrecv": Sendrecv,
+        }
+        return kinds[name](*arguments)
+    width, orthogonal, seams, count, *rest = arguments
+    size = len(Field._fields)
+    fields = [Field(*rest[k * size : (k + 1) * size]) for k in range(count)]
+    return Halo(name, fields, rest[count * size :], width, orthogonal, seams)
+
+
+def _read(word: Any, unread: Iterator[Any], dtype_of: Callable[[Any], np.dtype[Any]]) -> Any:
+    def part() -> Any:
+        return _read(next(unread), unread, dtype_of)
+
+    if type(word) is not Mark:
+        return word
+    if word in (Mark.TUPLE, Mark.LIST):
+        return (tuple if word is Mark.TUPLE else list)(part() for _ in range(next(unread)))
+    if word is Mark.FORM:
+        dtype = dtype_of(next(unread))
+        return Form(tuple(next(unread) for _ in range(next(unread))), dtype)
+    if word is Mark.WALL_TENSOR:
+        return WallTensor(next(unread), *part())
+    on_point = next(unread)
+    return (Dirichlet if word is Mark.DIRICHLET else Neumann)(part(), on_point=on_point)

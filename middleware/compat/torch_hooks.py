@@ -1,0 +1,55 @@
+"""What we need of PyTorch that has no public name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch._library.effects import EffectType
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PLAIN = torch.Tensor, torch.nn.Parameter
+_LEAF = pytree.tree_structure(0)
+
+
+def flatten(tree: object) -> tuple[list[str], list[Any], Any]:
+    if isinstance(tree, torch.Tensor):
+        return [""], [tree], _LEAF
+    pairs, structure = pytree.tree_flatten_with_path(tree)
+    return [pytree.keystr(path) for path, _ in pairs], [leaf for _, leaf in pairs], structure
+
+
+def keep_in_order(operation: Any) -> None:
+    """Neither a compiler nor the removal of dead code may drop or move it."""
+    operation.register_effect(EffectType.ORDERED)
+    torch.fx.node.has_side_effect(operation._opoverload)
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, which would spend seconds on loading the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_transformed() -> bool:
+    """By `torch.func`, or in forward mode."""
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def is_traced(tensors: Sequence[Any]) -> bool:
+    """Whether something must see each operation, or the tensors may have no memory of their own."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._get_tracing_state()
+        or any(
+            type(each) not in _PLAIN or each.is_meta or torch._is_functional_tensor(each) for each in tensors
+        )
+    )
+
+
+def hooks_saved_tensors() -> bool:
+    """As a checkpoint does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

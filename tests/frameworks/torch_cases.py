@@ -1,0 +1,239 @@
+"""Run by test_jobs.py, as PyTorch is too slow to load in every job. The oracle is PyTorch on the serial program."""
+
+import os
+from functools import partial
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import middleware as mw
+import middleware.torch as mt
+from support.framework_cases import *  # noqa: F403
+from support.framework_cases import LEFT, RIGHT, close, equal
+from support.random_programs import (
+    RANK,
+    SIZE,
+    STEPS,
+    WORLD,
+    Parallel,
+    likes,
+    point_of,
+    random_program,
+    serial_loss,
+)
+
+torch.set_default_dtype(torch.float64)
+pytestmark = pytest.mark.mpi_ranks(1, 2, 3, 4)
+two_ranks = pytest.mark.skipif(SIZE != 2, reason="each rank must hear from the other")
+BACKEND = os.environ.get("FRAMEWORK_BACKEND", "aot_eager")  # inductor takes minutes to compile
+SEEDS = range(int(os.environ.get("FRAMEWORK_SEEDS", 8)))
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=BACKEND, **options)
+
+
+def tensor(array):
+    if array.dtype.name in dir(ml_dtypes):
+        return torch.tensor(array.astype(float)).to(getattr(torch, array.dtype.name))
+    return torch.tensor(array)
+
+
+def array(tensor):
+    narrow = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
+    return tensor.float().numpy().astype(narrow) if narrow else tensor.numpy()
+
+
+@pytest.fixture
+def f():
+    return SimpleNamespace(
+        functions=mt,
+        tensor=tensor,
+        array=array,
+        compile=compiled,
+        vmap=torch.func.vmap,
+        vjp=lambda function, point, adjoint: (lambda y, pull: pull({k: adjoint[k] for k in y})[0])(
+            *torch.func.vjp(function, point)
+        ),
+        jvp=lambda function, point, tangent: torch.func.jvp(function, (point,), (tangent,))[1],
+    )
+
+
+def wrap(name, function, state):
+    if name == "checkpoint":
+        return checkpoint(function, state, use_reentrant=False)
+    for _ in range(STEPS if name == "for" else 1):
+        state = function(state)
+    return state
+
+
+def both_losses(seed, wrappers=(("for",),), joins=True):
+    program, (point, direction, used) = random_program(np.random.default_rng(seed), wrappers), point_of(seed)
+    like = likes()
+
+    def ours(x):
+        parallel = Parallel(mt, torch, wrap, like, dropped := [])
+        return mt.join(parallel.loss(program, used, x), dropped if joins else ())
+
+    return ours, partial(serial_loss, torch, program, used), torch.tensor(point), torch.tensor(direction)
+
+
+def gradient_of(loss, point):
+    x = point.clone().requires_grad_()
+    return torch.autograd.grad(loss(x), x)[0]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_gradients_of_random_programs_with_checkpoints(seed):
+    ours, serial, point, _ = both_losses(seed, [("for",), ("checkpoint",)])
+    close(gradient_of(ours, point[:, RANK]), gradient_of(serial, point)[:, RANK])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_torch_func_on_random_programs(seed):
+    ours, serial, point, direction = both_losses(100 + seed)
+    x, dx, func = point[:, RANK].clone(), direction[:, RANK].clone(), torch.func
+    gradient, curvature = (each[:, RANK] for each in func.jvp(func.grad(serial), (point,), (direction,)))
+    slope = func.jvp(serial, (point,), (direction,))[1]
+    close(WORLD.allreduce(float(func.jvp(ours, (x,), (dx,))[1])), slope)
+    close(func.vmap(func.grad(ours))(torch.stack([x, x]))[1], gradient)
+    close(
+        func.vmap(lambda dx: func.jvp(func.grad(ours), (x,), (dx,))[1])(torch.stack([dx, dx]))[1], curvature
+    )
+    close(func.vmap(func.vjp(func.grad(ours), x)[1])(torch.stack([dx, dx]))[0][1], curvature)
+    close(torch.autograd.functional.vhp(ours, x, dx)[1], curvature)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+def test_traced_random_programs(seed):
+    ours, serial, point, direction = both_losses(200 + seed)
+    x, dx, gradient = point[:, RANK].clone(), direction[:, RANK].clone(), gradient_of(serial, point)
+    close(gradient_of(compiled(ours), x), gradient[:, RANK])
+    close(make_fx(torch.func.grad(ours))(dx)(x), gradient[:, RANK])
+    slope = torch.func.linearize(ours, x)[1]
+    for factor in 1, 2:
+        close(WORLD.allreduce(float(slope(factor * dx))), factor * (gradient * direction).sum())
+
+
+def calls():
+    u = mw.zeros(2 * SIZE, shadow=1, periodic=True)
+    return {
+        "reflect": partial(mt.reflect, like=u),
+        "gmove": lambda x: mt.gmove(torch.zeros(4), x, u, u[::-1]),
+        "allreduce": mt.allreduce,
+        "sendrecv": partial(mt.sendrecv, dest=RIGHT, source=LEFT),
+    }
+
+
+@two_ranks
+@pytest.mark.parametrize("name", ["reflect", "gmove", "allreduce", "sendrecv"])
+def test_adjoints_of_different_calls_are_never_swapped(name):
+    call, x = calls()[name], torch.ones(4, requires_grad=True)
+    for _ in range(2):  # the second run takes another way
+        results = call(x), call(2 * x)
+        with pytest.raises(ValueError, match=r"use join\(loss, result\)"):
+            results[RANK].sum().backward()
+
+
+@two_ranks
+def test_adjoints_of_different_arrays_raise_rather_than_wait():
+    x = torch.ones(4, requires_grad=True)
+    results = [calls()["reflect"](x) for _ in range(2)]
+    with pytest.raises(ValueError, match=r"use join\(loss, result\)"):
+        results[RANK].sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_in_which_one_rank_saves_more(reentrant):
+    reflect, ones = calls()["reflect"], torch.ones(4)
+
+    def block(x):
+        y = reflect(x.sin())
+        mask = reflect(ones)  # it has no derivative, and is last
+        return y * mask if RANK else y
+
+    def loss(run, x):
+        return run(block, run(block, x)).sum()
+
+    x, y = (torch.arange(4.0, requires_grad=True) for _ in range(2))
+    loss(partial(checkpoint, use_reentrant=reentrant), x).backward()
+    loss(lambda function, x: function(x), y).backward()
+    close(x.grad, y.grad)
+
+
+@two_ranks
+def test_a_checkpoint_on_one_rank_raises():
+    reflect, x = calls()["reflect"], torch.ones(4, requires_grad=True)
+    result = checkpoint(reflect, x, use_reentrant=False) if RANK else reflect(x)
+    with pytest.raises(ValueError, match="checkpoint the same calls"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["reflect", "gmove", "allreduce", "sendrecv"])
+def test_the_operation_passes_opcheck(name):
+    graph = make_fx(lambda x: calls()[name](x))(torch.ones(4)).graph
+    (node,) = graph.find_nodes(op="call_function", target=torch.ops.middleware.communicate.default)
+    key, _, tensors = node.args
+    inputs = [torch.arange(4.0, requires_grad=True) for _ in tensors]
+    torch.library.opcheck(node.target, (key, None, inputs))
+    torch.library.opcheck(torch.ops.middleware.last_number.default, (key, torch.ones(4)))
+
+
+def test_a_compiled_network_with_changing_batches():
+    u = mw.zeros((4 * SIZE, 4), shadow=1)
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(2, 2, 3)
+
+    def loss(x):
+        padded = mt.reflect(
+            torch.nn.functional.pad(x, (1,) * 4), u, periodic=(True, False), wall=mw.Dirichlet(0.5)
+        )
+        unused = mt.allreduce(x.detach().sum())
+        return layer(padded).tanh().sum() * (1 if RANK else unused / unused)
+
+    fast = compiled(loss)
+    for batch in 1, 3:
+        x = torch.randn(batch, 2, 4, 4) + RANK
+        close(gradient_of(fast, x), gradient_of(loss, x))
+
+
+def test_sections_seams_and_checkpoints_in_a_compiled_function():
+    u, x = mw.zeros(2 * SIZE, shadow=1), torch.arange(4.0) + RANK
+    sections, seams = (u[1:], u[:0:-1]), [mw.Seam(u.beyond(0, "hi"), u[:1], sign=-1)]
+
+    def block(x, wall):
+        return mt.reflect(mt.gmove(x, x.sin(), *sections), u, wall=wall, seams=seams).cos()
+
+    def loss(wall, x):
+        return checkpoint(block, x, wall, use_reentrant=False).sum()
+
+    fast = compiled(loss, dynamic=True)
+    for wall in 0.5, 1.5:
+        close(gradient_of(partial(fast, wall), x), gradient_of(partial(loss, wall), x))
+
+
+@pytest.mark.parametrize("transform", ["grad", "jvp", "vmap"])
+def test_torch_func_in_a_compiled_function(transform):
+    reflect, x = calls()["reflect"], torch.arange(4.0) + RANK
+
+    def loss(x):
+        return (reflect(x) ** 3).sum()
+
+    function = {
+        "grad": torch.func.grad(loss),
+        "jvp": lambda x: torch.func.jvp(loss, (x,), (x + 1,))[1],
+        "vmap": lambda x: torch.func.vmap(loss)(torch.stack([x, 2 * x])),
+    }[transform]
+    close(compiled(function)(x), function(x))
+
+
+def test_views_are_read_as_they_appear():
+    x = torch.tensor([1 + 2j, 3j])
+    for view in x.conj(), x.conj().imag, x[:1].expand(3), torch.eye(3)[:, 1]:
+        equal(mt.sendrecv(view, RIGHT, LEFT), view.resolve_conj().resolve_neg())
