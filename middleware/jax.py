@@ -103,8 +103,8 @@ def _has_handler() -> bool:
             ).block_until_ready()
     except (RuntimeError, TypeError, ValueError) as error:
         warnings.warn(
-            f"JAX {jax.__version__} rejects the compiled handler ({error}), so each call goes through Python, "
-            "which is slower; upgrade mpi4py-middleware, or install an earlier JAX",
+            f"JAX {jax.__version__} rejects the compiled handler ({error}), so each call goes through "
+            "Python, which is slower; upgrade mpi4py-middleware, or install an earlier JAX",
             RuntimeWarning,
             stacklevel=1,
         )
@@ -178,16 +178,16 @@ def _halves(map: Map) -> Halves | None:
     """A checkpoint saves only the shadows that a reflect has filled, and puts them back."""
     if map.is_derivative or (changed := map.communication.changed()) is None:
         return None
-    places = [(k, (..., *box)) for k, boxes in enumerate(changed) for box in boxes]
+    places = [(k, box) for k, boxes in enumerate(changed) for box in boxes]
 
     def communicate(*inputs: Any) -> Any:
         results = _communicate.bind(*inputs, map=map)
-        return *results, *(jnp.copy(results[k][box]) for k, box in places), jnp.copy(results[-1])
+        return *results, *(jnp.copy(results[k][(..., *box)]) for k, box in places), jnp.copy(results[-1])
 
     def restore(*operands: Any) -> Any:
         results = [jnp.copy(each) for each in operands[len(places) + 1 :][: len(changed)]]
         for (k, box), cells in zip(places, operands, strict=False):
-            corner = [0] * (cells.ndim - len(box[1:])) + [each.start for each in box[1:]]
+            corner = [0] * (cells.ndim - len(box)) + [each.start for each in box]
             results[k] = jax.lax.dynamic_update_slice(results[k], cells, corner)
         return *results, jnp.copy(operands[len(places)])
 

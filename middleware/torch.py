@@ -1,9 +1,9 @@
 """Communication that PyTorch compiles and differentiates.
 
-An `autograd.Function` has the derivatives, since a library operation has no forward mode. Beneath it, whatever
-traces sees the operations `middleware::*`, and a plain call goes straight to its runner. A call gives
-its number as a last result, and its derivatives take that. The number is a differentiable tensor, so a second
-derivative reaches both, even on a rank whose adjoint is a constant zero.
+An `autograd.Function` has the derivatives, since a library operation has no forward mode. Beneath it,
+whatever traces sees the operations `middleware::*`, and a plain call goes straight to its runner. A call
+gives its number as a last result, and its derivatives take that. The number is a differentiable tensor, so a
+second derivative reaches both, even on a rank whose adjoint is a constant zero.
 """
 
 import inspect
@@ -131,8 +131,9 @@ def _call(map: Map, number: Any, tensors: Sequence[Any]) -> Sequence[Any]:
 
 def _below_autograd(map: Map, number: Any, tensors: Sequence[Any]) -> tuple[Any, ...]:
     if torch_hooks.is_traced(tensors):
-        results = _communicate(key := _key_of(map), number, list(tensors))
-        return *results, _last_number(key, results[0].detach())
+        with torch_hooks.never_recomputed():
+            results = _communicate(key := _key_of(map), number, list(tensors))
+            return *results, _last_number(key, results[0].detach())
     results, found = _run(map, number, tensors)
     return *results, _as_tensor(found)
 

@@ -3,7 +3,7 @@
 A view has them behind, so a plan's own axes keep their numbers. Its loops run over them first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,13 +55,17 @@ def _strides(shape: Shape) -> list[int]:
     return np.cumprod((1, *shape[:0:-1]))[::-1].tolist() if shape else []
 
 
-def batched(plan: Plan, batches: Sequence[Shape]) -> Plan:
-    """For each cell of a batch. `batches` has a shape for each slot; an empty batch leaves its moves out."""
+def batched(plan: Plan, batches: Sequence[Shape], listed: Container[int] = ()) -> Plan:
+    """For each cell of a batch. `batches` has a shape for each slot; an empty batch leaves its moves out.
+
+    The `listed` slots have ghosts, whose rows must stay the first loop.
+    """
 
     def section(old: Section) -> Section:
-        batch, first = batches[old.slot], len(old.origin)
-        loops = (Loop(first + k, 1, length) for k, length in enumerate(batch) if length > 1)
-        return old._replace(origin=old.origin + (0,) * len(batch), loops=(*loops, *old.loops))
+        batch, first, place = batches[old.slot], len(old.origin), int(old.slot in listed)
+        added = (Loop(first + k, 1, length) for k, length in enumerate(batch) if length > 1)
+        loops = *old.loops[:place], *added, *old.loops[place:]
+        return old._replace(origin=old.origin + (0,) * len(batch), loops=loops)
 
     def terms(old: tuple[Term, ...]) -> tuple[Term, ...]:
         return tuple(term._replace(cells=section(term.cells)) for term in old)

@@ -1,13 +1,11 @@
 """Runs a plan on a framework's buffers. After the first run, binding/runner.c does that by itself."""
 
-import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..arrays.checks import ArgumentCheck, run_after
@@ -21,10 +19,10 @@ from ..transfer.binding import Planner
 from ..transfer.exchange import Label
 from ..transfer.work import Work
 from .batches import View
-from .maps import Arrays, Map, Runner
+from .maps import Arrays, Map, Runner, only_thread
 
 STREAM = "frameworks"
-"""These calls all block, so they can share one. Ranks that differ in them then get an error, and not a hang."""
+"""These calls all block, so they can share one. Ranks that differ in them then get an error, not a hang."""
 
 _counts: WeakKeyDictionary[object, dict[Hashable, NDArray[np.uint32]]] = WeakKeyDictionary()
 
@@ -132,8 +130,7 @@ class ExchangeRunner(Runner):
     def _teach(self, work: Work, exchange: Any) -> None:
         work.exchange = exchange
         buffers = tuple(slot.buffer if isinstance(slot, Placed) else -1 for slot in self._recipe.slots)
-        only_thread = threading.get_ident() if MPI.Query_thread() < MPI.THREAD_SERIALIZED else 0
-        self._learn(work, buffers, self._recipe.count.ctypes.data, only_thread)
+        self._learn(work, buffers, self._recipe.count.ctypes.data, only_thread())
 
     def _hold(self, buffers: Arrays, exchange: Any, error: BaseException) -> None:
         self._idle = {}

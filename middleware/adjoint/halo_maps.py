@@ -16,8 +16,8 @@ from ..arrays.seams import with_seams
 from ..arrays.share import Share
 from ..geometry.arguments import per_axis, per_side
 from ..geometry.halo_options import Beyond, Constant, HaloOptions, Mirror
-from ..geometry.plan import Loop, Move, Plan, Section, Term
-from ..geometry.walls import PhysicalWall
+from ..geometry.plan import Fill, Loop, Move, Plan, Section, Term
+from ..geometry.walls import Dirichlet, Neumann, PhysicalWall
 from ..transfer.exchange import Label
 from .batches import View, batched, repeated
 from .exchange_runner import ExchangeRunner, Placed, Recipe, Slot, count_of
@@ -143,7 +143,8 @@ class Halo(Communication):
     def runner(self, map: Map) -> ExchangeRunner:
         is_kept = [form.is_inexact or not map.is_derivative for form in self.inputs]
         places = [sum(is_kept[:k]) for k in range(len(is_kept))]
-        batches, blocks, profiles, values = [], list[Slot](), dict[Wall, Slot](), dict[Wall, Slot]()
+        batches, blocks = list[Shape](), list[Slot]()
+        profiles, values = dict[Wall, Slot](), dict[Wall, Slot]()
         for slot, field in enumerate(self._fields):
             if not is_kept[slot]:
                 batches.append((0,))
@@ -205,16 +206,18 @@ def _plan(
     plan = replace(plan, copies=tuple(copies), fills=tuple(fills))
     if is_reverse:
         gradients, plan = _wall_gradients(plan, slots, rank), reversed_halo_plan(operation, plan)
-        plan += Plan(copies=gradients)
-    return batched(plan, [*batches, *(batches[slot] for slot, _ in walls)])
+        # No drains: the repeat of an interrupted call is known by its sources, so those must last.
+        plan = replace(plan, copies=plan.copies + gradients, fills=tuple(Fill(*each) for each in plan.fills))
+    listed = {slot for slot, (layout, *_) in enumerate(arrays) if layout.ghost_axis is not None}
+    listed |= {own for (slot, _), own in slots.items() if slot in listed}
+    return batched(plan, [*batches, *(batches[slot] for slot, _ in walls)], listed)
 
 
 def _wall_gradients(plan: Plan, slots: dict[Wall, int], rank: int) -> tuple[Move, ...]:
     """A term's value counts with its factor, and with the signs of the terms that follow it."""
     moves = []
-    for target, terms in [(each.target, each.terms) for each in (*plan.receives, *plan.copies)] + [
-        (each.target, each.terms) for each in plan.fills
-    ]:
+    written = [(each.target, each.terms) for each in (*plan.receives, *plan.copies)]
+    for target, terms in written + [(each.target, each.terms) for each in plan.fills]:
         for k, term in enumerate(terms):
             if (slot := slots.get((target.slot, term.operand))) is not None:
                 weight = term.factor * prod(later.sign for later in terms[k + 1 :])
@@ -255,10 +258,10 @@ def _stand_in(side: object, tensor: WallTensor, field: Field, batch: Shape, axis
     wanted = known_to_numpy(field.form.dtype)
     if not is_castable(known_to_numpy(tensor.dtype), wanted):
         raise TypeError(
-            f"wall has a tensor of dtype {tensor.dtype}, which is not cast to {field.form.dtype}, the dtype of "
-            f"{field.name}; convert it"
+            f"wall has a tensor of dtype {tensor.dtype}, which is not cast to {field.form.dtype}, "
+            f"the dtype of {field.name}; convert it"
         )
-    if not isinstance(side, PhysicalWall):
+    if not isinstance(side, Dirichlet | Neumann):
         if tensor.shape:
             raise ValueError(f"wall has a tensor of shape {tensor.shape}; pass it as mw.Dirichlet(tensor)")
         return 0
@@ -273,8 +276,11 @@ def _stand_in(side: object, tensor: WallTensor, field: Field, batch: Shape, axis
 
 
 def _cast(side: Beyond, dtype: np.dtype[Any]) -> Beyond:
+    def cast(value: Constant) -> Constant:
+        return (
+            value if value.dtype == dtype else Constant(np.array(value.value).astype(dtype).tobytes(), dtype)
+        )
+
     if isinstance(side, Mirror) and isinstance(side.value, Constant):
-        return replace(side, value=_cast(side.value, dtype))  # type: ignore[arg-type]
-    if isinstance(side, Constant) and side.dtype != dtype:
-        return Constant(np.array(side.value).astype(dtype).tobytes(), dtype)
-    return side
+        return replace(side, value=cast(side.value))
+    return cast(side) if isinstance(side, Constant) else side

@@ -23,7 +23,7 @@ def contents(spec: Any) -> object:
     try:
         return bytes(memoryview(spec))
     except (TypeError, ValueError, BufferError):
-        return _Same(spec) if hasattr(spec, "shape") else spec
+        return Same(spec) if hasattr(spec, "shape") else spec
 
 
 def place(spec: Any) -> object:
@@ -33,15 +33,18 @@ def place(spec: Any) -> object:
     data = value_of(spec)
     if isinstance(data, Subscriptable):
         section = data._as_section()
-        return _Same(section._array), section._selection
-    return _Same(data, data.__array_interface__ if isinstance(data, np.ndarray) else None)
+        return Same(section._array), section._selection
+    return Same(data, data.__array_interface__ if isinstance(data, np.ndarray) else None)
 
 
-class _Same:
+class Same:
     """Keeps its object, so that no other gets its address."""
 
     def __init__(self, kept: object, key: object = None) -> None:
         self._kept, self._key = kept, key or id(kept)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._key == other._key
+        return isinstance(other, Same) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -133,8 +134,9 @@ class Runner(_core.Runner):
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED and not MPI.Is_thread_main():
             raise Error(
                 MPI.ERR_OTHER,
-                f"{self.name} runs on another thread, as do JAX's programs and PyTorch's backward passes on a "
-                "GPU, but MPI was started below THREAD_SERIALIZED; leave mpi4py.rc.thread_level at 'multiple'",
+                f"{self.name} runs on another thread, as JAX's programs and PyTorch's backward passes on a "
+                "GPU may, but MPI was started below THREAD_SERIALIZED; set mpi4py.rc.thread_level to "
+                "'multiple'",
             )
         try:
             return self._run(buffers, number) % _core.CALL_NUMBERS
@@ -147,7 +149,6 @@ class Runner(_core.Runner):
 
     def _hold(self, buffers: Arrays, exchange: Any, error: BaseException) -> None:
         """After `error` has ended the wait for a round that C has started."""
-        raise NotImplementedError
 
     def _advise(self, error: BaseException) -> None:
         """For ranks that differ in their calls, or wait in vain."""
@@ -177,6 +178,11 @@ class Runner(_core.Runner):
         if sys._getframe().f_back is None:  # on a thread of XLA's, so the program may never see it
             logging.getLogger("middleware").error(text)
         return text
+
+
+def only_thread() -> int:
+    """The one that may call MPI, which has just done so; or 0 for any."""
+    return threading.get_ident() if MPI.Query_thread() < MPI.THREAD_SERIALIZED else 0
 
 
 def _array_at(address: int, form: Form, owner: object) -> NDArray[Any]:

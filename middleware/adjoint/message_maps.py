@@ -11,19 +11,22 @@ from numpy.typing import NDArray
 
 from ..arrays.nodes import Nodes
 from ..binding import _core
+from ..binding.cell_types import CELL_TYPES
 from ..collectives.calls import Call
 from ..collectives.reductions import ways_of
 from ..context.agreement import digest
 from ..context.context import context_of
 from ..context.journal import Journal, exchange, once
+from ..context.tallies import combine
 from ..geometry.arguments import integer
 from ..gpu.devices import assign, to_host
 from ..p2p.envelope import describe_message
 from ..requests.lifetime import require_mpi
 from ..requests.native import NativeOperation
+from ..requests.settings import settings
 from ..transfer.messages import SIGNATURE_BYTES, bytes_type
 from .likeness import contents
-from .maps import WEIGHTS, Arrays, Communication, Form, Map, Runner, known_to_numpy
+from .maps import WEIGHTS, Arrays, Communication, Form, Map, Runner, known_to_numpy, only_thread
 from .patterns import OPERATORS, Patterns, operator_name
 
 _COUNTS = isqrt(_core.CALL_NUMBERS)
@@ -59,13 +62,18 @@ class _Reducer(Runner):
         values = np.asarray(to_host(result), known_to_numpy(result.dtype))
         offer, read, by_mpi = ways_of(call, self._op, values, [])
         reduced = call.run(
-            {**self._arguments, "number of its call": number} if self.is_derivative else self._arguments,
+            {**self._arguments, "number of its call": number} if settings().check else self._arguments,
             offer._replace(signature=self._signature ^ number),
             read,
             by_mpi,
             sent=values.tobytes,
         )
         assign(result, reduced.reshape(result.shape))
+        is_plain = result.dtype in CELL_TYPES and result.dtype.kind != "b" and not settings().check
+        if is_plain and 0 < result.nbytes <= _core.MOST_SMALL_BYTES:
+            scratch = np.empty_like(values)
+            reduction = combine, call.turns, self.name, self._arguments, scratch, self._op
+            self._learn_reduction(reduction, scratch.ctypes.data, self._signature, only_thread())
         return number if self.is_derivative else call.turns.begun
 
 
@@ -147,8 +155,9 @@ class _Messenger(Runner):
         nbytes = prod(form.shape) * form.dtype.itemsize
         if len(message) != nbytes + len(trailer):
             raise ValueError(
-                f"{self.name}: rank {source} sent {len(message)} bytes, but shape={form.shape} of {form.dtype} "
-                f"needs {nbytes + len(trailer)}; pass the shape of the sender's tensor, and use its dtype"
+                f"{self.name}: rank {source} sent {len(message)} bytes, but shape={form.shape} of "
+                f"{form.dtype} needs {nbytes + len(trailer)}; pass the shape of the sender's tensor, and use "
+                "its dtype"
             )
         if not np.array_equal(message[nbytes:], trailer):
             raise ValueError(f"{self.name}: rank {source} sent the message of another call with tag {tag}")

@@ -4,7 +4,7 @@
 never a container, nor an object that the compiled function may have made, such as a wall.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from numbers import Number
 from typing import Any
@@ -19,17 +19,21 @@ from ..binding import _core
 from ..geometry.walls import Dirichlet, Neumann, PhysicalWall
 from ..transfer.cache import cache
 from .halo_maps import Field, Halo, WallTensor
+from .likeness import Same
 from .maps import Communication, Form, Map
 from .message_maps import Allreduce, Sendrecv
 from .move_maps import Move
-
-_PLAIN = frozenset([int, str, type(None), type])
 
 
 class Mark(Enum):
     """Stands before the words of something that has parts."""
 
+    __hash__ = object.__hash__  # an Enum's own is written in Python
+
     TUPLE, LIST, DIRICHLET, NEUMANN, FORM, WALL_TENSOR = auto(), auto(), auto(), auto(), auto(), auto()
+
+
+_PLAIN = frozenset([int, str, type(None), Mark])
 
 
 def spell(argument: Any, words: list[Any], other: Callable[[Any], list[Any]]) -> None:
@@ -56,10 +60,10 @@ def map_of(words: Sequence[Any], dtype_of: Callable[[Any], np.dtype[Any]]) -> Ma
     return found
 
 
-def _key_of(word: Any, owners: list[object]) -> Hashable:
+def _key_of(word: Any, owners: list[object]) -> object:
     """Equal only for words that mean the same, as 0.0 and -0.0, or 1 and True, do not."""
-    if type(word) is Mark:
-        return word
+    if type(word) is bool:
+        return (word,)
     if isinstance(word, Subscriptable):
         owners.append(word._as_section()._array)
         return id(owners[-1]), type(word), word._code
@@ -67,20 +71,7 @@ def _key_of(word: Any, owners: list[object]) -> Hashable:
         return type(word), repr(word.item() if isinstance(word, np.generic) else word)
     if isinstance(word, MPI.Op):
         return MPI.Op, word.handle
-    return word if isinstance(word, Seam | np.dtype) else _Identity(word)
-
-
-class _Identity:
-    """Keeps its object, so that no other gets its address."""
-
-    def __init__(self, kept: object) -> None:
-        self._kept = kept
-
-    def __hash__(self) -> int:
-        return id(self._kept)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self._kept is other._kept
+    return word if isinstance(word, Seam | np.dtype) else Same(word)
 
 
 def _communication(words: Sequence[Any], dtype_of: Callable[[Any], np.dtype[Any]]) -> Communication:

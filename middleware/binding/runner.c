@@ -1,4 +1,5 @@
 #include "runner.h"
+#include "tally.h"
 
 static void prepare_outputs(const Runner *self, char *const *buffers) {
     for (Py_ssize_t k = 0; k < self->outputs; k++) {
@@ -20,7 +21,7 @@ static PyObject *list_of_addresses(const Runner *self, char *const *buffers) {
     return list;
 }
 
-/* With an `error`, which has ended a round of `exchange`, it raises. */
+/* With an `error`, which has ended a reduction or a round of `exchange`, it raises. */
 static int run_in_python(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner, PyObject *exchange,
                          PyObject *error) {
     PyObject *addresses = list_of_addresses(self, buffers);
@@ -31,15 +32,35 @@ static int run_in_python(Runner *self, char *const *buffers, uint32_t *number, P
 }
 
 static bool can_run_alone(const Runner *self) {
-    return self->work && self->work->exchange && !engine.closed && !engine.announces_starts &&
-           engine.replay_scope == self->scope &&
+    return !engine.closed && !engine.announces_starts && engine.replay_scope == self->scope &&
            (!self->only_thread || self->only_thread == PyThread_get_thread_ident());
+}
+
+static int fail(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner, PyObject *exchange) {
+    PyObject *error = take_error();
+    run_in_python(self, buffers, number, owner, exchange, error);
+    Py_DECREF(error);
+    return -1;
+}
+
+/* In the scratch array, which may have to outlast an interrupt. */
+static int reduce(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner) {
+    PyObject *part[6];
+    for (int k = 0; k < 6; k++) part[k] = PyTuple_GetItem(self->reduction, k);
+    const unsigned long long signature = self->signature ^ (self->is_derivative ? *number : 0);
+    memcpy(self->scratch, buffers[1], (size_t)self->output_bytes[0]);
+    if (discard(PyObject_CallFunction(part[0], "OOOKOO", part[1], part[2], part[3], signature, part[4], part[5])) < 0)
+        return fail(self, buffers, number, owner, Py_None);
+    memcpy(buffers[1], self->scratch, (size_t)self->output_bytes[0]);
+    if (!self->is_derivative) *number = (uint32_t)(((Turns *)part[1])->begun % CALL_NUMBERS);
+    return 0;
 }
 
 int runner_run(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner) {
     prepare_outputs(self, buffers);
+    if (self->reduction && can_run_alone(self)) return reduce(self, buffers, number, owner);
     Work *work = self->work;
-    if (!can_run_alone(self) || !claim_exchange(work->exchange, work))
+    if (!work || !work->exchange || !can_run_alone(self) || !claim_exchange(work->exchange, work))
         return run_in_python(self, buffers, number, owner, Py_None, Py_None);
     for (Py_ssize_t slot = 0; slot < work->pinned; slot++)
         if (self->buffers[slot] >= 0) ((char **)work->round.arrays)[slot] = buffers[self->buffers[slot]];
@@ -47,11 +68,7 @@ int runner_run(Runner *self, char *const *buffers, uint32_t *number, PyObject *o
     if (!self->is_derivative) *number = ++*self->count % CALL_NUMBERS;
     Request *exchange = (Request *)Py_NewRef(work->exchange);
     const int result = request_start(exchange) < 0 ? -1 : request_wait(exchange, Py_None);
-    if (result < 0) {
-        PyObject *error = take_error();
-        run_in_python(self, buffers, number, owner, (PyObject *)exchange, error);
-        Py_DECREF(error);
-    }
+    if (result < 0) fail(self, buffers, number, owner, (PyObject *)exchange);
     Py_DECREF((PyObject *)exchange);
     return result;
 }
@@ -94,6 +111,19 @@ static PyObject *learn(Runner *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *learn_reduction(Runner *self, PyObject *args) {
+    PyObject *reduction;
+    unsigned long long scratch, signature;
+    if (!PyArg_ParseTuple(args, "O!KKk", &PyTuple_Type, &reduction, &scratch, &signature, &self->only_thread))
+        return NULL;
+    if (self->reduction) Py_RETURN_NONE; /* another thread may be using it */
+    self->scratch = (char *)(uintptr_t)scratch;
+    self->signature = signature;
+    self->scope = engine.replay_scope;
+    self->reduction = Py_NewRef(reduction);
+    Py_RETURN_NONE;
+}
+
 static PyObject *run_at(Runner *self, PyObject *args) {
     PyObject *addresses, *owner;
     uint32_t number;
@@ -109,11 +139,13 @@ static PyObject *run_at(Runner *self, PyObject *args) {
 static int runner_traverse(Runner *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->work);
+    Py_VISIT(self->reduction);
     return 0;
 }
 
 static int runner_clear(Runner *self) {
     Py_CLEAR(self->work);
+    Py_CLEAR(self->reduction);
     PyMem_Free(self->buffers);
     PyMem_Free(self->output_bytes);
     self->buffers = self->output_bytes = NULL;
@@ -122,8 +154,10 @@ static int runner_clear(Runner *self) {
 }
 
 int init_runner(PyObject *module) {
-    static PyMethodDef methods[] = {
-        {"run_at", METHOD(run_at), METH_VARARGS, NULL}, {"_learn", METHOD(learn), METH_VARARGS, NULL}, {NULL}};
+    static PyMethodDef methods[] = {{"run_at", METHOD(run_at), METH_VARARGS, NULL},
+                                    {"_learn", METHOD(learn), METH_VARARGS, NULL},
+                                    {"_learn_reduction", METHOD(learn_reduction), METH_VARARGS, NULL},
+                                    {NULL}};
     PyType_Slot slots[] = {{Py_tp_init, runner_init},   {Py_tp_traverse, runner_traverse},
                            {Py_tp_clear, runner_clear}, {Py_tp_dealloc, collectable_dealloc},
                            {Py_tp_methods, methods},    {0}};

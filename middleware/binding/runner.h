@@ -14,11 +14,13 @@ typedef struct {
     Py_ssize_t *output_bytes;
     int is_derivative;
 
-    /* What `_learn` has set, so that later runs take no Python. */
+    /* What it has learnt, so that later runs take no Python. */
     Work *work;          /* with no arrays in the slots that `buffers` names; or NULL */
     Py_ssize_t *buffers; /* for each slot of the work, its buffer or -1 */
     uint32_t *count;     /* of the calls on these arrays */
     uint64_t signature;  /* without a call's number */
+    PyObject *reduction; /* or else: the tuple (combine, turns, operation, arguments, scratch ndarray, op) */
+    char *scratch;
     long scope;
     unsigned long only_thread; /* that may call MPI, or 0 for any */
 } Runner;

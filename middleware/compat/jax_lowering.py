@@ -1,8 +1,8 @@
 """Compiles calls that have our effect, and spares their programs JAX's slow way of starting them.
 
-JAX starts a program with an effect from Python, to pass it the token of the program before. That takes as long
-as a hundred small exchanges. But one CPU device runs its programs in order anyway, so there each makes a token
-of its own, and hides the effect. `jax.effects_barrier` then has to wait for the device itself.
+JAX starts a program with an effect from Python, to pass it the token of the program before. That takes as
+long as a hundred small exchanges. But one CPU device runs its programs in order anyway, so there each makes a
+token of its own, and hides the effect. `jax.effects_barrier` then has to wait for the device itself.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,8 @@
 """What we need of PyTorch that has no public name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +27,18 @@ def keep_in_order(operation: Any) -> None:
     """Neither a compiler nor the removal of dead code may drop or move it."""
     operation.register_effect(EffectType.ORDERED)
     torch.fx.node.has_side_effect(operation._opoverload)
+
+
+@contextmanager
+def never_recomputed() -> Iterator[None]:
+    """A compiled checkpoint marks all its operations for repeating, which fails for those with an effect."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to load
+
+    nodes = mode.tracer.graph.nodes if (mode := get_proxy_mode()) else []
+    earlier = len(nodes)
+    yield
+    for node in islice(reversed(nodes), len(nodes) - earlier):
+        node.meta.pop("recompute", None)
 
 
 def constant_when_compiled(function: F) -> F:

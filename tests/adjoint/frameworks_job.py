@@ -1,4 +1,4 @@
-"""One job for both frameworks, which are slow to load. The oracle is serial PyTorch on the global program."""
+"""Both frameworks in one job of two ranks, JAX with two devices. The oracle is serial PyTorch."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -172,10 +172,9 @@ def check_results_stay_on_their_device():
 
 check_programs()
 check_order_of_jax_calls()
-if SIZE == 2:
-    check_complex_products()
-    check_second_derivatives()
-    check_tracing_anew_on_one_rank()
-    check_results_stay_on_their_device()
+check_complex_products()
+check_second_derivatives()
+check_tracing_anew_on_one_rank()
+check_results_stay_on_their_device()
 assert not U.padded.any()
 print("all agree")

@@ -5,13 +5,12 @@ import pytest
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_derivatives_equal_those_of_serial_autograd(mpiexec, ranks):
+def test_derivatives_equal_those_of_serial_autograd(mpiexec):
     if not (find_spec("torch") and find_spec("jax")):  # importing them here too would take seconds
         pytest.skip("needs PyTorch and JAX")
-    done = mpiexec(ranks, Path(__file__).with_name("frameworks_job.py"), timeout=300)
+    done = mpiexec(2, Path(__file__).with_name("frameworks_job.py"), timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("all agree") == ranks
+    assert done.stdout.count("all agree") == 2
 
 
 def test_the_frameworks_are_not_loaded_unless_asked_for(mpiexec):

@@ -201,7 +201,7 @@ def test_a_compiled_loop_runs_no_python():
     u = mw.zeros((4 * SIZE, 4), shadow=1, periodic=(True, False))
 
     def loss(x, value):
-        return scan(lambda x: mj.reflect({"a": x, "b": x}, u, wall=mw.Dirichlet(value))["a"], x).sum()
+        return mj.allreduce(scan(lambda x: mj.reflect([x, x], u, wall=mw.Dirichlet(value))[0], x).sum())
 
     run, arguments, calls = jax.jit(jax.grad(loss, (0, 1))), (jnp.ones((6, 6)), jnp.ones(())), []
     for _ in range(2):

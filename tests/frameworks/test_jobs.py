@@ -1,5 +1,6 @@
 """Each framework is loaded only in the jobs that these tests start."""
 
+import re
 import subprocess
 from importlib.util import find_spec
 from pathlib import Path
@@ -82,3 +83,18 @@ def test_a_backward_pass_on_another_thread_needs_a_thread_level(mpiexec):
     require("torch")
     job = mpiexec(1, "-c", ON_ANOTHER_THREAD, env={"MPI4PY_RC_THREAD_LEVEL": "funneled"})
     assert "below THREAD_SERIALIZED" in job.stdout, job.stdout + job.stderr
+
+
+@pytest.mark.parametrize(
+    ("framework", "example", "options"),
+    [
+        ("jax", "sea_floor", ["--size=24", "--iterations=40"]),
+        ("torch", "denoise", ["--size=33", "--steps=100"]),
+    ],
+)
+def test_the_examples_learn_and_match_a_serial_run(mpiexec, tmp_path, framework, example, options):
+    require(framework)
+    job = mpiexec(2, ROOT / "examples" / f"{example}.py", *options, cwd=tmp_path, timeout=200)
+    assert job.returncode == 0 and " match" in job.stdout, job.stdout + job.stderr
+    before, after = map(float, re.search(r"fell from (\S+) to (\S+)\. ", job.stdout).groups())
+    assert after < before / 2 and (tmp_path / f"{example}.png").stat().st_size

@@ -1,4 +1,4 @@
-"""Run by test_jobs.py, as PyTorch is too slow to load in every job. The oracle is PyTorch on the serial program."""
+"""Run by test_jobs.py, as PyTorch is too slow to load in every job. It is also the serial oracle."""
 
 import os
 from functools import partial

@@ -129,6 +129,20 @@ def test_the_values_of_walls_have_gradients(f, batch):
         equal(f.array(found), model(point)["u"])
 
 
+@pytest.mark.parametrize("operation", ["reflect", "reduce_shadow"])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_ghosts_by_index_list(f, operation, batch):
+    rows = mw.Template((4 * SIZE, 3), ["block", "*"])
+    needed = np.random.default_rng(RANK).integers(4 * SIZE, size=5 + RANK)
+    likes = {
+        "x": mw.zeros(rows, shadow=mw.Ghosts(rows, needed)),
+        "u": mw.zeros(rows, shadow=1, periodic=True),
+    }
+    point = dict(zip(likes, random(7, *(batch + each.padded.shape for each in likes.values())), strict=True))
+    model = per_batch(batch, partial(through, operation, likes))
+    check_affine(f, lambda x: getattr(f.functions, operation)(x, likes), model, point)
+
+
 def test_a_plain_wall_may_be_a_tensor(f):
     u = mw.zeros(mw.Template((2 * SIZE, 2), ["block", "*"]), shadow=1)
 
