@@ -6,7 +6,6 @@ gives its number as a last result, and its derivatives take that. The number is 
 second derivative reaches both, even on a rank whose adjoint is a constant zero.
 """
 
-import inspect
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
@@ -124,7 +123,7 @@ def _call(map: Map, number: Any, tensors: Sequence[Any]) -> Sequence[Any]:
         map.is_derivative or any(each.requires_grad for each in tensors)
     )
     if is_recorded or torch_hooks.is_transformed():
-        results: Sequence[Any] = _Communication.apply(map, number, *tensors)
+        results: Sequence[Any] = torch_hooks.apply(_Communication, map, number, *tensors)
         return results
     return _below_autograd(map, number, tensors)
 
@@ -264,10 +263,6 @@ class _Communication(torch.autograd.Function):
             for each, axis in zip(tensors, in_dims[2:], strict=True)
         ]
         return _call(map.stacking(info.batch_size), number, inputs), (0,) * len(map.gives) + (None,)
-
-
-# Each `apply` asks for the signature, and working that out takes longer than a small exchange.
-_Communication.forward.__signature__ = inspect.signature(_Communication.forward)  # type: ignore[attr-defined]
 
 
 def _remember_operation(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

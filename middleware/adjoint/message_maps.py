@@ -62,7 +62,7 @@ class _Reducer(Runner):
         values = np.asarray(to_host(result), known_to_numpy(result.dtype))
         offer, read, by_mpi = ways_of(call, self._op, values, [])
         reduced = call.run(
-            {**self._arguments, "number of its call": number} if settings().check else self._arguments,
+            {**self._arguments, "number of its call": number} if self.is_derivative else self._arguments,
             offer._replace(signature=self._signature ^ number),
             read,
             by_mpi,
@@ -70,7 +70,7 @@ class _Reducer(Runner):
         )
         assign(result, reduced.reshape(result.shape))
         is_plain = result.dtype in CELL_TYPES and result.dtype.kind != "b" and not settings().check
-        if is_plain and 0 < result.nbytes <= _core.MOST_SMALL_BYTES:
+        if is_plain and 0 < values.nbytes <= _core.MOST_SMALL_BYTES:
             scratch = np.empty_like(values)
             reduction = combine, call.turns, self.name, self._arguments, scratch, self._op
             self._learn_reduction(reduction, scratch.ctypes.data, self._signature, only_thread())

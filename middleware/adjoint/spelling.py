@@ -4,7 +4,7 @@
 never a container, nor an object that the compiled function may have made, such as a wall.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from enum import Enum, auto
 from numbers import Number
 from typing import Any
@@ -34,6 +34,7 @@ class Mark(Enum):
 
 
 _PLAIN = frozenset([int, str, type(None), Mark])
+_communicators: dict[Hashable, MPI.Comm] = {}
 
 
 def spell(argument: Any, words: list[Any], other: Callable[[Any], list[Any]]) -> None:
@@ -44,7 +45,9 @@ def spell(argument: Any, words: list[Any], other: Callable[[Any], list[Any]]) ->
             spell(part, words, other)
     elif isinstance(argument, PhysicalWall):
         words += [Mark.DIRICHLET if isinstance(argument, Dirichlet) else Mark.NEUMANN, argument._on_point]
-        spell(argument._value, words, other)
+        words += other(argument._value)
+    elif isinstance(argument, np.ndarray):  # only a profile is read anew
+        spell(argument.tolist(), words, other)
     else:
         words += other(argument)
 
@@ -52,12 +55,24 @@ def spell(argument: Any, words: list[Any], other: Callable[[Any], list[Any]]) ->
 def map_of(words: Sequence[Any], dtype_of: Callable[[Any], np.dtype[Any]]) -> Map:
     """`dtype_of` gives NumPy's dtype for one of the framework's."""
     owners: list[object] = []
-    key = (
+    key: Any = (
         _core.engine.replay_scope,
         *[word if type(word) in _PLAIN else _key_of(word, owners) for word in words],
     )
-    found: Map = cache.find(key) or cache.get(key, lambda: Map(_communication(words, dtype_of)), owners)
+    found: Map | None = cache.find(key)
+    if found is None:
+        found = cache.get(key, lambda: Map(_communication(words, dtype_of)), owners)
+        _note_communicators(key, words)
     return found
+
+
+def _note_communicators(key: Hashable, words: Sequence[Any]) -> None:
+    """A map keeps our duplicates of its communicator, and MPI has few. So those of freed ones must go."""
+    for comm in (word for word in words if isinstance(word, MPI.Comm)):
+        for old in [each for each, its in _communicators.items() if not its or each not in cache.entries]:
+            cache.forget(old)
+            del _communicators[old]
+        _communicators[key] = comm
 
 
 def _key_of(word: Any, owners: list[object]) -> object:

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
@@ -45,6 +46,13 @@ def constant_when_compiled(function: F) -> F:
     """`torch.compiler.assume_constant_result`, which would spend seconds on loading the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, without its look for defaults, which takes longer than a small exchange."""
+    if torch._C._are_functorch_transforms_active():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(arguments))
 
 
 def is_transformed() -> bool:

@@ -57,3 +57,19 @@ def test_check_mode_names_the_option_that_differs(monkeypatch):
     equal(ndarray_functions().reflect(np.ones(4), u), 1)
     with pytest.raises(ValueError, match="batch axes"):
         ndarray_functions().reflect(np.ones((1 + RANK, 4)), u)
+
+
+def test_an_ndarray_among_the_options_counts_by_its_values():
+    functions, u, wall = ndarray_functions(), mw.zeros(mw.Template(1, "*"), shadow=1), np.zeros(())
+    for wall[...] in 1, 2:
+        equal(functions.reflect(np.zeros(3), u, wall=wall), [wall, 0, wall])
+
+
+def test_the_maps_of_freed_communicators_go():
+    maps = []
+    for _ in range(2):
+        comm = WORLD.Dup()
+        ndarray_functions(maps).allreduce(np.ones(1), comm=comm)
+        comm.Free()
+    first = weakref.ref(maps.pop(0))
+    assert first() is None

@@ -139,6 +139,7 @@ def test_adjoints_of_different_calls_are_never_swapped(name):
         results = call(x), call(2 * x)
         with pytest.raises(ValueError, match=r"use join\(loss, result\)"):
             results[RANK].sum().backward()
+        call(x).sum().backward()
 
 
 @two_ranks
