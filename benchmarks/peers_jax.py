@@ -23,7 +23,7 @@ import numpy as np  # noqa: E402
 import middleware as mw  # noqa: E402
 import middleware.jax as mj  # noqa: E402
 
-EXCHANGES = 1000  # in one program, so that starting it counts for little
+EXCHANGES = {64: 1000, 256: 1000, 1024: 20}  # in one program, so that starting it counts for little
 jax.config.update("jax_enable_x64", True)
 
 
@@ -41,19 +41,19 @@ def by_mpi4jax(split: int, block: Any) -> Any:
 def main() -> int:
     speedups = []
     show("us/exchange", "split axis", "mpi4jax", "middleware", "x mpi4jax")
-    for n in 64, 256, 1024:
+    for n, count in EXCHANGES.items():
         for split in 0, 1:
             shape, kinds = [n, n], ["*", "*"]
             shape[split], kinds[split] = n * WORLD.size, "block"
             u = mw.zeros(mw.Template(tuple(shape), kinds), shadow=1, periodic=True)
             x, runs = jax.numpy.asarray(np.random.default_rng(WORLD.rank).random(u.padded.shape)), {}
             for name, halo in ("mpi4jax", partial(by_mpi4jax, split)), ("ours", partial(mj.reflect, like=u)):
-                loop = jax.jit(partial(jax.lax.fori_loop, 0, EXCHANGES, lambda _, x, halo=halo: halo(x)))
+                loop = jax.jit(partial(jax.lax.fori_loop, 0, count, lambda _, x, halo=halo: halo(x)))
                 runs[name] = lambda loop=loop, x=x: loop(x).block_until_ready()
             np.testing.assert_array_equal(runs["ours"](), runs["mpi4jax"]())
             micros = race({name: repeat(run) for name, run in runs.items()}, batches=5)
             speedups.append(micros["mpi4jax"] / micros["ours"])
-            show(f"{n}^2", split, *(each / EXCHANGES for each in micros.values()), speedups[-1])
+            show(f"{n}^2", split, *(each / count for each in micros.values()), speedups[-1])
     return verdict("halo exchange in JAX", "mpi4jax", speedups)
 
 
