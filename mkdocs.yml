@@ -52,6 +52,7 @@ nav:
       - requests.md
       - partitioned.md
       - derivatives.md
+      - frameworks.md
   - Running:
       - troubleshooting.md
       - testing.md

@@ -415,6 +415,23 @@ def add_terms(sums: Any, row: int, first: Any, second: Any = None, negated: bool
 
 def rounded_sum(sums: Any, row: int, /) -> float: ...
 
+class Runner:
+    """One communication, on buffers whose addresses come with each run. See runner.h."""
+
+    def __init__(
+        self, inputs: int, output_bytes: tuple[int, ...], in_place: int, is_derivative: bool, /
+    ) -> None: ...
+    def run_at(self, addresses: list[int], number: int, owner: object, /) -> int: ...
+    def _learn(
+        self, work: Work, buffers: tuple[int, ...], count_address: int, only_thread: int, /
+    ) -> None: ...
+    def _learn_reduction(
+        self, reduction: tuple[object, ...], scratch_address: int, signature: int, only_thread: int, /
+    ) -> None: ...
+
+CALL_NUMBERS: Final[int]
+xla_handler: Final[object]
+
 class Handle:
     """What middleware.h calls an `mw_request`."""
 

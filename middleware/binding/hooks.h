@@ -28,6 +28,9 @@
     ROW(ANNOUNCE_START, "_announce_start", "") /* only while `engine.announces_starts` */                \
     /* Subscriptable, which is none either */                                                            \
     ROW(NARROWED, "_narrowed", "O") /* (subscript) -> the selection and its code */                      \
+    /* Runner, likewise */                                                                               \
+    ROW(RUN_AT, "_run_at", "(OIOOO)") /* (addresses, number, owner, exchange, error) -> number */        \
+    ROW(SPELL_OUT, "_spell_out", "O") /* (error) -> its text */                                          \
     /* Psend and Precv */                                                                                \
     ROW(CHECK_PEER, "_check_peer", "")         /* the round stands still: raise if it is doomed */       \
     ROW(FLUSH, "_flush", "")                   /* send the partitions that are held back */              \

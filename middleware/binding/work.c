@@ -231,8 +231,6 @@ static int work_clear(Work *self) {
     return 0;
 }
 
-int init_packets(PyObject *);
-
 #define ADD_OPERATION(name) PyModule_AddIntConstant(module, #name, name) < 0 ||
 
 int init_work(PyObject *module) {
@@ -254,5 +252,5 @@ int init_work(PyObject *module) {
                            program_slots};
     PyType_Spec work = {"middleware.binding._core.Work", sizeof(Work), 0, COLLECTABLE, work_slots};
     if (OPERATIONS(ADD_OPERATION) !(ProgramType = add_type(module, &program, NULL))) return -1;
-    return (WorkType = add_type(module, &work, NULL)) ? init_packets(module) : -1;
+    return (WorkType = add_type(module, &work, NULL)) ? 0 : -1;
 }

@@ -2,7 +2,7 @@
 
 import operator
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeVar, overload
 
@@ -123,7 +123,7 @@ def reduction(
     arguments = _described(name, on_host, indices) | (
         {"descending": tuple(map(bool, flips))} if flips else {}
     )
-    result = call.run(arguments, *_ways(call, name, on_host, indices, flips), deliver, sent)
+    result = call.run(arguments, *ways_of(call, name, on_host, indices, flips), deliver, sent)
     return result if async_id is None else _as_given(value, indices, location)
 
 
@@ -140,8 +140,8 @@ def _as_given(value: Any, indices: list[Any], location: object) -> Any:
     )
 
 
-def _ways(
-    call: Call, name: str, value: Any, indices: list[Any], flips: list[int]
+def ways_of(
+    call: Call, name: str, value: Any, indices: list[Any], flips: Sequence[int] = ()
 ) -> tuple[Offer, Callable[[Any], object], Callable[[], Steps[Any]]]:
     """By a tally and by MPI. A blocking call takes a copy, since an interrupt gives the array back."""
     if name in LOCATING:
@@ -235,7 +235,7 @@ def _plain(value: Any) -> Any:
 
 
 def _locate_in_scalars(
-    call: Call, name: str, value: Any, indices: list[Any], flips: list[int]
+    call: Call, name: str, value: Any, indices: list[Any], flips: Sequence[int]
 ) -> Steps[tuple[Any, list[Any]]]:
     offers = yield from gathering(call.comm, (_plain(value), [int(index) for index in indices]))
     best = reduce(_COMBINE[name[-3:]], [offered for offered, _ in offers])
@@ -247,7 +247,7 @@ def _locate_in_scalars(
 
 
 def _locate_in_arrays(
-    call: Call, name: str, values: Values, indices: list[Any], flips: list[int]
+    call: Call, name: str, values: Values, indices: list[Any], flips: Sequence[int]
 ) -> Steps[tuple[Any, list[Any]]]:
     mine = np.empty(values.size, [("value", values.dtype), ("location", np.int64, (len(indices),))])
     mine["value"], mine["location"] = values.ravel(), np.stack([index.ravel() for index in indices], axis=-1)

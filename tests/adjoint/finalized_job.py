@@ -8,8 +8,8 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.adjoint.functions import Functions
-from middleware.adjoint.maps import Form
+from middleware.adjoint.maps import REVERSE
+from support.ndarray_functions import ndarray_functions
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LOCAL = {"active", "clear", "comm", "record", "zero_adjoints"}
@@ -48,15 +48,13 @@ def calls_of(owner, make):
 def framework_calls():
     """A framework may keep a call's map, and apply it or its transpose long after."""
     maps, like, x = [], mw.zeros(4), np.ones(4 // SIZE)
-    functions = Functions(
-        lambda _, x: Form(x.shape, x.dtype), lambda map, x: maps.append(map) or map.apply(x)
-    )
+    functions = ndarray_functions(maps)
     calls = [partial(functions.reflect, x, like), partial(functions.reduce_shadow, x, like)]
     calls += [partial(functions.gmove, x, x, like, like), partial(functions.allreduce, x)]
     calls += [partial(functions.sendrecv, x, RANK, RANK)]
     for call in calls:
         call()
-    return calls + [partial(function, x) for map in maps for function in (map.apply, map.transpose)]
+    return calls + [partial(each, [x] * len(each.takes)) for map in maps for each in (map, map.then(REVERSE))]
 
 
 owners = [mw.Tape(), mw.Tangent(), mw.Tangent(mode="shadow")]

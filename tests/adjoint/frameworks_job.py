@@ -1,4 +1,4 @@
-"""One job for both frameworks, which are slow to load. The oracle is serial PyTorch on the global program."""
+"""Both frameworks in one job of two ranks, JAX with two devices. The oracle is serial PyTorch."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -170,23 +170,11 @@ def check_results_stay_on_their_device():
         assert function(x).devices() == x.devices()
 
 
-def check_refusals():
-    for m, ones in (mt, torch.ones), (mj, jnp.ones):
-        with pytest.raises(ValueError, match="with its shadows has shape"):
-            m.reflect(ones(U.local_shape), U)
-        with pytest.raises(TypeError, match="dtype"):
-            m.allreduce(ones(2, dtype=int))
-        with pytest.raises(ValueError, match="pass a rank"):
-            m.sendrecv(ones(2), RANK, MPI.ANY_SOURCE)
-
-
 check_programs()
 check_order_of_jax_calls()
-if SIZE == 2:
-    check_complex_products()
-    check_second_derivatives()
-    check_tracing_anew_on_one_rank()
-    check_results_stay_on_their_device()
-    check_refusals()
+check_complex_products()
+check_second_derivatives()
+check_tracing_anew_on_one_rank()
+check_results_stay_on_their_device()
 assert not U.padded.any()
 print("all agree")

@@ -9,11 +9,11 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.adjoint import maps
 from middleware.requests.native import NativeOperation
 from middleware.requests.settings import settings
 from support.derivatives import LEFT, RANK, RIGHT, SIZE, WORLD
 from support.interrupts import Alarm, interrupting
+from support.ndarray_functions import ndarray_functions, reverse_of
 
 pytestmark = pytest.mark.mpi_ranks(2, 3)
 equal = np.testing.assert_array_equal
@@ -230,13 +230,13 @@ def test_making_one_resumes(kind):
 @pytest.mark.parametrize("name", ["reflect", "gmove", "allreduce", "sendrecv"])
 def test_the_functions_of_the_frameworks_resume(name, comm):
     u = mw.zeros(mw.Template(3 * SIZE, onto=mw.Nodes(comm=comm)), shadow=1)
-    form, cells = maps.Form((5,), np.dtype(float)), np.arange(5.0) + 10 * RANK
-    make = {
-        "reflect": lambda: maps.halo_map("reflect", form, u, None, True, False, None, None),
-        "gmove": lambda: maps.gmove_maps(form, form, u, u[::-1])[1],
-        "allreduce": lambda: maps.allreduce_map(form, MPI.MAX, comm),
-        "sendrecv": lambda: maps.sendrecv_map(form, RIGHT, LEFT, 0, comm, None),
+    functions, cells = ndarray_functions(maps := []), np.arange(5.0) + 10 * RANK
+    forward = {
+        "reflect": lambda x: functions.reflect(x, u, periodic=True),
+        "gmove": lambda x: functions.gmove(x, x, u, u[::-1]),
+        "allreduce": lambda x: functions.allreduce(x, MPI.MAX, comm),
+        "sendrecv": lambda x: functions.sendrecv(x, RIGHT, LEFT, 0, comm),
     }[name]
-    for call in lambda x: make().apply(x), lambda x: make().transpose(x):
+    for call in forward, lambda x: reverse_of(maps[0], x):
         expected = call(cells), call(2 * cells)
         equal((repeated(partial(call, cells)), call(2 * cells)), expected)

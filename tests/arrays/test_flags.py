@@ -9,8 +9,8 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.adjoint.functions import Functions
-from middleware.adjoint.maps import Form
 from middleware.onesided.coarrays import Image
+from support.ndarray_functions import ndarray_functions
 
 pytestmark = pytest.mark.mpi_ranks(1)
 TRUE = [True, 1, np.True_, np.uint8(1), np.array(True)]
@@ -22,7 +22,7 @@ UNCLEAR_SEQUENCES = [(), (False,), (False,) * 3, ("no", "no"), [(False, False)] 
 @pytest.fixture
 def calls():
     """For each (owner, function, flag), a call that takes the flag and shows its effect."""
-    u, lock, frameworks = mw.zeros((4, 4), shadow=1), mw.Coarray((), int), plain_functions()
+    u, lock, frameworks = mw.zeros((4, 4), shadow=1), mw.Coarray((), int), ndarray_functions()
     start = np.arange(36.0).reshape(6, 6)
 
     def halo(call):
@@ -72,11 +72,6 @@ def calls():
     found[None, "Comm", "local"] = lambda **flag: mw.Comm(MPI.COMM_SELF, **flag)._local
     yield found
     lock.free()
-
-
-def plain_functions():
-    """What `middleware.torch` and `middleware.jax` export, with ndarrays for tensors."""
-    return Functions(lambda _, array: Form(array.shape, array.dtype), lambda map, array: map.apply(array))
 
 
 def flags_of(owner, name, function):

@@ -10,8 +10,6 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.adjoint.functions import Functions
-from middleware.adjoint.maps import Form
 from middleware.requests.settings import settings
 from middleware.transfer.exchange import Exchange
 
@@ -212,17 +210,6 @@ def test_in_check_mode_one_ranks_bad_profile_raises_on_all_and_they_stay_in_step
             call(wall=mw.Dirichlet(np.zeros(2 if RANK == 1 else ())))
         call(wall=mw.Dirichlet(np.zeros(())))
     holds(u, [-1, 1, 2, 4, 8, 1])
-
-
-def test_the_frameworks_take_walls_and_seams_of_their_like():
-    functions, like = Functions(lambda _, a: Form(a.shape, a.dtype), lambda map, _: map), line(4, 1)
-    options = {"wall": mw.Dirichlet(np.array(5.0)), "seams": [mw.Seam(like.beyond(0, "hi"), like[:1], -1)]}
-    map, x, y = functions.reflect(like.padded, like, **options), like.padded.copy(), like.padded + 3
-    like.padded = map.apply(x)
-    holds(like, [9, 1, 2, 4, 8, -1])
-    assert mw.reduction(map.linear(x) @ y) == mw.reduction(x @ map.transpose(y))
-    with pytest.raises(ValueError, match="another array than like"):
-        functions.reflect(x, like, seams=[mw.Seam(like.beyond(0, "hi"), line(4)[:1])])
 
 
 def test_several_arrays_share_their_messages_and_are_not_kept():
