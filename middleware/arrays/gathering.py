@@ -1,4 +1,4 @@
-"""gather and scatter: assignments between an array and an ndarray on one of its nodes, or on all."""
+"""gather and scatter: assignments between an array or section and an ndarray on one node, or on all."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -22,7 +22,7 @@ from .share import Share
 from .tasks import require_members
 
 
-def gather(array: Share, root: int | None) -> NDArray[Any] | None:
+def gather(array: Share, selection: Selection, root: int | None) -> NDArray[Any] | None:
     nodes = array.nodes
     require_members("gather", nodes)
     if not nodes.is_member:
@@ -30,16 +30,17 @@ def gather(array: Share, root: int | None) -> NDArray[Any] | None:
     with _sharing_errors("gather", array) if settings().check else nullcontext():
         holders = _holders(nodes, root)
         whole = (
-            np.empty(array.layout.shape, array.padded.dtype) if nodes._context.rank in holders.ranks else None
+            np.empty(selection.shape, array.padded.dtype) if nodes._context.rank in holders.ranks else None
         )
 
     def assignment() -> Assignment:
-        return _labelled(array, Assignment("gather", nodes, _whole(array, whole, holders), _spread(array)))
+        target = _whole(array, whole, holders, selection.shape)
+        return _labelled(array, Assignment("gather", nodes, target, _spread(array, selection)))
 
     if settings().check:
-        _run(array, assignment(), holders)
+        _run(array, selection, assignment(), holders)
     else:
-        key = gather, id(array), holders.ranks, array.refusals
+        key = gather, id(array), selection, holders.ranks, array.refusals
         kept_work(key, assignment, [array], None if whole is None else 1, whole)()
     return whole
 
@@ -53,8 +54,11 @@ def scatter(array: Share, whole: object, root: int | None) -> None:
     with _sharing_errors("scatter", array):
         holders = _holders(nodes, root)
         values = _checked_whole(array, whole) if nodes._context.rank in holders.ranks else None
-    assignment = Assignment("scatter", nodes, _spread(array), _whole(array, values, holders))
-    _run(array, _labelled(array, assignment), holders)
+    selection = Selection.whole(array.layout.shape)
+    assignment = Assignment(
+        "scatter", nodes, _spread(array, selection), _whole(array, values, holders, selection.shape)
+    )
+    _run(array, selection, _labelled(array, assignment), holders)
 
 
 def _holders(nodes: Nodes, root: int | None) -> Grid:
@@ -78,19 +82,18 @@ def _checked_whole(array: Share, whole: object) -> NDArray[Any]:
     return values
 
 
-def _described(array: Share, holders: Grid) -> dict[str, object]:
+def _described(array: Share, selection: Selection, holders: Grid) -> dict[str, object]:
     root = array.nodes._grid.ranks.index(holders.ranks[0]) if holders.size == 1 else None
-    return {"array": array.subject, "root": root}
+    return {"array": array.subject, "section": str(selection), "root": root}
 
 
-def _spread(array: Share) -> PlacedSide:
-    return PlacedSide.distributed(array, Selection.whole(array.layout.shape), array.nodes)
+def _spread(array: Share, selection: Selection) -> PlacedSide:
+    return PlacedSide.distributed(array, selection, array.nodes)
 
 
-def _whole(array: Share, values: NDArray[Any] | None, holders: Grid) -> PlacedSide:
-    return PlacedSide.local(
-        np.empty(0, array.padded.dtype) if values is None else values, holders, array.layout.shape
-    )
+def _whole(array: Share, values: NDArray[Any] | None, holders: Grid, shape: tuple[int, ...]) -> PlacedSide:
+    stand_in = np.empty(0 if shape else (), array.padded.dtype)
+    return PlacedSide.local(stand_in if values is None else values, holders, shape)
 
 
 def _agreement(
@@ -120,12 +123,12 @@ def _labelled(array: Share, assignment: Assignment) -> Assignment:
     return assignment
 
 
-def _run(array: Share, assignment: Assignment, holders: Grid) -> None:
+def _run(array: Share, selection: Selection, assignment: Assignment, holders: Grid) -> None:
     """Once the nodes have agreed."""
     operation, work = assignment.label.operation, assignment.work()
     if not resume(work):
         comm, steps = (
             array.nodes._private_comm(),
-            _agreement(operation, array, _described(array, holders), None),
+            _agreement(operation, array, _described(array, selection, holders), None),
         )
         run_after([turns_of(comm).queue(steps, awaiting_all(comm, operation))], work.claim, work)

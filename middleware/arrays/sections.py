@@ -5,8 +5,11 @@ from hashlib import blake2b
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..binding import _core
+from ..files.checkpoints import load, save
+from ..files.jobs import Path
 from ..geometry.selection import Selection
 from .share import Share
 
@@ -68,7 +71,7 @@ class Subscriptable(_core.Subscriptable):
 
 
 class ArraySection(Subscriptable):
-    """Cells of a distributed array, as a side of `gmove`. It holds no values. Local."""
+    """Cells of a distributed array, for `gmove`, `gather` and files. It holds no values. Local."""
 
     __slots__ = ()
 
@@ -94,8 +97,61 @@ class ArraySection(Subscriptable):
         """The type of a cell. Local."""
         return self._share.padded.dtype
 
+    def gather(self, root: int | None = 0) -> NDArray[Any] | None:
+        """Collect the section on one node, or on all. Collective over the array's nodes.
+
+        Parameters
+        ----------
+        root : int or None
+            The number of the node that gets it, or None for every node.
+
+        Returns
+        -------
+        ndarray or None
+            A new NumPy array, of the section's shape. Other ranks get None.
+
+        Examples
+        --------
+        >>> mw.zeros((4, 6, 8))[::2, :, -1].gather(root=None).shape
+        (2, 6)
+        """
+        whole: NDArray[Any] | None = self._array._gather(self._share, self._selection, root)
+        return whole
+
+    def save(self, path: Path) -> None:
+        """Write a `.npy` file of the section's shape, as `Array.save` does. Collective over its nodes.
+
+        Parameters
+        ----------
+        path : str, bytes or Path
+            The same on all nodes, on a file system that they share.
+
+        Examples
+        --------
+        >>> mw.zeros((4, 6, 8))[:, :, -1].save("plane.npy")
+        >>> np.load("plane.npy").shape
+        (4, 6)
+        """
+        self._array._with_file(save, self._share, self._selection, path)
+
+    def load(self, path: Path) -> None:
+        """Set the section's cells from a `.npy` file, as `Array.load` does. Collective over its nodes.
+
+        Parameters
+        ----------
+        path : str, bytes or Path
+            A file of the section's shape and dtype, the same on all nodes.
+
+        Examples
+        --------
+        >>> u = mw.zeros((4, 6))
+        >>> u[0].save("row.npy")
+        >>> u[-1].load("row.npy")
+        """
+        self._array._with_file(load, self._share, self._selection, path)
+
     def _refuse_values(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError(f"{self} holds no values; copy them into an ndarray with mw.gmove(ndarray, section)")
+        raise TypeError(f"{self} holds no values; gather() it, or copy them with mw.gmove(ndarray, section)")
 
     __array__ = __bool__ = __float__ = __eq__ = __ne__ = _refuse_values
 

@@ -1,1 +1,1 @@
-"""Checkpoints."""
+"""Checkpoints, saved states and series."""

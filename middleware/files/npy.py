@@ -1,70 +1,31 @@
-"""What one rank does to a `.npy` file: stretches of data, and replacing it at one stroke."""
+"""What one rank does to a `.npy` file: checking it, and replacing it at one stroke."""
 
 import errno
-import fcntl
 import os
 import secrets
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from .disk import PARTIAL, flush_folder
 from .npy_headers import Header, read_header
 
 _ACL = "system.posix_acl_access"
 
 
 def header_of(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Header:
-    _require_regular(path, os.stat(path).st_mode)
+    require_regular(path, os.stat(path).st_mode)
     with open(path, "rb") as file:
         return read_header(file, shape, dtype)
 
 
-def _require_regular(path: str, mode: int) -> None:
+def require_regular(path: str, mode: int) -> None:
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     if not stat.S_ISREG(mode):
         raise OSError(errno.EINVAL, "Not a regular file", path)
-
-
-@contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Report failures as OSErrors about the user's `path`, whichever file they were about."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-
-
-class DataFile:
-    """This rank's own handle. MPI's collective I/O can hang, or lose the error, when one rank fails."""
-
-    def __init__(self, path: str, writing: bool) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY if writing else os.O_RDONLY)
-
-    def write(self, offset: int, data: NDArray[np.uint8]) -> None:
-        while data.size:
-            # Without a lock, an NFS client writes back whole pages, over the bytes of other hosts.
-            with suppress(OSError):  # not every file system has locks
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, data.size, offset)
-            done = os.pwrite(self._descriptor, data.data, offset)
-            offset, data = offset + done, data[done:]
-
-    def read(self, offset: int, data: NDArray[np.uint8]) -> None:
-        while data.size:
-            if not (done := os.preadv(self._descriptor, [data.data], offset)):
-                raise OSError(errno.EIO, f"File is truncated or unreadable before byte {offset + data.size}")
-            offset, data = offset + done, data[done:]
-
-    def flush(self) -> None:
-        os.fsync(self._descriptor)  # some file systems report a full disk only now
-
-    def close(self) -> None:
-        with suppress(OSError):
-            os.close(self._descriptor)
 
 
 class Draft(NamedTuple):
@@ -79,10 +40,10 @@ class Draft(NamedTuple):
         final, earlier = os.path.realpath(path), None
         with suppress(FileNotFoundError):
             earlier = os.stat(final)
-            _require_regular(final, earlier.st_mode)
+            require_regular(final, earlier.st_mode)
             os.close(os.open(final, os.O_WRONLY))  # renaming would get past a write protection
         folder, name = os.path.split(final)
-        draft = cls(os.path.join(folder, f"{name[:50]}.{secrets.token_hex(4)}.partial"), final)
+        draft = cls(os.path.join(folder, f"{name[:50]}.{secrets.token_hex(4)}{PARTIAL}"), final)
         os.close(os.open(draft.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if earlier else 0o666))
         return draft._replace(mode=draft._inherit(earlier)) if earlier else draft
 
@@ -111,12 +72,7 @@ class Draft(NamedTuple):
             with suppress(OSError):  # not every file system has modes
                 os.chmod(self.path, self.mode)
         os.replace(self.path, self.final)
-        with suppress(OSError):  # not every file system can flush a folder
-            folder = os.open(os.path.dirname(self.final), os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        flush_folder(os.path.dirname(self.final))
 
     def discard(self) -> None:
         with suppress(OSError):

@@ -26,11 +26,15 @@ class Header(NamedTuple):
     """The file's dtype, if its byte order is not the array's."""
 
 
-def header_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+def header_bytes(shape: tuple[int, ...], dtype: np.dtype[Any], order: str = "C") -> bytes:
     """NumPy's own writers have no place for a comment, and take field names only in Latin-1."""
     opening, closing = _frame(dtype)
-    text = f"{opening} 'fortran_order': False, 'shape': {shape}, {closing}"
-    text += " " * (npy_format.GROWTH_AXIS_MAX_DIGITS - len(str(shape[0])))
+    text = f"{opening} 'fortran_order': {order == 'F'}, 'shape': {shape}, {closing}"
+    text += (
+        " " * (npy_format.GROWTH_AXIS_MAX_DIGITS - len(str(shape[-1 if order == "F" else 0])))
+        if shape
+        else ""
+    )
     version, width = (1, 2) if len(text) < 65_000 else (2, 4)
     text += " " * (-(npy_format.MAGIC_LEN + width + len(text) + 1) % npy_format.ARRAY_ALIGN) + "\n"
     return npy_format.magic(version, 0) + len(text).to_bytes(width, "little") + text.encode()
@@ -38,11 +42,11 @@ def header_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 
 def read_header(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Header:
     """The header of a file that holds all of such an array, in either byte order."""
-    path, is_named = file.name, _frame(dtype)[1] == "}"
+    path = file.name
     try:
         text = _read_text(file, _LONGEST_HEADER + len(header_bytes(shape, dtype)))
         start, size = file.tell(), os.fstat(file.fileno()).st_size
-        raw = None if is_named else _with_raw_cells(text, dtype, file)
+        raw = None if is_named(dtype) else _with_raw_cells(text, dtype, file)
         found_shape, fortran, found = _parsed(raw or text)
     except (ValueError, TypeError, SyntaxError, TokenError) as error:
         raise ValueError(f"{path!r} is not a .npy file, or is truncated in its header: {error}") from None
@@ -56,6 +60,11 @@ def read_header(file: BinaryIO, shape: tuple[int, ...], dtype: np.dtype[Any]) ->
     if size < (needed := start + prod(shape) * dtype.itemsize):
         raise ValueError(f"{path!r} is truncated: it has {size} of {needed} bytes")
     return Header("F" if fortran else "C", start, None if raw or found == dtype else found)
+
+
+def is_named(dtype: np.dtype[Any]) -> bool:
+    """Whether `np.load` gives it back."""
+    return _frame(dtype)[1] == "}"
 
 
 def _frame(dtype: np.dtype[Any]) -> tuple[str, str]:

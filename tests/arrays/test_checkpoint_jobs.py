@@ -11,14 +11,14 @@ from middleware.testing.launcher import find_launcher
 KILLED = """
 import os, signal
 import middleware as mw
-from middleware.files import npy
+from middleware.files import disk
 
 u = mw.zeros(1000)
 u.local = 1
 u.save("u.npy")
 u.local = 2
 if u.nodes.rank == 1:
-    npy.DataFile.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    disk.DataFile.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 u.save("u.npy")
 """
 

@@ -8,7 +8,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.files import checkpoints
+from middleware.files import fields
 from support.assignments import numbered
 from support.halos import padded_with
 from support.layouts import random_case
@@ -41,7 +41,7 @@ def holding(whole):
 def test_any_layout_and_memory_against_numpy(path, seed, monkeypatch):
     rng = np.random.default_rng(seed)
     for turn in range(6):
-        monkeypatch.setattr(checkpoints, "SLAB_BYTES", int(rng.choice([40, 100, 1 << 20])))
+        monkeypatch.setattr(fields, "SLAB_BYTES", int(rng.choice([40, 100, 1 << 20])))
         nodes = mw.Nodes()[int(turn == 5 and SIZE > 1) :]
         case = random_case(rng, nodes.size)
         whole, data = numbered(case.shape), None

@@ -1,0 +1,145 @@
+"""Writes that go on while the program does. Threads work on the files, and the ranks agree after each stage.
+
+With `THREAD_MULTIPLE` a thread makes those agreements too, so a rank in a plain MPI call holds nobody up.
+Otherwise the program's own tests and waits make them.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+
+from mpi4py import MPI
+
+from ..binding import _core
+from ..context.agreement import comparison
+from ..context.context import Context, duplicate
+from ..geometry.grid import Ranks
+from ..requests.async_ids import join_async
+from ..requests.composite import Composite, Steps
+from ..requests.generalized import Grequest
+from ..requests.shutdown import Stage, at_shutdown, stay_until
+from .jobs import Job
+from .stretches import in_thread
+
+SECONDS_BETWEEN_TESTS = 0.002
+
+Action = Callable[[], object]
+Course = Iterator[Future[None] | MPI.Request]
+"""Yields what it waits for."""
+
+
+class BackgroundWrite(Grequest):
+    """Its wait raises the write's own error, as the blocking call would."""
+
+    def __init__(self, path: str | None, outcome: Future[None]) -> None:
+        self.path, self.outcome = path, outcome
+
+    def free_fn(self) -> None:
+        _unwaited.remove(self)
+
+    def _poll(self) -> bool:
+        return self.outcome.done() and self.outcome.result() is None
+
+    def _describe(self) -> str:
+        return f"the background write of {self.path!r}"
+
+
+_unwaited: list[BackgroundWrite] = []
+
+
+def _join(async_id: int, path: str | None, outcome: Future[None]) -> None:
+    _unwaited.append(request := BackgroundWrite.Start(path=path, outcome=outcome))
+    join_async(async_id, request)
+
+
+def fail_at_wait(async_id: int, error: Exception) -> None:
+    outcome: Future[None] = Future()
+    outcome.set_exception(error)
+    _join(async_id, None, outcome)
+
+
+def await_writes(path: str) -> None:
+    """Until no write to `path` is in flight. Its error is left to its own wait. Local."""
+    if in_flight := [each for each in _unwaited if not each.outcome.done()]:
+        for request in in_flight:
+            if request.path == os.path.realpath(path):
+                _core.wait_until(request.outcome.done, str(request))
+
+
+def _finish_all() -> None:
+    for request in list(_unwaited):
+        stay_until(request.outcome.done, str(request))
+    for request in list(_unwaited):
+        request.Wait()  # an error that nobody has seen fails the job
+
+
+at_shutdown(Stage.DELIVER, _finish_all)
+
+
+class Line:
+    """The background writes of some ranks, which agree in the order of their starts.
+
+    They need a communicator of their own, as that order has nothing to do with the program's other calls.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._comm = job.context.own(duplicate(job.comm))
+        self._last: list[Future[None]] = []
+
+    def start(self, async_id: int, job: Job, path: str, stages: Sequence[Action], discard: Action) -> None:
+        outcome: Future[None] = Future()
+        course = self._course(job, self._last, stages, discard)
+        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            in_thread(partial(_follow, course), outcome)
+        else:
+            Composite(
+                _as_steps(course, outcome), f"{job.operation} of {path!r}", driven=True
+            )._launch().Free()
+        self._last = [outcome]
+        _join(async_id, path, outcome)
+
+    def _course(
+        self, job: Job, earlier: list[Future[None]], stages: Sequence[Action], discard: Action
+    ) -> Course:
+        """It holds the `job`, whose context must keep the communicator."""
+        try:
+            for stage in stages:
+                yield (done := in_thread(stage, Future()))
+                yield from earlier
+                yield from comparison(self._comm, job.operation, {}, done.exception())  # type: ignore[misc, arg-type]
+        except Exception:
+            yield in_thread(discard, Future())
+            yield self._comm.Ibarrier()
+            raise
+
+
+def line_of(job: Job) -> Line:
+    """Collective the first time."""
+    lines = job.context.service(_lines)
+    if job.ranks not in lines:
+        lines[job.ranks] = Line(job)
+    return lines[job.ranks]
+
+
+def _lines(context: Context) -> dict[Ranks, Line]:
+    return {}
+
+
+def _follow(course: Course) -> None:
+    for awaited in course:
+        if isinstance(awaited, Future):
+            wait([awaited])
+        while isinstance(awaited, MPI.Request) and not awaited.Test():
+            time.sleep(SECONDS_BETWEEN_TESTS)
+
+
+def _as_steps(course: Course, outcome: Future[None]) -> Steps[None]:
+    try:
+        for awaited in course:
+            yield awaited.done if isinstance(awaited, Future) else awaited
+    except Exception as error:
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(None)

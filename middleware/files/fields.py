@@ -1,0 +1,89 @@
+"""What a file holds of a distributed array, and how its cells get to the ranks that write or read them."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..context.context import Context
+from ..geometry.grid import Grid
+from ..geometry.layout import Layout
+from ..geometry.selection import Selection
+from ..geometry.slabs import Slab, plan_slabs
+from ..transfer.exchange import Label
+from ..transfer.work import Work
+
+SLAB_BYTES = 4 << 20
+
+
+class Field(NamedTuple):
+    """An array or a section of one, on any rank of a job. Ranks are numbered as in `context`."""
+
+    context: Context
+    layout: Layout
+    selection: Selection
+    padded: NDArray[Any]
+    dtype: np.dtype[Any]
+    """On a rank that is none of the array's nodes, `padded` may have another."""
+    order: str
+    """Of its cells in memory, "C" or "F". A file in that order is the fastest to write."""
+    identity: Hashable
+    subject: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.selection.shape
+
+    @property
+    def owners(self) -> Grid:
+        """The nodes that hold any of its cells. They share the work on its file."""
+        return self.layout.owners(self.selection.indices)
+
+    def with_an_axis(self) -> "Field":
+        """Slabs need one, which a single cell lacks."""
+        return self if self.shape else self._replace(selection=self.selection.narrowed(None))
+
+
+class Turn(NamedTuple):
+    """All the slabs of a round; and this rank's own, which may be empty, with room for its cells."""
+
+    slabs: list[Slab]
+    mine: Slab
+    cells: NDArray[Any]
+    raw: NDArray[np.uint8]
+    """The bytes of `cells`, which the next turn uses again."""
+    order: str
+
+
+def cells_per_slab(itemsize: int) -> int:
+    return max(1, SLAB_BYTES // itemsize)
+
+
+def turns(field: Field, rounds: Iterable[list[Slab]], order: str) -> Iterator[Turn]:
+    nothing = Slab(field.context.rank, 0, (range(0),) * len(field.shape))
+    buffer = np.empty(0, np.uint8)
+    for slabs in rounds:
+        mine = next((slab for slab in slabs if slab.rank == nothing.rank), nothing)
+        if buffer.size < (nbytes := prod(mine.shape) * field.dtype.itemsize):
+            buffer = np.empty(nbytes, np.uint8)
+        cells = np.ndarray(mine.shape, field.dtype, buffer, order="F" if order == "F" else "C")
+        yield Turn(slabs, mine, cells, buffer[:nbytes], order)
+
+
+def collected(field: Field, rounds: Iterable[list[Slab]], order: str) -> Iterator[Turn]:
+    """This rank's slabs, filled from the array. Collective over its owners and those of the slabs."""
+    for turn in turns(field, rounds, order):
+        exchange("save", field, turn, outward=True)
+        if turn.raw.size:
+            yield turn
+
+
+def exchange(operation: str, field: Field, turn: Turn, outward: bool) -> None:
+    plan = plan_slabs(field.layout, turn.slabs, field.context.rank, turn.order, outward, field.selection)
+    source, target = (field.padded, turn.cells) if outward else (turn.cells, field.padded)
+    label = Label(operation, field.subject, ("file", field.identity), None)
+    with Work(field.context, label, plan, [source], [target], disjoint=True).persistent() as request:
+        request.Start()
+        request.Wait()

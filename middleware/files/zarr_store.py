@@ -1,0 +1,217 @@
+"""A series as a Zarr group of format 2, with xarray's names for dimensions.
+
+A chunk is a slab's raw bytes. `.zmetadata` has the lengths of all arrays, so renaming it commits a step.
+The zarr package would add nothing to that: it neither flushes, nor grows several arrays at one stroke.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..geometry.grid import Grid
+from ..geometry.slabs import slab_rounds
+from .disk import PARTIAL, checked_name, flush_folder, replace_file, write_at
+from .documents import interpreting, json_bytes, read_json
+from .fields import Field, cells_per_slab, collected
+from .series_axes import FACE, TIME, Variable
+from .series_store import FORMAT, Store, clear, is_unused
+from .stretches import Stretch
+
+INDEX = ".zmetadata"
+TIMES_PER_CHUNK = 1024
+LEAST_CHUNK_BYTES = 1 << 16
+
+
+class _Chunk(NamedTuple):
+    shape: tuple[int, ...]
+    order: str = "C"
+
+
+class _Step(NamedTuple):
+    number: int
+    chunks: dict[str, _Chunk]
+
+
+class ZarrStore(Store):
+    _chunks: dict[str, _Chunk]
+    _coordinates: dict[str, tuple[int, str]]
+    """The length and dtype of each that is in the files."""
+    _published: dict[str, Any]
+
+    def check(self, fields: Mapping[str, Field], variables: Mapping[str, Variable]) -> None:
+        for name, field in fields.items():
+            if name in (TIME, "zarr.json") or self.axes.base_of(name) in self.axes.dims:
+                raise ValueError(
+                    f"the field {name!r} has the name of a dimension, or one of Zarr's; rename it"
+                )
+            if field.dtype.char not in "?bhilqBHILQefdFDSUMm" or np.dtype(field.dtype.str) != field.dtype:
+                raise TypeError(
+                    f"the field {name!r} has dtype {field.dtype}, which Zarr lacks; gmove it into another"
+                )
+        self._wanted_chunks = {name: _chunk_of(field) for name, field in fields.items()}
+
+    def stretches(
+        self, step: _Step, fields: Mapping[str, Field], variables: Mapping[str, Variable]
+    ) -> Iterator[Stretch]:
+        for name, field in fields.items():
+            (chunk, order), field = step.chunks[name], field.with_an_axis()
+            nbytes = prod(chunk) * field.dtype.itemsize
+            rounds = slab_rounds(field.shape, order, field.owners, prod(chunk), for_all=False)
+            for turn in collected(field, rounds, order):
+                place = [
+                    indices.start // length for indices, length in zip(turn.mine.box, chunk, strict=False)
+                ]
+                path = os.path.join(self.path, name, ".".join(map(str, [step.number, *place])))
+                yield Stretch(path, 0, turn.raw, creates=True)
+                if turn.raw.size < nbytes:  # a chunk at the edge has the full size
+                    yield Stretch.of(path, nbytes - 1, b"\0")
+
+    def _find(self, mode: str | None) -> dict[str, Any] | None:
+        if is_unused(self.path, INDEX + PARTIAL):
+            return None
+        if not os.path.exists(index := os.path.join(self.path, INDEX)):
+            raise ValueError(f"{self.path!r} has no {INDEX}")
+        self._found = read_json(index)
+        return FORMAT.checked(self._found.get("middleware") if isinstance(self._found, dict) else None, index)
+
+    def _start_anew(self) -> None:
+        self._chunks, self._coordinates, self._published = {}, {}, {}
+        with suppress(FileExistsError):
+            os.mkdir(self.path)
+        self._write_index({}, 0)
+        clear(self.path, but=INDEX)
+        self._write_copies()
+        flush_folder(os.path.dirname(self.path))
+
+    def _read_steps(self) -> None:
+        with interpreting(os.path.join(self.path, INDEX)):
+            arrays = {
+                checked_name(key.removesuffix("/.zarray")): array
+                for key, array in self._found["metadata"].items()
+                if key.endswith("/.zarray")
+            }
+            (count,) = arrays.pop(TIME)["shape"]
+            fields = {name: arrays.pop(name) for name in self.variables}
+            self._chunks = {
+                name: _Chunk(tuple(each["chunks"][1:]), each["order"]) for name, each in fields.items()
+            }
+            self._coordinates = {name: (array["shape"][0], array["dtype"]) for name, array in arrays.items()}
+        self._published = {}
+        for first in range(0, count, TIMES_PER_CHUNK):
+            path = os.path.join(self.path, TIME, str(first // TIMES_PER_CHUNK))
+            if (times := np.fromfile(path, "<f8")).size != TIMES_PER_CHUNK:
+                raise ValueError(f"{path!r} is truncated")
+            self.times += times[: count - first].tolist()
+
+    def _keep_first(self, count: int) -> None:
+        if self.variables:
+            self._write_index(self.variables, count)
+            del self.times[count:]
+            self._write_copies()
+            self.remove_strays()
+        else:
+            self._start_anew()
+
+    def remove_strays(self) -> None:
+        for name in self._chunks:
+            for entry in list(os.scandir(os.path.join(self.path, name))):
+                if (step := entry.name.partition(".")[0]).isdecimal() and int(step) >= len(self.times):
+                    os.unlink(entry)
+
+    def _begin_step(self, variables: Mapping[str, Variable]) -> _Step:
+        if not self.variables:
+            coordinates = self._coordinate_values(variables)
+            for name in *variables, *coordinates:
+                os.mkdir(os.path.join(self.path, name))
+            for name, values in coordinates.items():
+                replace_file(os.path.join(self.path, name, "0"), values.tobytes())
+            self._chunks = self._wanted_chunks
+            self._coordinates = {
+                name: (values.size, values.dtype.str) for name, values in coordinates.items()
+            }
+        return _Step(len(self.times), self._chunks)
+
+    def _coordinate_values(self, variables: Mapping[str, Variable]) -> dict[str, NDArray[Any]]:
+        """With a spacing, the first face is at the origin, and a cell is at its centre."""
+        axes, values = self.axes, {}
+        for variable in variables.values() if axes.spacing or axes.origin else ():
+            for dim, length in zip(variable.dims, variable.shape, strict=True):
+                k = axes.dims.index(base := axes.base_of(dim))
+                if not axes.coords.keys() & {base, base + FACE}:
+                    places = np.arange(length) + 0.5 * (dim == base)
+                    values[dim] = (axes.origin[k] if axes.origin else 0) + places * (
+                        axes.spacing[k] if axes.spacing else 1
+                    )
+        return values | axes.coords
+
+    def commit(self, time: float, variables: dict[str, Variable]) -> None:
+        for name in variables:
+            flush_folder(os.path.join(self.path, name))
+        chunk, place = divmod(len(self.times), TIMES_PER_CHUNK)
+        path = os.path.join(self.path, TIME, str(chunk))
+        if place:
+            write_at(path, 8 * place, np.array(time, "<f8").tobytes())
+        else:
+            replace_file(path, np.full(TIMES_PER_CHUNK, time, "<f8").tobytes())
+        self._write_index(variables, len(self.times) + 1)
+        self.committed(time, variables)
+        self._write_copies()
+
+    def _write_index(self, variables: Mapping[str, Variable], count: int) -> None:
+        attrs = self.options["attrs"]
+        metadata = {
+            ".zgroup": {"zarr_format": 2},
+            ".zattrs": {key: value for key, value in attrs.items() if not isinstance(value, dict)},
+        }
+
+        def add(name: str, dims: tuple[str, ...], shape: tuple[int, ...], chunk: _Chunk, dtype: str) -> None:
+            plain = {"compressor": None, "filters": None, "fill_value": None, "order": chunk.order}
+            metadata[f"{name}/.zarray"] = {
+                "zarr_format": 2,
+                "shape": shape,
+                "chunks": chunk.shape,
+                "dtype": dtype,
+                **plain,
+            }
+            own = attrs[name] if isinstance(attrs.get(name), dict) else {}
+            metadata[f"{name}/.zattrs"] = own | {"_ARRAY_DIMENSIONS": dims}
+
+        add(TIME, (TIME,), (count,), _Chunk((TIMES_PER_CHUNK,)), "<f8")
+        for name, (length, dtype) in self._coordinates.items():
+            add(name, (name,), (length,), _Chunk((length,)), dtype)
+        for name, (dims, shape, dtype) in variables.items():
+            chunk = self._chunks[name]
+            add(name, (TIME, *dims), (count, *shape), chunk._replace(shape=(1, *chunk.shape)), dtype)
+        index = {
+            "zarr_consolidated_format": 1,
+            "metadata": metadata,
+            "middleware": self.description(variables),
+        }
+        replace_file(os.path.join(self.path, INDEX), json_bytes(index))
+        self._metadata = metadata
+
+    def _write_copies(self) -> None:
+        """Each entry of the index is also a file, for readers that do not use it."""
+        for key, entry in self._metadata.items():
+            if entry != self._published.get(key):
+                os.makedirs(os.path.dirname(path := os.path.join(self.path, key)), exist_ok=True)
+                replace_file(path, json_bytes(entry))
+                self._published[key] = entry
+
+
+def _chunk_of(field: Field) -> _Chunk:
+    """A slab: one for each owner if that makes no tiny files, and with little beyond the edge."""
+    if not field.shape:
+        return _Chunk((), "C")
+    share = max(-(-prod(field.shape) // field.owners.size), LEAST_CHUNK_BYTES // field.dtype.itemsize)
+    most = min(share, cells_per_slab(field.dtype.itemsize))
+    (slab,) = next(slab_rounds(field.shape, field.order, Grid.of(1), most))
+    counts = (-(-size // length) for size, length in zip(field.shape, slab.shape, strict=True))
+    return _Chunk(
+        tuple(-(-size // count) for size, count in zip(field.shape, counts, strict=True)), field.order
+    )
