@@ -1,7 +1,7 @@
 """`Series`: fields over time, in formats that other programs open."""
 
-import math
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Self
@@ -104,7 +104,7 @@ class Series:
             if self._is_closed:
                 raise ValueError(f"{self} is closed; open it again with mode='a'")
             time, async_id = _checked_time(time), None if async_id is None else checked_async_id(async_id)
-            shown.update({"time": time, "in the background": async_id is not None})
+            shown.update({"time": time, "in_background": async_id is not None})
             found = fields_in({checked_name(name): each for name, each in fields.items()}, self._nodes, shown)
             for name in fields.keys() - found.keys():
                 raise TypeError(
@@ -141,6 +141,6 @@ def _checked_time(time: Any) -> float:
     number = time[()] if getattr(time, "shape", None) == () else time
     if not isinstance(number, Real) or isinstance(number, bool):
         raise TypeError(f"time={time!r}: pass a real number")
-    if not math.isfinite(number):
+    if not abs(number) <= sys.float_info.max:
         raise ValueError(f"time={time!r}: pass a finite number")
     return float(number)

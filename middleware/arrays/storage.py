@@ -42,7 +42,7 @@ def save(path: Path, state: Mapping[str, Any], *, async_id: int | None = None) -
     nodes = _parties("save", state)
     job = job_of("save", nodes)
     with agreeing_on(job, path) as shown:
-        shown["in the background"] = async_id is not None
+        shown["in_background"] = async_id is not None
         async_id = None if async_id is None else checked_async_id(async_id)
         fields = fields_in(_checked_names("state", state), nodes, shown)
         values = {name: value for name, value in state.items() if name not in fields}
@@ -140,7 +140,9 @@ def _field_of(share: Share, selection: Selection, nodes: Nodes) -> Field:
     axes = [axis for axis in selection.axes if axis is not None]
     order = "F" if len(axes) > 1 and (share.order == "F") == (axes[0] < axes[-1]) else "C"
     layout, padded = placed.side.layout, share.padded
-    return Field(nodes._context, layout, selection, padded, padded.dtype, order, placed.identity, share.subject)
+    return Field(
+        nodes._context, layout, selection, padded, padded.dtype, order, placed.identity, share.subject
+    )
 
 
 def known_to_all(job: Job, fields: Mapping[str, Field]) -> dict[str, Field]:

@@ -112,7 +112,12 @@ def _reals(name: str, value: object) -> NDArray[Any]:
         numbers = np.array(value)
     except ValueError:
         numbers = np.array(None)
-    if numbers.dtype.kind not in "iuf" or numbers.ndim != 1 or not np.isfinite(numbers).all():
+    if (
+        numbers.dtype.kind not in "iuf"
+        or numbers.ndim != 1
+        or not numbers.size
+        or not np.isfinite(numbers).all()
+    ):
         raise ValueError(f"{name}={value!r}: pass a sequence of finite real numbers")
     return numbers if numbers.itemsize in (4, 8) else numbers.astype(float)
 
@@ -149,4 +154,7 @@ def _attrs(attrs: object) -> dict[str, Any]:
         raise type(error)(
             f"attrs={attrs!r} does not fit in JSON ({error}); use text, finite numbers and lists"
         ) from None
+    for name in *copy, *(inner for value in copy.values() if isinstance(value, dict) for inner in value):
+        if not name.isprintable():
+            raise ValueError(f"attrs has the name {name!r}; use printable text")
     return copy

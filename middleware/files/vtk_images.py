@@ -155,18 +155,8 @@ def _declared(name: str, dtype: np.dtype[Any]) -> dict[str, str]:
     return {"type": f"{kind}{8 * dtype.itemsize // parts}", "Name": name, "NumberOfComponents": str(parts)}
 
 
-def _opening(image: Image, extent: str, count: int, fields: Mapping[str, CellField]) -> bytes:
-    root, body = _document("ImageData", image, extent)
-    arrays, offset = SubElement(SubElement(body, "Piece", Extent=extent), "CellData"), 0
-    for name, each in fields.items():
-        SubElement(arrays, "DataArray", _declared(name, each.dtype), format="appended", offset=str(offset))
-        offset += _SIZE_BYTES + count * each.dtype.itemsize
-    return _text(root).removesuffix(b"</VTKFile>") + b'<AppendedData encoding="raw">\n_'
-
-
-def _listing(image: Image, whole: str, extents: Mapping[int, str], fields: Mapping[str, CellField]) -> bytes:
-    root, body = _document("PImageData", image, whole)
-    body.set("GhostLevel", "0")
+def _add_attrs(body: Element, image: Image) -> None:
+    """As field data. VTK spells text as its bytes' numbers, with a zero at the end."""
     notes = SubElement(body, "FieldData")
     for key, value in image.attrs.items():
         named = (
@@ -178,6 +168,21 @@ def _listing(image: Image, whole: str, extents: Mapping[int, str], fields: Mappi
             text = (each if isinstance(each, str) else json.dumps(each)).encode(errors="replace") + b"\0"
             note = SubElement(notes, "Array", type="String", Name=name, NumberOfTuples="1", format="ascii")
             note.text = " ".join(map(str, np.frombuffer(text, np.int8).tolist()))
+
+
+def _opening(image: Image, extent: str, count: int, fields: Mapping[str, CellField]) -> bytes:
+    root, body = _document("ImageData", image, extent)
+    _add_attrs(body, image)
+    arrays, offset = SubElement(SubElement(body, "Piece", Extent=extent), "CellData"), 0
+    for name, each in fields.items():
+        SubElement(arrays, "DataArray", _declared(name, each.dtype), format="appended", offset=str(offset))
+        offset += _SIZE_BYTES + count * each.dtype.itemsize
+    return _text(root).removesuffix(b"</VTKFile>") + b'<AppendedData encoding="raw">\n_'
+
+
+def _listing(image: Image, whole: str, extents: Mapping[int, str], fields: Mapping[str, CellField]) -> bytes:
+    root, body = _document("PImageData", image, whole)
+    body.set("GhostLevel", "0")
     arrays = SubElement(body, "PCellData")
     for name, each in fields.items():
         SubElement(arrays, "PDataArray", _declared(name, each.dtype))

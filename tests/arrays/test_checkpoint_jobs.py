@@ -1,12 +1,8 @@
 """Saves that are killed, or that fill a disk."""
 
-import shlex
-import subprocess
-
 import numpy as np
-import pytest
 
-from middleware.testing.launcher import find_launcher
+from support.small_disk import mount_a_small_disk
 
 KILLED = """
 import os, signal
@@ -48,12 +44,6 @@ def test_a_killed_save_leaves_the_earlier_file_whole(mpiexec, tmp_path):
 
 
 def test_a_full_disk_raises_on_every_rank(mpiexec, tmp_path, monkeypatch):
-    (tmp_path / "disk").mkdir()
-    mounted = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs disk && exec "$@"', "sh"]
-    try:
-        subprocess.run([*mounted, "true"], cwd=tmp_path, check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("mounting a small file system needs the privilege to make a mount namespace")
-    monkeypatch.setenv("MIDDLEWARE_MPIEXEC", shlex.join([*mounted, *find_launcher()]))
+    mount_a_small_disk(tmp_path, monkeypatch)
     done = mpiexec(2, "-c", FULL, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "2 ['u.npy'] [1.]\n"), done.stderr

@@ -10,6 +10,7 @@ from mpi4py import MPI
 import middleware as mw
 from middleware.files import fields
 from support.assignments import numbered
+from support.files import holding, on_first
 from support.halos import padded_with
 from support.layouts import random_case
 
@@ -22,19 +23,6 @@ FIRST_RELEASE = Path(__file__).parents[1] / "data" / "checkpoint-0.1.npy"
 @pytest.fixture
 def path(mpi_tmp_path):
     return mpi_tmp_path / "u.npy"
-
-
-def on_first(action, *arguments, **options):
-    WORLD.Barrier()
-    if RANK == 0:
-        action(*arguments, **options)
-    WORLD.Barrier()
-
-
-def holding(whole):
-    u = mw.zeros(whole.shape, whole.dtype)
-    u.local = whole[u.indices()]
-    return u
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -71,6 +59,16 @@ def test_dtypes_in_both_byte_orders(path, dtype):
     u = mw.zeros(whole.shape, dtype)
     u.load(path)
     np.testing.assert_array_equal(u.gather(None), whole, strict=True)
+
+
+@pytest.mark.parametrize("key", [np.s_[:, :, -1], np.s_[::-2, 1:, ::3], np.s_[4, 2, 1, ...]])
+def test_a_section(path, key):
+    whole = numbered((5, 3, 4), 1)
+    holding(whole, order="F")[key].save(path)
+    np.testing.assert_array_equal(np.load(path), whole[key], strict=True)
+    assert np.load(path).flags.c_contiguous
+    (u := mw.zeros(whole.shape))[key].load(path)
+    np.testing.assert_array_equal(u.gather(None), np.where(np.isin(whole, whole[key]), whole, 0))
 
 
 def test_an_empty_array(path):

@@ -4,6 +4,7 @@ from mpi4py import MPI
 
 import middleware as mw
 from support.assignments import numbered
+from support.files import random_key
 from support.layouts import random_case
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 3, 4)
@@ -21,6 +22,23 @@ def test_scatter_and_gather_over_random_layouts():
         assert sorted(u.padded[u.padded != 0]) == sorted(mine.ravel())
         np.testing.assert_array_equal(u.gather(root=None), whole)
         np.testing.assert_array_equal(u.gather(root), whole if WORLD.rank == root else None)
+
+
+def test_sections_over_random_layouts():
+    rng = np.random.default_rng(4)
+    for _ in range(15):
+        case, root = random_case(rng, WORLD.size), int(rng.integers(WORLD.size))
+        u = mw.zeros(case.template(mw.Nodes()), shadow=case.shadow, order=rng.choice(["C", "F"]))
+        u.scatter(whole := numbered(case.shape))
+        for key in random_key(rng, case.shape), random_key(rng, case.shape), (None, slice(0)):
+            np.testing.assert_array_equal(u[key].T.gather(None), whole[key].T, strict=True)
+            np.testing.assert_array_equal(u[key].gather(root), whole[key] if WORLD.rank == root else None)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_ranks_that_gather_different_sections_raise():
+    with pytest.raises(ValueError, match=r"another call|differ in section"):
+        mw.zeros(8)[WORLD.rank :: 2].gather(None)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int8, ">f4", complex, "U3", "M8[s]", [("a", "i2"), ("b", "f8")]])
