@@ -1,9 +1,11 @@
 """The lid-driven cavity at Re 100, on a staggered grid whose fields know their walls.
 
-    mpiexec -n 4 python examples/cavity.py
+    mpiexec -n 4 python examples/cavity.py --time 10
+    mpiexec -n 3 python examples/cavity.py --restart
 
 It steps to the steady flow by projection, compares that with Ghia, Ghia and Shin (J. Comput. Phys. 48, 1982),
-and draws cavity.png. Its sums do not depend on the rank count, so neither does any bit of the result.
+and draws cavity.png. Its sums do not depend on the rank count, so neither does any bit of the result,
+also after a restart. On the way it saves its state, and writes cavity.pvd for ParaView.
 """
 
 import argparse
@@ -18,6 +20,7 @@ import middleware as mw
 VISCOSITY = 0.01
 PUBLISHED = {0.5: -0.2058, 0.4531: -0.2109}  # u at two heights on the vertical centre line
 ALLOWED = 0.005
+STEPS_PER_OUTPUT = 100
 
 
 def near(padded, shape):
@@ -56,7 +59,7 @@ def improve_pressure(p, divergence, residual, direction, image):
     p.reflect()
 
 
-def solve(size, duration):
+def solve(size, duration, state, series, restart):
     cells = mw.Template((size, size), onto=mw.Nodes((-1, -1)))
     still, lid = mw.Dirichlet(), mw.Dirichlet(1)
     u = mw.zeros(cells.stagger(0), shadow=1, wall=[still, (still, lid)])
@@ -66,7 +69,20 @@ def solve(size, duration):
     shape, (i, j), h = cells.local_shape, cells.indices(), 1 / size
     dt = min(0.22 * h**2 / VISCOSITY, 1.5 * VISCOSITY)
     u_at, v_at, p_at = (near(each.padded, shape) for each in (u, v, p))
-    for _ in trange(round(duration / dt), desc=f"{cells.nodes.size} ranks", disable=cells.nodes.rank != 0):
+    fields = {"u": u, "v": v, "p": p}
+    first = mw.load(state, fields)["step"] if restart else 0
+    last = max(first, round(duration / dt))
+    p.reflect()
+
+    def write(step):
+        """In the background, once the last writes are done."""
+        mw.wait_async(1)
+        series.append(step * dt, u=u, v=v, async_id=1)
+        mw.save(state, fields | {"step": step}, async_id=1)
+
+    for step in trange(first, last, desc=f"{cells.nodes.size} ranks", disable=cells.nodes.rank != 0):
+        if step % STEPS_PER_OUTPUT == 0:
+            write(step)
         mw.reflect(u, v)
         du = acceleration(u.padded, v.padded, shape, h)
         dv = acceleration(v.padded.T, u.padded.T, shape[::-1], h).T
@@ -76,6 +92,8 @@ def solve(size, duration):
         improve_pressure(p, u_at(1, 0) - u_at(0, 0) + v_at(0, 1) - v_at(0, 0), *scratch)
         u_at(0, 0)[...] -= p_at(0, 0) - p_at(-1, 0)
         v_at(0, 0)[...] -= p_at(0, 0) - p_at(0, -1)
+    write(last)
+    mw.wait_async(1)
     return u.gather(), v.gather()
 
 
@@ -99,9 +117,14 @@ def main():
     parser.add_argument("--size", type=int, default=64, help="cells along each side")
     parser.add_argument("--time", type=float, default=20, help="in passes of the lid")
     parser.add_argument("--output", default="cavity.png")
+    parser.add_argument("--series", default="cavity.pvd", help="or a .zarr, for xarray")
+    parser.add_argument("--state", default="cavity.state", help="the folder to save to")
+    parser.add_argument("--restart", action="store_true", help="continue from that folder")
     args = parser.parse_args()
 
-    u, v = solve(args.size, args.time)
+    mode, attrs = "a" if args.restart else "w", {name: {"units": "lid speeds"} for name in "uv"}
+    with mw.Series(args.series, dims=("x", "y"), mode=mode, spacing=1 / args.size, attrs=attrs) as series:
+        u, v = solve(args.size, args.time, args.state, series, args.restart)
     if u is None:
         return 0
     heights, centre_line = (

@@ -92,8 +92,9 @@ def replace_file(path: str, data: bytes) -> None:
     try:
         write_at(path + PARTIAL, 0, data, os.O_CREAT | os.O_TRUNC)
         os.replace(path + PARTIAL, path)
-    finally:
+    except OSError:
         remove_file(path + PARTIAL)
+        raise
     flush_folder(os.path.dirname(path))
 
 

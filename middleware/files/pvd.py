@@ -81,11 +81,9 @@ class Index:
             start += room
         if len(line) > min(SECTOR_BYTES, self._blanks.stop - start):
             return self.replace([*self.entries, entry])
-        # If this fails, the entry may be in the file, so the next one writes it anew.
-        blanks, self._blanks = self._blanks, range(0)
         write_at(self._path, start, line)
         self.entries.append(entry)
-        self._blanks = range(start + len(line), blanks.stop)
+        self._blanks = range(start + len(line), self._blanks.stop)
 
     def _line(self, entry: Entry) -> bytes:
         file = f"{self._folder}/{step_name(entry.number)}/{STEP_FILE}"

@@ -27,6 +27,8 @@ class Store(ABC):
         self.variables: dict[str, Variable] = {}
         self.options = axes.described()
         self._has_appended = False
+        self._is_tidy = False
+        """Whether the files are known to have just the steps of `times`."""
 
     def open(self, mode: str | None) -> None:
         try:
@@ -78,13 +80,15 @@ class Store(ABC):
             raise ValueError(
                 f"time={time!r}: times must increase, and {self.path!r} is at {self.times[-1]!r}"
             )
-        if not self._has_appended:
+        if not self._is_tidy:
             self._keep_first(bisect_left(self.times, time))
+        self._is_tidy = False
         return self._begin_step(variables)
 
-    def committed(self, time: float, variables: dict[str, Variable]) -> None:
+    def commit(self, time: float, variables: dict[str, Variable]) -> None:
+        self._publish(time, variables)
         self.times.append(time)
-        self.variables, self._has_appended = variables, True
+        self.variables, self._has_appended, self._is_tidy = variables, True, True
 
     @abstractmethod
     def check(self, fields: Mapping[str, Field], variables: Mapping[str, Variable]) -> None:
@@ -97,8 +101,8 @@ class Store(ABC):
         """This rank's part of the step that `prepare` has returned. Collective."""
 
     @abstractmethod
-    def commit(self, time: float, variables: dict[str, Variable]) -> None:
-        """Make the step visible at one stroke, and call `committed` as soon as it is."""
+    def _publish(self, time: float, variables: dict[str, Variable]) -> None:
+        """Make the step visible at one stroke."""
 
     @abstractmethod
     def remove_strays(self) -> None:
@@ -126,18 +130,19 @@ class NewStep:
     """The `Output` of an append."""
 
     def __init__(self, store: Store, time: float, variables: dict[str, Variable]) -> None:
-        self._store, self._step, self._has_begun = store, (time, variables), False
+        self._store, self._step, self._has_strays = store, (time, variables), False
 
     def prepare(self) -> Any:
         step = self._store.prepare(*self._step)
-        self._has_begun = True
+        self._has_strays = True
         return step
 
     def commit(self) -> None:
+        self._has_strays = False  # even if this fails, the step may be visible
         self._store.commit(*self._step)
 
     def discard(self) -> None:
-        if self._has_begun:
+        if self._has_strays:
             with suppress(OSError):
                 self._store.remove_strays()
 
@@ -149,7 +154,7 @@ def is_unused(folder: str, draft: str) -> bool:
     return not os.path.exists(folder) or set(os.listdir(folder)) <= {draft}
 
 
-def clear(folder: str, but: str) -> None:
+def clear(folder: str, *but: str) -> None:
     for entry in list(os.scandir(folder)):
-        if entry.name != but:
+        if entry.name not in but:
             shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)

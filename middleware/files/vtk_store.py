@@ -75,7 +75,7 @@ class VtkStore(Store):
         with suppress(FileExistsError):
             os.mkdir(self._folder)
         replace_file(self._description, json_bytes(self.description({})))
-        clear(self._folder, but=DESCRIPTION)
+        clear(self._folder, DESCRIPTION)
 
     def _read_steps(self) -> None:
         if not os.path.exists(self.path):
@@ -107,11 +107,10 @@ class VtkStore(Store):
         )
         return Image(folder, spacing[:3], origin[:3], self.options["attrs"])
 
-    def commit(self, time: float, variables: dict[str, Variable]) -> None:
+    def _publish(self, time: float, variables: dict[str, Variable]) -> None:
         flush_folder(os.path.join(self._folder, step_name(self._next_number)))
         flush_folder(self._folder)
         self._index.append(Entry(time, self._next_number))
-        self.committed(time, variables)
 
 
 def _evenly_spaced(axes: Axes) -> Axes:

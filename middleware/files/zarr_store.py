@@ -80,12 +80,9 @@ class ZarrStore(Store):
         return FORMAT.checked(self._found.get("middleware") if isinstance(self._found, dict) else None, index)
 
     def _start_anew(self) -> None:
-        self._chunks, self._coordinates, self._published = {}, {}, {}
         with suppress(FileExistsError):
             os.mkdir(self.path)
-        self._write_index({}, 0)
-        clear(self.path, but=INDEX)
-        self._write_copies()
+        self._keep_first(0)
         flush_folder(os.path.dirname(self.path))
 
     def _read_steps(self) -> None:
@@ -101,7 +98,6 @@ class ZarrStore(Store):
                 name: _Chunk(tuple(each["chunks"][1:]), each["order"]) for name, each in fields.items()
             }
             self._coordinates = {name: (array["shape"][0], array["dtype"]) for name, array in arrays.items()}
-        self._published = {}
         for first in range(0, count, TIMES_PER_CHUNK):
             path = os.path.join(self.path, TIME, str(first // TIMES_PER_CHUNK))
             if (times := np.fromfile(path, "<f8")).size != TIMES_PER_CHUNK:
@@ -109,13 +105,15 @@ class ZarrStore(Store):
             self.times += times[: count - first].tolist()
 
     def _keep_first(self, count: int) -> None:
-        if self.variables:
-            self._write_index(self.variables, count)
-            del self.times[count:]
-            self._write_copies()
-            self.remove_strays()
-        else:
-            self._start_anew()
+        if not self.variables:
+            self._chunks, self._coordinates = {}, {}
+        self._write_index(self.variables, count)
+        del self.times[count:]
+        if not self.variables:
+            clear(self.path, INDEX, ".zgroup")
+        self._published = {}
+        self._write_copies()
+        self.remove_strays()
 
     def remove_strays(self) -> None:
         for name in self._chunks:
@@ -149,7 +147,7 @@ class ZarrStore(Store):
                     )
         return values | axes.coords
 
-    def commit(self, time: float, variables: dict[str, Variable]) -> None:
+    def _publish(self, time: float, variables: dict[str, Variable]) -> None:
         for name in variables:
             flush_folder(os.path.join(self.path, name))
         chunk, place = divmod(len(self.times), TIMES_PER_CHUNK)
@@ -159,7 +157,6 @@ class ZarrStore(Store):
         else:
             replace_file(path, np.full(TIMES_PER_CHUNK, time, "<f8").tobytes())
         self._write_index(variables, len(self.times) + 1)
-        self.committed(time, variables)
         self._write_copies()
 
     def _write_index(self, variables: Mapping[str, Variable], count: int) -> None:

@@ -1,7 +1,10 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from support.files import read_pvd
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -16,10 +19,18 @@ def test_the_cavity_agrees_with_the_published_flow(mpiexec, tmp_path):
 
 
 @pytest.mark.job
-def test_the_cavity_has_the_same_bits_on_any_rank_count(mpiexec, tmp_path):
-    arguments = EXAMPLES / "cavity.py", "--size=11", "--time=0.5"
-    outputs = [mpiexec(ranks, *arguments, cwd=tmp_path, timeout=120).stdout for ranks in (1, 2, 4)]
-    assert "Checksum" in outputs[0] and outputs[0] == outputs[1] == outputs[2]
+def test_the_cavity_has_the_same_bits_on_any_rank_count_and_after_a_restart(mpiexec, tmp_path):
+    def run(ranks, *arguments):
+        return mpiexec(
+            ranks, EXAMPLES / "cavity.py", "--size=11", *arguments, cwd=tmp_path, timeout=120
+        ).stdout
+
+    unbroken = run(1, "--time=0.6")
+    run(4, "--time=0.3")
+    assert "Checksum" in unbroken and run(2, "--time=0.6", "--restart") == unbroken
+    images, u = read_pvd(tmp_path / "cavity.pvd"), np.load(tmp_path / "cavity.state" / "u.npy")
+    assert [image.time for image in images] == pytest.approx([0, 0.3, 0.6]) and u.any()
+    np.testing.assert_array_equal(images[-1].fields["u"][..., 0], (u[1:] + u[:-1]) / 2)
 
 
 @pytest.mark.job
