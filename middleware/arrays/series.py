@@ -138,9 +138,9 @@ class Series:
 
 
 def _checked_time(time: Any) -> float:
-    number = time[()] if getattr(time, "shape", None) == () else time
+    number: Any = time[()] if getattr(time, "shape", None) == () else time
     if not isinstance(number, Real) or isinstance(number, bool):
         raise TypeError(f"time={time!r}: pass a real number")
-    if not abs(number) <= sys.float_info.max:
+    if not -sys.float_info.max <= time <= sys.float_info.max:
         raise ValueError(f"time={time!r}: pass a finite number")
     return float(number)

@@ -102,7 +102,7 @@ def test_each_wait_raises_its_own_error(mpi_tmp_path, any_level, monkeypatch):
 @pytest.mark.parametrize("waiter", [0, 1])
 def test_a_rank_in_a_plain_mpi_call_holds_nobody_up(mpi_tmp_path, waiter):
     mw.save(mpi_tmp_path, {"u": mw.zeros(6)}, async_id=1)
-    if RANK == waiter:
+    if waiter == RANK:
         mw.wait_async(1)
     WORLD.Barrier()
     mw.wait_async(1)

@@ -124,7 +124,8 @@ def test_fewer_ranks_load_it_in_a_task(path):
     mw.save(path, {"u": holding(numbered((5, 4))), "step": 3})
     with mw.task(mw.Nodes()[SIZE // 2 :]) as member:
         if member:
-            assert mw.load(path, {"u": (u := mw.zeros((5, 4)))}) == {"step": 3}
+            u = mw.zeros((5, 4))
+            assert mw.load(path, {"u": u}) == {"step": 3}
             assert_array_equal(u.gather(None), numbered((5, 4)))
 
 
@@ -144,7 +145,8 @@ def test_names_stay_text(path):
     mw.save(path, {name: holding(numbered(3, k)) for k, name in enumerate(names)} | {"$tuple": 1})
     assert json.loads((path / "state.json").read_bytes())["arrays"] == sorted(names)
     for k, name in enumerate(names):
-        assert mw.load(path, {name: (u := mw.zeros(3))}) == {"$tuple": 1}
+        u = mw.zeros(3)
+        assert mw.load(path, {name: u}) == {"$tuple": 1}
         assert_array_equal(u.gather(None), numbered(3, k))
 
 
@@ -152,5 +154,6 @@ def test_a_plain_ndarray_can_fill_a_distributed_one(path, monkeypatch):
     monkeypatch.setattr(fields, "SLAB_BYTES", 40)
     mw.save(path, {"u": numbered((4, 7)).T})
     assert_array_equal(mw.load(path)["u"], numbered((4, 7)).T)
-    assert mw.load(path, {"u": (u := mw.zeros((7, 4)))}) == {}
+    u = mw.zeros((7, 4))
+    assert mw.load(path, {"u": u}) == {}
     assert_array_equal(u.gather(None), numbered((4, 7)).T)
