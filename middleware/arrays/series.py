@@ -41,7 +41,7 @@ class Series:
     spacing, origin : float or sequence of float, optional
         The cells' size, and the outer corner of the first cell: for all axes or each.
     attrs : dict, optional
-        The attributes of the series. A dict among them is for the field or dimension of that name.
+        The attributes of the series. A dict among them is for the field or coordinate of that name.
 
     Examples
     --------

@@ -33,11 +33,13 @@ Course = Iterator[Future[None] | MPI.Request]
 class BackgroundWrite(Grequest):
     """Its wait raises the write's own error, as the blocking call would."""
 
-    def __init__(self, path: str | None, outcome: Future[None]) -> None:
+    def __init__(self, path: str, outcome: Future[None]) -> None:
         self.path, self.outcome = path, outcome
 
     def free_fn(self) -> None:
-        _unwaited.remove(self)
+        _unwaited.pop(self, None)
+        if _latest.get(self.path) is self:
+            del _latest[self.path]
 
     def _poll(self) -> bool:
         return self.outcome.done() and self.outcome.result() is None
@@ -46,26 +48,28 @@ class BackgroundWrite(Grequest):
         return f"the background write of {self.path!r}"
 
 
-_unwaited: list[BackgroundWrite] = []
+_unwaited: dict[BackgroundWrite, None] = {}
+_latest: dict[str, BackgroundWrite] = {}
+"""Of those, by real path."""
 
 
-def _join(async_id: int, path: str | None, outcome: Future[None]) -> None:
-    _unwaited.append(request := BackgroundWrite.Start(path=path, outcome=outcome))
+def _join(async_id: int, path: str, outcome: Future[None]) -> None:
+    request = BackgroundWrite.Start(path=os.path.realpath(path), outcome=outcome)
+    _latest[request.path] = request
+    _unwaited[request] = None
     join_async(async_id, request)
 
 
-def fail_at_wait(async_id: int, error: Exception) -> None:
+def fail_at_wait(async_id: int, path: str, error: Exception) -> None:
     outcome: Future[None] = Future()
     outcome.set_exception(error)
-    _join(async_id, None, outcome)
+    _join(async_id, path, outcome)
 
 
 def await_writes(path: str) -> None:
     """Until no write to `path` is in flight. Its error is left to its own wait. Local."""
-    if in_flight := [each for each in _unwaited if not each.outcome.done()]:
-        for request in in_flight:
-            if request.path == os.path.realpath(path):
-                _core.wait_until(request.outcome.done, str(request))
+    if _latest and (request := _latest.get(os.path.realpath(path))) is not None:
+        _core.wait_until(request.outcome.done, str(request))
 
 
 def _finish_all() -> None:

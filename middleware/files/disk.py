@@ -61,11 +61,6 @@ class DataFile:
                 raise OSError(errno.EIO, f"File is truncated or unreadable before byte {offset + data.size}")
             offset, data = offset + done, data[done:]
 
-    def begin_flush(self, offset: int, nbytes: int) -> None:
-        """Linux takes this advice as a call to write back, so the disk works while we copy the next slab."""
-        with suppress(OSError):
-            os.posix_fadvise(self._descriptor, offset, nbytes, os.POSIX_FADV_DONTNEED)
-
     def flush(self) -> None:
         os.fsync(self._descriptor)  # some file systems report a full disk only now
 

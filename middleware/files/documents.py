@@ -19,7 +19,9 @@ class Format(NamedTuple):
     def checked(self, document: Any, path: str) -> dict[str, Any]:
         if not isinstance(document, dict) or document.get("format") != self.name:
             raise ValueError(f"{path!r} does not say that it is a {self.name}")
-        if (version := document.get("version")) not in range(1, self.version + 1):
+        if not isinstance(version := document.get("version"), int | float) or version < 1:
+            raise ValueError(f"{path!r} is damaged: its version is {version!r}, not a number from 1 on")
+        if version > self.version:
             raise ValueError(
                 f"{path!r} has format version {version!r}, and this release reads up to {self.version}; "
                 "install a newer one"

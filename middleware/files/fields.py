@@ -1,6 +1,7 @@
 """What a file holds of a distributed array, and how its cells get to the ranks that write or read them."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from itertools import product, zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..context.context import Context
+from ..geometry.distributions import BalancedBlocks
 from ..geometry.grid import Grid
 from ..geometry.layout import Layout
 from ..geometry.selection import Selection
@@ -16,6 +18,8 @@ from ..transfer.exchange import Label
 from ..transfer.work import Work
 
 SLAB_BYTES = 4 << 20
+
+Box = tuple[range, ...]
 
 
 class Field(NamedTuple):
@@ -41,6 +45,27 @@ class Field(NamedTuple):
         """The nodes that hold any of its cells. They share the work on its file."""
         return self.layout.owners(self.selection.indices)
 
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """Among how many of its owners each axis is split."""
+        owners = self.owners
+        return tuple(1 if k is None else owners.shape[k] for k in self._grid_axes())
+
+    def _grid_axes(self) -> list[int | None]:
+        return [None if axis is None else self.layout.axes[axis].grid_axis for axis in self.selection.axes]
+
+    def blocks(self, shape: tuple[int, ...]) -> dict[int, Box]:
+        """By rank: even blocks of `shape`, none empty, split as the field is so that few cells travel."""
+        owners, along, blocks = self.owners, self._grid_axes(), {}
+        splits = list(map(BalancedBlocks, shape, self.parts))
+        for parts in product(*(range(min(split.parts, split.size)) for split in splits)):
+            coords = dict(zip(along, parts, strict=True))
+            rank = owners.rank_at([coords.get(k, 0) for k in range(len(owners.shape))])
+            blocks[rank] = tuple(
+                range(split.start(k), split.start(k + 1)) for split, k in zip(splits, parts, strict=True)
+            )
+        return blocks
+
     def with_an_axis(self) -> "Field":
         """Slabs need one, which a single cell lacks."""
         return self if self.shape else self._replace(selection=self.selection.narrowed(None))
@@ -59,6 +84,11 @@ class Turn(NamedTuple):
 
 def cells_per_slab(itemsize: int) -> int:
     return max(1, SLAB_BYTES // itemsize)
+
+
+def in_rounds(shares: Iterable[Iterable[Slab]]) -> Iterator[list[Slab]]:
+    """From the slabs of each rank."""
+    return (list(filter(None, slabs)) for slabs in zip_longest(*shares))
 
 
 def turns(field: Field, rounds: Iterable[list[Slab]], order: str) -> Iterator[Turn]:

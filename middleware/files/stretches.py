@@ -44,7 +44,6 @@ class Writer:
                 file = DataFile(stretch.path, os.O_WRONLY | os.O_CREAT * stretch.creates)
                 self._files[stretch.path] = file
             file.write(stretch.offset, stretch.data)
-            file.begin_flush(stretch.offset, stretch.data.size)
             self._unflushed_bytes += stretch.data.size
             is_due = self._unflushed_bytes >= LEAST_BYTES_PER_FLUSH and (
                 not self._flushing or self._flushing.done()

@@ -6,7 +6,6 @@ VTK's own writers need all of a piece in memory, and do not flush.
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product, zip_longest
 from math import prod
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -14,17 +13,14 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 import numpy as np
 from numpy.typing import NDArray
 
-from ..geometry.distributions import BalancedBlocks
 from ..geometry.grid import Grid
 from ..geometry.slabs import Slab, slab_rounds
-from .fields import Field, cells_per_slab, collected
+from .fields import Box, Field, cells_per_slab, collected, in_rounds
 from .pvd import STEP_FILE
 from .stretches import Stretch
 
-Box = tuple[range, ...]
-
 # VTK wants the first axis fastest. A tile this deep along the last reads whole cache lines in C order.
-LEAST_DEPTH = 16
+LEAST_DEPTH = 8
 _SIZE_BYTES = 8
 
 
@@ -55,7 +51,7 @@ class CellField(NamedTuple):
 def stretches(image: Image, axes: Sequence[int], fields: Mapping[str, CellField]) -> Iterator[Stretch]:
     """This rank's files. `axes` says which of VTK's three each axis of the fields is. Collective."""
     leader = max(fields.values(), key=lambda each: each.field.owners.size)
-    pieces, rank = _pieces(leader), leader.field.context.rank
+    pieces, rank = leader.field.blocks(leader.shape), leader.field.context.rank
     whole, path = _extent(tuple(map(range, leader.shape)), axes), os.path.join(image.folder, f"{rank}.vti")
     piece, offset = pieces.get(rank), 0
     if rank == min(pieces):
@@ -76,30 +72,11 @@ def stretches(image: Image, axes: Sequence[int], fields: Mapping[str, CellField]
         yield Stretch.of(path, offset, b"\n</AppendedData>\n</VTKFile>\n")
 
 
-def _pieces(leader: CellField) -> dict[int, Box]:
-    """By rank: even blocks, split along the axes that the field is, so that few cells travel."""
-    owners, layout = leader.field.owners, leader.field.layout
-    along = [None if axis is None else layout.axes[axis].grid_axis for axis in leader.field.selection.axes]
-    splits = [
-        BalancedBlocks(size, 1 if k is None else owners.shape[k])
-        for size, k in zip(leader.shape, along, strict=True)
-    ]
-    pieces = {}
-    for parts in product(*(range(min(split.parts, split.size)) for split in splits)):
-        coords = dict(zip(along, parts, strict=True))
-        box = tuple(
-            range(split.start(part), split.start(part + 1)) for split, part in zip(splits, parts, strict=True)
-        )
-        pieces[owners.rank_at([coords.get(k, 0) for k in range(len(owners.shape))])] = box
-    return pieces
-
-
 def _runs(each: CellField, pieces: Mapping[int, Box]) -> Iterator[tuple[int, NDArray[Any]]]:
     """Cells that follow each other in this rank's piece, with the number of the first. Collective."""
     most = cells_per_slab(max(each.dtype.itemsize, each.field.dtype.itemsize))
     tiles = [_tiles(rank, piece, each, most) for rank, piece in pieces.items()]
-    rounds = (list(filter(None, slabs)) for slabs in zip_longest(*tiles))
-    for turn in collected(each.field, rounds, each.field.order):
+    for turn in collected(each.field, in_rounds(tiles), each.field.order):
         cells = _in_file_order(_at_cells(turn.cells, each), each.dtype)
         plane = prod(map(len, pieces[turn.mine.rank][:-1]))
         for k, run in enumerate(cells.reshape(1 if cells[0].size == plane else len(cells), -1)):

@@ -1,6 +1,5 @@
 """The stages of a write: the first rank prepares a draft, all ranks fill it, and the first commits it."""
 
-import os
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import partial
@@ -45,12 +44,12 @@ def write(
             snapshot: list[Stretch] = []
             job.for_each(stretches(draft), lambda each: snapshot.append(each._replace(data=each.data.copy())))
             stages = partial(_write_out, path, snapshot), commit if job.is_first else lambda: None
-            line.start(async_id, job, os.path.realpath(path), stages, discard)
+            line.start(async_id, job, path, stages, discard)
     except BaseException as error:
         discard()
         if async_id is None or not isinstance(error, OSError) or error.errno is None:  # as of a timeout
             raise
-        background.fail_at_wait(async_id, error)
+        background.fail_at_wait(async_id, path, error)
 
 
 def _write_out(path: str, snapshot: list[Stretch]) -> None:

@@ -1,12 +1,13 @@
 """A series as a Zarr group of format 2, with xarray's names for dimensions.
 
-A chunk is a slab's raw bytes. `.zmetadata` has the lengths of all arrays, so renaming it commits a step.
+A chunk is raw bytes. `.zmetadata` has the lengths of all arrays, so renaming it commits a step.
 The zarr package would add nothing to that: it neither flushes, nor grows several arrays at one stroke.
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..geometry.grid import Grid
-from ..geometry.slabs import slab_rounds
+from ..geometry.slabs import Slab, slab_rounds
 from .disk import PARTIAL, checked_name, flush_folder, replace_file, write_at
 from .documents import interpreting, json_bytes, read_json
-from .fields import Field, cells_per_slab, collected
+from .fields import Field, Turn, cells_per_slab, collected, in_rounds
 from .series_axes import FACE, TIME, Variable
 from .series_store import FORMAT, Store, clear, is_unused
 from .stretches import Stretch
@@ -60,16 +61,13 @@ class ZarrStore(Store):
     ) -> Iterator[Stretch]:
         for name, field in fields.items():
             (chunk, order), field = step.chunks[name], field.with_an_axis()
-            nbytes = prod(chunk) * field.dtype.itemsize
-            rounds = slab_rounds(field.shape, order, field.owners, prod(chunk), for_all=False)
-            for turn in collected(field, rounds, order):
+            chunk = chunk or (1,)
+            for turn in collected(field, in_rounds(_shares(field, chunk)), order):
                 place = [
-                    indices.start // length for indices, length in zip(turn.mine.box, chunk, strict=False)
+                    indices.start // length for indices, length in zip(turn.mine.box, chunk, strict=True)
                 ]
-                path = os.path.join(self.path, name, ".".join(map(str, [step.number, *place])))
-                yield Stretch(path, 0, turn.raw, creates=True)
-                if turn.raw.size < nbytes:  # a chunk at the edge has the full size
-                    yield Stretch.of(path, nbytes - 1, b"\0")
+                key = ".".join(map(str, [step.number, *place[: len(variables[name].shape)]]))
+                yield Stretch(os.path.join(self.path, name, key), 0, _filled_up(turn, chunk), creates=True)
 
     def _find(self, mode: str | None) -> dict[str, Any] | None:
         if is_unused(self.path, INDEX + PARTIAL):
@@ -160,10 +158,11 @@ class ZarrStore(Store):
         self._write_copies()
 
     def _write_index(self, variables: Mapping[str, Variable], count: int) -> None:
-        attrs = self.options["attrs"]
+        attrs, arrays = self.options["attrs"], {TIME, *self._coordinates, *variables}
+        of_arrays = {key: value for key, value in attrs.items() if key in arrays and isinstance(value, dict)}
         metadata = {
             ".zgroup": {"zarr_format": 2},
-            ".zattrs": {key: value for key, value in attrs.items() if not isinstance(value, dict)},
+            ".zattrs": {key: value for key, value in attrs.items() if key not in of_arrays},
         }
 
         def add(name: str, dims: tuple[str, ...], shape: tuple[int, ...], chunk: _Chunk, dtype: str) -> None:
@@ -175,8 +174,7 @@ class ZarrStore(Store):
                 "dtype": dtype,
                 **plain,
             }
-            own = attrs[name] if isinstance(attrs.get(name), dict) else {}
-            metadata[f"{name}/.zattrs"] = own | {"_ARRAY_DIMENSIONS": dims}
+            metadata[f"{name}/.zattrs"] = of_arrays.get(name, {}) | {"_ARRAY_DIMENSIONS": dims}
 
         add(TIME, (TIME,), (count,), _Chunk((TIMES_PER_CHUNK,)), "<f8")
         for name, (length, dtype) in self._coordinates.items():
@@ -202,13 +200,44 @@ class ZarrStore(Store):
 
 
 def _chunk_of(field: Field) -> _Chunk:
-    """A slab: one for each owner if that makes no tiny files, and with little beyond the edge."""
+    """An even part of an owner's block, or of the field if that would make tiny files."""
     if not field.shape:
         return _Chunk((), "C")
-    share = max(-(-prod(field.shape) // field.owners.size), LEAST_CHUNK_BYTES // field.dtype.itemsize)
-    most = min(share, cells_per_slab(field.dtype.itemsize))
-    (slab,) = next(slab_rounds(field.shape, field.order, Grid.of(1), most))
-    counts = (-(-size // length) for size, length in zip(field.shape, slab.shape, strict=True))
-    return _Chunk(
-        tuple(-(-size // count) for size, count in zip(field.shape, counts, strict=True)), field.order
-    )
+    block, most = _divided(field.shape, field.parts), cells_per_slab(field.dtype.itemsize)
+    if prod(block) < (least := LEAST_CHUNK_BYTES // field.dtype.itemsize):
+        block, most = field.shape, least
+    (slab,) = next(slab_rounds(block, field.order, Grid.of(1), most))
+    return _Chunk(_divided(block, _divided(block, slab.shape)), field.order)
+
+
+def _divided(shape: tuple[int, ...], by: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-size // divisor) for size, divisor in zip(shape, by, strict=True))
+
+
+def _shares(field: Field, chunk: tuple[int, ...]) -> list[Iterator[Slab]]:
+    """Each owner's chunks: those near its block, or any in turn if they were cut for another layout."""
+    counts = _divided(field.shape, chunk)
+
+    def slabs(rank: int, places: Iterable[Iterable[int]]) -> Iterator[Slab]:
+        for place in places:
+            box = (
+                range(size)[k * n : (k + 1) * n] for k, n, size in zip(place, chunk, field.shape, strict=True)
+            )
+            yield Slab(rank, 0, tuple(box))
+
+    if len(blocks := field.blocks(counts)) == prod(field.parts):
+        return [slabs(rank, product(*block)) for rank, block in blocks.items()]
+    ranks = field.owners.ranks
+    return [
+        slabs(rank, (map(int, np.unravel_index(n, counts)) for n in range(k, prod(counts), len(ranks))))
+        for k, rank in enumerate(ranks)
+    ]
+
+
+def _filled_up(turn: Turn, chunk: tuple[int, ...]) -> NDArray[np.uint8]:
+    """A chunk at the edge has the full size."""
+    if turn.cells.shape == chunk:
+        return turn.raw
+    full = np.zeros(chunk, turn.cells.dtype, "F" if turn.order == "F" else "C")
+    full[tuple(map(slice, turn.cells.shape))] = turn.cells
+    return full.ravel("K").view(np.uint8)

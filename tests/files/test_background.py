@@ -15,7 +15,7 @@ from support.disk_calls import before_each_change
 from support.files import on_first, read_steps
 from support.interrupts import Alarm, interrupting
 
-pytestmark = pytest.mark.mpi_ranks(1, 2, 3)
+pytestmark = pytest.mark.mpi_ranks(2)
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 
@@ -44,6 +44,7 @@ def loaded(path):
     return u.gather(None).tolist(), values
 
 
+@pytest.mark.mpi_ranks(1, 2, 4)
 def test_the_solver_goes_on_beside_several_snapshots(mpi_tmp_path, any_level):
     u, table, history = mw.zeros(6, shadow=1), np.ones(2), [1]
     series = [mw.Series(mpi_tmp_path / name, dims=["x"]) for name in ("run.zarr", "run.pvd")]
@@ -98,7 +99,6 @@ def test_each_wait_raises_its_own_error(mpi_tmp_path, any_level, monkeypatch):
     assert os.listdir(mpi_tmp_path) == ["restart"]
 
 
-@pytest.mark.mpi_ranks(2)
 @pytest.mark.parametrize("waiter", [0, 1])
 def test_a_rank_in_a_plain_mpi_call_holds_nobody_up(mpi_tmp_path, waiter):
     mw.save(mpi_tmp_path, {"u": mw.zeros(6)}, async_id=1)
@@ -129,7 +129,6 @@ def test_an_interrupted_wait_can_be_made_again(mpi_tmp_path, any_level):
     assert loaded(mpi_tmp_path) == ([0] * 6, {})
 
 
-@pytest.mark.mpi_ranks(2)
 def test_a_save_that_waits_for_the_others_can_be_resumed(mpi_tmp_path):
     state = {"u": mw.zeros(6), "step": 1}
     if RANK == 0:

@@ -50,6 +50,7 @@ def edited(**changes):
         (lambda path: np.save(path / "z.npy", np.ones((4, 3), "f4")), ValueError, "z.npy' has dtype float32"),
         (lambda path: np.save(path / "table.npy", np.array([None])), ValueError, "table.npy' .* plain cells"),
         (edited(version=2), ValueError, "state.json' has format version 2, .* newer"),
+        (edited(version="1"), ValueError, "its version is '1', not a number"),
         (edited(format="other"), ValueError, "state.json' does not say"),
         (edited(arrays=["a"]), ValueError, r"restart' has no array named 'z'; it has \['a', 'table'\]"),
         (edited(arrays=["a"], values={"z": 1}), ValueError, "'z'; it is a value"),

@@ -69,8 +69,7 @@ def wrecks(folder, write):
 
 
 @pytest.fixture
-def folder(mpi_tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # for speed
+def folder(mpi_tmp_path):
     on_first((mpi_tmp_path / "run").mkdir)
     return mpi_tmp_path / "run"
 
@@ -218,9 +217,23 @@ def test_an_error_of_a_flush_beside_the_writes_is_raised(folder, monkeypatch):
     assert whole_step(folder) == 1
 
 
+@pytest.mark.mpi_ranks(1)
+@pytest.mark.parametrize("write", [saving(1), appending("run.zarr", None, 1), appending("run.pvd", None, 1)])
+def test_every_file_is_flushed_after_its_last_write(folder, monkeypatch, write):
+    flushed = set()
+
+    def note(descriptor):
+        if (path := Path(f"/proc/self/fd/{descriptor}")).is_file():
+            flushed.add((path.stat().st_ino, path.read_bytes()))
+
+    monkeypatch.setattr(os, "fsync", note)
+    write(folder)
+    files = {(path.stat().st_ino, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
+    assert len(files) > 3 and files <= flushed
+
+
 def test_the_pvd_grows_by_writes_within_one_sector(tmp_path, monkeypatch):
     index, writes, write_at = pvd.Index(str(tmp_path / "a.pvd"), "a.steps"), [], pvd.write_at
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(pvd, "write_at", lambda *call: writes.append(call[1:]) or write_at(*call))
     entries = [pvd.Entry(k / 7, k) for k in range(2000)]
     for entry in entries:

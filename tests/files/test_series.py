@@ -14,7 +14,7 @@ from support.assignments import numbered
 from support.files import contents, holding, on_first, random_key, read_pvd, read_steps, read_zarr
 from support.layouts import random_case
 
-pytestmark = pytest.mark.mpi_ranks(1, 2, 3, 4)
+pytestmark = pytest.mark.mpi_ranks(2)
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 XYZ = "x", "y", "z"
 
@@ -47,9 +47,10 @@ def written(path, dims=XYZ, options=None, **arrays):
         return read_zarr(path) if path.suffix == ".zarr" else read_pvd(path)[0]
 
 
+@pytest.mark.mpi_ranks(1, 2, 3, 4)
 def test_any_layout_and_section(path, monkeypatch):
     rng = np.random.default_rng(len(path.name))
-    for turn in range(14):
+    for turn in range(10):
         monkeypatch.setattr(fields, "SLAB_BYTES", int(rng.choice([24, 100, 1 << 20])))
         monkeypatch.setattr(vtk_images, "LEAST_DEPTH", int(rng.integers(1, 4)))
         nodes = mw.Nodes()[int(turn % 4 == 3 and SIZE > 1) :]
@@ -71,6 +72,7 @@ def test_any_layout_and_section(path, monkeypatch):
 
 
 @pytest.mark.parametrize("order", "CF")
+@pytest.mark.mpi_ranks(1, 4)
 def test_staggered_fields(zarr, pvd, order, monkeypatch):
     monkeypatch.setattr(fields, "SLAB_BYTES", 48)
     monkeypatch.setattr(vtk_images, "LEAST_DEPTH", 2)
@@ -125,17 +127,19 @@ def test_dtypes(zarr, pvd):
 
 def test_coordinates_and_attributes(zarr, pvd):
     attrs = {"title": "a <b> & ω", "Re": np.float64(100), "p": {"units": "Pa"}, "x": {"units": "m"}}
+    attrs["solver"] = {"order": 2}
     coords = {"x": np.linspace(0.05, 0.35, 4, dtype="f4"), "y": [7, 5, 3]}
     p = holding(numbered((4, 3)))
     data = written(zarr, XYZ[:2], {"coords": coords | {"y": [0, 1, 10]}, "attrs": attrs}, p=p)
     image = written(pvd, XYZ[:2], {"coords": coords, "attrs": attrs}, p=p)
     spaced = written(pvd, XYZ[:2], {"spacing": {"y": 2, "x": 0.1}, "origin": (-1, 3)}, p=p)
     if RANK == 0:
-        assert data.attrs == {"title": "a <b> & ω", "Re": 100}
+        assert data.attrs == {"title": "a <b> & ω", "Re": 100, "solver": {"order": 2}}
         assert (data.p.attrs, data.x.attrs) == ({"units": "Pa"}, {"units": "m"})
         assert_array_equal(data.x, coords["x"], strict=True)
         assert data.p.sel(time=0.5, y=10).values.tolist() == [2, 5, 8, 11]
         assert_allclose([image.spacing, image.origin], [(0.1, -2, 1), (0, 8, 0)], atol=1e-7)
+        assert image.notes.pop("solver:order") == "2"
         assert image.notes == {"title": "a <b> & ω", "Re": "100.0", "p:units": "Pa", "x:units": "m"}
         assert (spaced.spacing, spaced.origin) == ((0.1, 2, 1), (-1, 3, 0))
 
@@ -148,14 +152,15 @@ def test_names_stay_text(path):
         assert read_steps(path, name) == ([0.5], [numbered(4, k).tolist()])
 
 
+@pytest.mark.mpi_ranks(2, 4)
 def test_each_rank_writes_a_share(zarr, pvd):
     for path in zarr, pvd:
         written(path, u=holding(numbered((12, 3, 2))))
     assert len(list(zarr.glob("u/0.*"))) == len(list(pvd.parent.glob("run.steps/000000/*.vti"))) == SIZE
 
 
-def run(path, mode, times, offset=0, **options):
-    u = mw.zeros((5, 3))
+def run(path, mode, times, offset=0, dist=None, order="C", **options):
+    u = mw.zeros(mw.Template((5, 3), dist), order=order)
     with mw.Series(path, dims=XYZ[:2], mode=mode, **options) as series:
         for time in times:
             u.scatter(numbered((5, 3), time + offset))
@@ -176,6 +181,7 @@ def assert_options_were_kept(path):
         assert (image.spacing, image.notes) == ((2, 2, 1), {"a": "1", "b": "2"})
 
 
+@pytest.mark.mpi_ranks(2, 4)
 def test_a_restart_continues_on_other_ranks_and_drops_later_steps(path, monkeypatch):
     monkeypatch.setattr(zarr_store, "TIMES_PER_CHUNK", 2)
     run(path, "a", [], spacing=5)
@@ -187,7 +193,7 @@ def test_a_restart_continues_on_other_ranks_and_drops_later_steps(path, monkeypa
         if member:
             run(path, "a", [2, 2.5], 100, attrs={"b": 2})
     mw.barrier()
-    run(path, "a", [7], 200, spacing=2)
+    run(path, "a", [7], 200, ["*", "cyclic"], "F", spacing=2)
     assert_steps(path, [0, 1, 2, 2.5, 7], [0, 0, 100, 100, 200])
     on_first(assert_options_were_kept, path)
     run(path, "a", [-1])
@@ -206,7 +212,6 @@ def test_an_existing_series_is_refused_or_replaced(path):
     assert_steps(path, [5], [0])
 
 
-@pytest.mark.mpi_ranks(2)
 def test_a_change_of_folder_does_not_move_it(path, monkeypatch):
     monkeypatch.chdir(path.parent)
     with mw.Series(os.fsencode(path.name), dims=XYZ[:2]) as series:

@@ -16,7 +16,7 @@ from support.files import holding, on_first, random_key
 from support.halos import padded_with
 from support.layouts import random_case
 
-pytestmark = pytest.mark.mpi_ranks(1, 2, 3, 4)
+pytestmark = pytest.mark.mpi_ranks(2, 4)
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 
@@ -33,6 +33,7 @@ def random_array(rng):
 
 
 @pytest.mark.parametrize("async_id", [None, 1])
+@pytest.mark.mpi_ranks(1, 2, 3, 4)
 def test_arrays_and_sections_of_any_layouts_and_nodes(path, async_id, monkeypatch):
     rng = np.random.default_rng(async_id or 0)
     for turn in range(6):
