@@ -98,9 +98,8 @@ class Line:
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             in_thread(partial(_follow, course), outcome)
         else:
-            Composite(
-                _as_steps(course, outcome), f"{job.operation} of {path!r}", driven=True
-            )._launch().Free()
+            subject = f"{job.operation} of {path!r}"
+            Composite(_as_steps(course, outcome), subject, driven=True)._launch().Free()
         self._last = [outcome]
         _join(async_id, path, outcome)
 

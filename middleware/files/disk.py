@@ -61,6 +61,11 @@ class DataFile:
                 raise OSError(errno.EIO, f"File is truncated or unreadable before byte {offset + data.size}")
             offset, data = offset + done, data[done:]
 
+    def begin_flush(self) -> None:
+        """Linux takes this advice as a call to start writing back."""
+        with suppress(OSError):
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
     def flush(self) -> None:
         os.fsync(self._descriptor)  # some file systems report a full disk only now
 

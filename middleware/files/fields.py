@@ -47,16 +47,22 @@ class Field(NamedTuple):
 
     @property
     def parts(self) -> tuple[int, ...]:
-        """Among how many of its owners each axis is split."""
-        owners = self.owners
-        return tuple(1 if k is None else owners.shape[k] for k in self._grid_axes())
+        """Into how many `blocks` each axis is split."""
+        owners, along = self._split()
+        return tuple(1 if k is None else owners.shape[k] for k in along)
 
-    def _grid_axes(self) -> list[int | None]:
-        return [None if axis is None else self.layout.axes[axis].grid_axis for axis in self.selection.axes]
+    def _split(self) -> tuple[Grid, list[int | None]]:
+        """The owners, and their axis for each of ours. Cyclic cells all travel, so they go in long runs."""
+        owners, axes = self.owners, self.layout.axes
+        if all(axis.contiguous for axis in axes):
+            return owners, [None if axis is None else axes[axis].grid_axis for axis in self.selection.axes]
+        slowest_first = range(len(self.shape))[:: -1 if self.order == "F" else 1]
+        cut = max(slowest_first, key=lambda k: min(self.shape[k], owners.size))
+        return owners.reshaped(-1), [0 if k == cut else None for k in range(len(self.shape))]
 
     def blocks(self, shape: tuple[int, ...]) -> dict[int, Box]:
         """By rank: even blocks of `shape`, none empty, split as the field is so that few cells travel."""
-        owners, along, blocks = self.owners, self._grid_axes(), {}
+        (owners, along), blocks = self._split(), {}
         splits = list(map(BalancedBlocks, shape, self.parts))
         for parts in product(*(range(min(split.parts, split.size)) for split in splits)):
             coords = dict(zip(along, parts, strict=True))

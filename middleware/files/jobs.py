@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from mpi4py import MPI
 
@@ -40,7 +40,7 @@ class Job(NamedTuple):
             return step(*arguments)
 
     def on_first(self, step: Callable[..., T], *arguments: object) -> T:
-        return self.shared(self.on_all(lambda: step(*arguments) if self.is_first else None))  # type: ignore[return-value]
+        return self.shared(cast(T, self.on_all(lambda: step(*arguments) if self.is_first else None)))
 
     def shared(self, value: T, root: int = 0) -> T:
         shared: T = broadcast_object(self.comm, value, root, f"{self.operation} waiting for its node {root}")

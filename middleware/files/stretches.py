@@ -72,6 +72,8 @@ class Writer:
 
 def _flush(files: list[DataFile], to_close: list[DataFile]) -> None:
     try:
+        for file in files[1:]:  # so that the disk takes them together
+            file.begin_flush()
         for file in files:
             file.flush()
     finally:

@@ -31,7 +31,7 @@ def write(
     async_id: int | None = None,
 ) -> None:
     """`stretches` takes what was prepared, and is collective. An `async_id`'s wait raises any OSError."""
-    commit, discard = naming(path)(output.commit), output.discard if job.is_first else lambda: None
+    commit, discard = (naming(path)(output.commit), output.discard) if job.is_first else (_nothing, _nothing)
     line = None if async_id is None else background.line_of(job)
     try:
         draft = job.on_first(naming(path)(output.prepare))
@@ -39,17 +39,21 @@ def write(
             with closing(Writer(path)) as writer:
                 job.for_each(stretches(draft), writer.write)
                 job.on_all(writer.flush)
-            job.on_all(commit if job.is_first else lambda: None)
+            job.on_all(commit)
         else:
             snapshot: list[Stretch] = []
             job.for_each(stretches(draft), lambda each: snapshot.append(each._replace(data=each.data.copy())))
-            stages = partial(_write_out, path, snapshot), commit if job.is_first else lambda: None
+            stages = partial(_write_out, path, snapshot), commit
             line.start(async_id, job, path, stages, discard)
     except BaseException as error:
         discard()
-        if async_id is None or not isinstance(error, OSError) or error.errno is None:  # as of a timeout
+        if async_id is None or not isinstance(error, OSError) or error.errno is None:  # a timeout has none
             raise
         background.fail_at_wait(async_id, path, error)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _write_out(path: str, snapshot: list[Stretch]) -> None:

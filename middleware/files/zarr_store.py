@@ -60,8 +60,8 @@ class ZarrStore(Store):
         self, step: _Step, fields: Mapping[str, Field], variables: Mapping[str, Variable]
     ) -> Iterator[Stretch]:
         for name, field in fields.items():
-            (chunk, order), field = step.chunks[name], field.with_an_axis()
-            chunk = chunk or (1,)
+            chunk, order = step.chunks[name].shape or (1,), step.chunks[name].order
+            field = field.with_an_axis()
             for turn in collected(field, in_rounds(_shares(field, chunk)), order):
                 place = [
                     indices.start // length for indices, length in zip(turn.mine.box, chunk, strict=True)
@@ -139,10 +139,9 @@ class ZarrStore(Store):
             for dim, length in zip(variable.dims, variable.shape, strict=True):
                 k = axes.dims.index(base := axes.base_of(dim))
                 if not axes.coords.keys() & {base, base + FACE}:
-                    places = np.arange(length) + 0.5 * (dim == base)
-                    values[dim] = (axes.origin[k] if axes.origin else 0) + places * (
-                        axes.spacing[k] if axes.spacing else 1
-                    )
+                    origin = axes.origin[k] if axes.origin else 0
+                    step = axes.spacing[k] if axes.spacing else 1
+                    values[dim] = origin + step * (np.arange(length) + 0.5 * (dim == base))
         return values | axes.coords
 
     def _publish(self, time: float, variables: dict[str, Variable]) -> None:
