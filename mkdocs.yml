@@ -45,6 +45,7 @@ nav:
       - collectives.md
       - coarrays.md
       - checkpoints.md
+      - series.md
       - gpu.md
       - compiled.md
       - existing-codes.md

@@ -19,6 +19,9 @@ from .arrays.migration import migrate as migrate
 from .arrays.nodes import Nodes as Nodes
 from .arrays.partitioned_reflect import partitioned_reflect_init as partitioned_reflect_init
 from .arrays.seams import Seam as Seam
+from .arrays.series import Series as Series
+from .arrays.storage import load as load
+from .arrays.storage import save as save
 from .arrays.tasks import task as task
 from .arrays.template import Template as Template
 from .collectives.broadcasts import bcast as bcast

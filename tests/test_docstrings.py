@@ -26,11 +26,12 @@ def methods_of(cls):
 
 def public_callables():
     """By name, all but the frameworks' functions. This starts MPI, so collection must not call it."""
+    from middleware.arrays.sections import ArraySection
     from middleware.geometry.loops import Box
     from middleware.onesided.coarrays import Image
 
     found = {name: getattr(mw, name) for name in mw.__all__}
-    for cls in [*filter(inspect.isclass, found.values()), Box, Image]:
+    for cls in [*filter(inspect.isclass, found.values()), ArraySection, Box, Image]:
         found.update(methods_of(cls))
     return found | {"assert_array_equal": assert_array_equal}
 

@@ -1,6 +1,5 @@
 """Distributed arrays."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -10,7 +9,8 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..binding.replay import Action, replayed
-from ..files.checkpoints import Path, Stored, load, save
+from ..files.checkpoints import load, save
+from ..files.jobs import Path
 from ..geometry.halo_options import selected_widths
 from ..geometry.overlap import Box, boundary_boxes, inner_box
 from ..gpu.devices import assign, device_name, device_of
@@ -27,7 +27,8 @@ from .scattered import put, take
 from .seams import Outside, beyond
 from .sections import ArraySection, Subscriptable
 from .share import Share
-from .tasks import require_members, task
+from .storage import with_file
+from .tasks import task
 from .template import Alignment, Template, as_template
 from .totals import Number, Totals
 
@@ -62,6 +63,9 @@ class Array(Distributed, Subscriptable):
     >>> mw.Array(template, shadow=1, data=block).padded is block
     True
     """
+
+    # Sections call these two, whose modules they cannot import.
+    _gather, _with_file = staticmethod(gather), staticmethod(with_file)
 
     def __init__(
         self,
@@ -414,7 +418,7 @@ class Array(Distributed, Subscriptable):
         >>> u.gather(root=None)
         array([0, 1, 2, 3])
         """
-        return gather(self._share, root)
+        return gather(self._share, self._selection, root)
 
     def scatter(self, whole: ArrayLike | None, root: int | None = 0) -> None:
         """Set the owned cells from a whole array. Collective over the nodes.
@@ -493,7 +497,7 @@ class Array(Distributed, Subscriptable):
         >>> np.load("u.npy").shape
         (6, 8)
         """
-        self._with_file(save, path)
+        with_file(save, self._share, self._selection, path)
 
     def load(self, path: Path) -> None:
         """Set the owned cells from a `.npy` file of this shape and dtype. Collective over the nodes.
@@ -509,14 +513,7 @@ class Array(Distributed, Subscriptable):
         >>> v = mw.zeros(mw.Template(8, ["cyclic"]))
         >>> v.load("u.npy")
         """
-        self._with_file(load, path)
-
-    def _with_file(self, operation: Callable[[Stored, Path], None], path: Path) -> None:
-        share, nodes = self._share, self.nodes
-        require_members(operation.__name__, nodes)
-        if nodes.is_member:
-            described = share.layout, share.padded, share.identity, share.subject
-            operation(Stored(*described, nodes._context, nodes._private_comm()), path)
+        with_file(load, self._share, self._selection, path)
 
     def expose(self) -> None:
         """Let tasks reach this array with `gmove(..., mode="in")` or "out", while its owners make no call.

@@ -15,9 +15,10 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "middleware.bi
 
 PyMODINIT_FUNC PyInit__core(void) {
     int (*const parts[])(PyObject *) = {
-        init_request, init_engine,        init_progress, init_native, init_lists,    init_any,   init_signal,
-        init_work,    init_shared_memory, init_exchange, init_replay, init_sections, init_tally, init_shortcuts,
-        init_sums,    init_handle,        init_psend,    init_precv,  init_runner,   init_xla, init_packets, init_migration, init_indices,
+        init_request, init_engine,    init_progress,      init_native,    init_lists,   init_any,
+        init_signal,  init_work,      init_shared_memory, init_exchange,  init_replay,  init_sections,
+        init_tally,   init_shortcuts, init_sums,          init_handle,    init_psend,   init_precv,
+        init_runner,  init_xla,       init_packets,       init_migration, init_indices,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)

@@ -8,7 +8,7 @@ from .assignment import Side, plan_assignment
 from .grid import Grid
 from .layout import Layout
 from .plan import Plan
-from .selection import Selection
+from .selection import Selection, as_slice
 
 
 class Slab(NamedTuple):
@@ -54,13 +54,15 @@ def slab_rounds(shape: tuple[int, ...], order: str, grid: Grid, most_cells: int)
         yield [slab(rank, own[turn]) for rank, own in zip(grid.ranks, shares, strict=True) if turn < len(own)]
 
 
-def plan_slabs(layout: Layout, slabs: list[Slab], rank: int, order: str, outward: bool) -> Plan:
-    """One node's part in moving cells out of the array into each node's slab, or else back."""
-    coords = layout.grid.coords_of(rank) or ()
+def plan_slabs(
+    layout: Layout, slabs: list[Slab], rank: int, order: str, outward: bool, section: Selection | None = None
+) -> Plan:
+    """One rank's part in moving cells out of the array, or a `section` of it, into the slabs, or back."""
+    coords, section = layout.grid.coords_of(rank), section or Selection.whole(layout.shape)
     plans = []
     for slab in slabs:
-        if slab.rank == rank or _holds_any(layout, coords, slab):
-            array = Side(layout, Selection(slab.box, tuple(range(layout.ndim))))
+        array = Side(layout, section.narrowed(tuple(map(as_slice, slab.box))))
+        if slab.rank == rank or (coords is not None and _may_hold_any(array, coords)):
             alone = Grid((1,), range(slab.rank, slab.rank + 1))
             file = Side(Layout.whole(slab.shape, alone), Selection.whole(slab.shape))
             target, source = (file, array) if outward else (array, file)
@@ -72,8 +74,9 @@ def plan_slabs(layout: Layout, slabs: list[Slab], rank: int, order: str, outward
     )
 
 
-def _holds_any(layout: Layout, coords: tuple[int, ...], slab: Slab) -> bool:
+def _may_hold_any(array: Side, coords: tuple[int, ...]) -> bool:
+    ends = (sorted((indices[0], indices[-1])) for indices in array.selection.indices)
     return all(
-        axis.below(axis.coord(coords), indices.stop) > axis.below(axis.coord(coords), indices.start)
-        for axis, indices in zip(layout.axes, slab.box, strict=True)
+        axis.below(axis.coord(coords), last + 1) > axis.below(axis.coord(coords), first)
+        for axis, (first, last) in zip(array.layout.axes, ends, strict=True)
     )

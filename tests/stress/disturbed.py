@@ -101,6 +101,7 @@ def array_calls(u, coarray):
     return [
         *(u.reflect, u.reduce_shadow, u.gather, u.expose, lambda: u.reflect(async_id=0)),
         *(lambda: u.scatter(np.zeros(u.shape)), lambda: u.save("never.npy"), lambda: u.load("never.npy")),
+        *(lambda: mw.save("never", {}), lambda: mw.load("never"), lambda: mw.Series("never.pvd", dims="x")),
         *(lambda: mw.zeros(u.template), lambda: mw.zeros(4), lambda: mw.Array.from_local(one, 0, nodes)),
         *(lambda: mw.gmove(u, u[::-1]), lambda: mw.gmove(one, u[0, :1]), lambda: mw.gmove(u, 0, mode="in")),
         *(lambda: mw.gmove_init(u, 0), lambda: mw.reflect_init(u), lambda: mw.partitioned_reflect_init(u, 1)),
