@@ -31,6 +31,24 @@ step() {
     fi
 }
 
+# beside TITLE COMMAND...: starts a step on the other core. `rejoin` waits for it, and shows its output.
+beside() {
+    beside_title=$1 beside_log=$(mktemp)
+    "${@:2}" >"$beside_log" 2>&1 &
+    beside_job=$!
+}
+
+rejoin() {
+    step "$beside_title" output_of_beside
+}
+
+output_of_beside() {
+    local status=0
+    wait "$beside_job" || status=$?
+    cat "$beside_log" && rm "$beside_log"
+    return $status
+}
+
 finish() {
     if ((${#failures[@]})); then
         printf 'FAILED: %s\n' "${failures[@]}" >&2
@@ -79,20 +97,42 @@ is_current() {
     [[ -f $1 && $(<"$1") == "$2" ]]
 }
 
+# install_extras VENV EXTRAS: only what they require, since pip would compile the project again.
+install_extras() {
+    local listed requirements
+    echo "Installing [$2] in ${1#"$root"/}"
+    listed=$("$1/bin/python" -c 'import sys, tomllib
+extras = tomllib.load(sys.stdin.buffer)["project"]["optional-dependencies"]
+print(*(each for name in sys.argv[1].split(",") for each in extras[name]), sep="\n")' "$2" <"$root/pyproject.toml")
+    mapfile -t requirements <<<"$listed"
+    "$1/bin/python" -m pip install -qq --no-compile "${requirements[@]}"
+}
+
+# PyTorch and JAX are large, so they are installed once, in .venvs/frameworks.
+install_frameworks() {
+    local venv=$venvs/frameworks wanted="torch==2.13.0 jax"
+    make_venv "$venv"
+    is_current "$venv/stamp" "$wanted" && return
+    echo "Installing $wanted in .venvs/frameworks"
+    "$venv/bin/python" -m pip install -qq --no-compile $wanted && echo "$wanted" >"$venv/stamp"
+}
+
 # install_project NAME EXTRAS: an editable install in .venvs/NAME, redone when it has gone out of date.
 install_project() {
     local venv=$venvs/$1 stamp=$venvs/$1/$2.stamp state
     state=$(cd "$root" && { pwd && cat pyproject.toml setup.py middleware/{core,binding}/*.[ch]; } | cksum)
     make_venv "$venv"
     # All environments share the compiled core, which lies in the source tree and has its own stamp.
-    if is_current "$stamp" "$state" && is_current "$venvs/core.stamp" "$state" &&
+    if is_current "$venv/project.stamp" "$state" && is_current "$venvs/core.stamp" "$state" &&
         [[ -f $root/middleware/binding/_core.abi3.so ]]; then
+        is_current "$stamp" "$state" || install_extras "$venv" "$2"
+        echo "$state" >"$stamp"
         return
     fi
     command -v "${CC:-gcc}" >/dev/null || apt_install gcc libc6-dev
     echo "Installing the project with [$2] in .venvs/$1"
     "$venv/bin/python" -m pip install -qq --no-compile --editable "$root[$2]"
-    echo "$state" | tee "$stamp" >"$venvs/core.stamp"
+    echo "$state" | tee "$stamp" "$venv/project.stamp" >"$venvs/core.stamp"
 }
 
 # Settings that let Open MPI run as root and on more ranks than cores, and start quickly. MPICH ignores them.

@@ -7,7 +7,6 @@ Otherwise the program's own tests and waits make them.
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from functools import partial
 
 from mpi4py import MPI
@@ -21,19 +20,19 @@ from ..requests.composite import Composite, Steps
 from ..requests.generalized import Grequest
 from ..requests.shutdown import Stage, at_shutdown, stay_until
 from .jobs import Job
-from .stretches import in_thread
+from .outcomes import Outcome, in_thread
 
 SECONDS_BETWEEN_TESTS = 0.002
 
 Action = Callable[[], object]
-Course = Iterator[Future[None] | MPI.Request]
+Course = Iterator[Outcome | MPI.Request]
 """Yields what it waits for."""
 
 
 class BackgroundWrite(Grequest):
     """Its wait raises the write's own error, as the blocking call would."""
 
-    def __init__(self, path: str, outcome: Future[None]) -> None:
+    def __init__(self, path: str, outcome: Outcome) -> None:
         self.path, self.outcome = path, outcome
 
     def free_fn(self) -> None:
@@ -42,7 +41,9 @@ class BackgroundWrite(Grequest):
             del _latest[self.path]
 
     def _poll(self) -> bool:
-        return self.outcome.done() and self.outcome.result() is None
+        if is_over := self.outcome.is_over():
+            self.outcome.raise_error()
+        return is_over
 
     def _describe(self) -> str:
         return f"the background write of {self.path!r}"
@@ -53,7 +54,7 @@ _latest: dict[str, BackgroundWrite] = {}
 """Of those, by real path."""
 
 
-def _join(async_id: int, path: str, outcome: Future[None]) -> None:
+def _join(async_id: int, path: str, outcome: Outcome) -> None:
     request = BackgroundWrite.Start(path=os.path.realpath(path), outcome=outcome)
     _latest[request.path] = request
     _unwaited[request] = None
@@ -61,20 +62,19 @@ def _join(async_id: int, path: str, outcome: Future[None]) -> None:
 
 
 def fail_at_wait(async_id: int, path: str, error: Exception) -> None:
-    outcome: Future[None] = Future()
-    outcome.set_exception(error)
+    (outcome := Outcome()).end(error)
     _join(async_id, path, outcome)
 
 
 def await_writes(path: str) -> None:
     """Until no write to `path` is in flight. Its error is left to its own wait. Local."""
     if _latest and (request := _latest.get(os.path.realpath(path))) is not None:
-        _core.wait_until(request.outcome.done, str(request))
+        _core.wait_until(request.outcome.is_over, str(request))
 
 
 def _finish_all() -> None:
     for request in list(_unwaited):
-        stay_until(request.outcome.done, str(request))
+        stay_until(request.outcome.is_over, str(request))
     for request in list(_unwaited):
         request.Wait()  # an error that nobody has seen fails the job
 
@@ -90,30 +90,27 @@ class Line:
 
     def __init__(self, job: Job) -> None:
         self._comm = job.context.own(duplicate(job.comm))
-        self._last: list[Future[None]] = []
+        self._last: list[Outcome] = []
 
     def start(self, async_id: int, job: Job, path: str, stages: Sequence[Action], discard: Action) -> None:
-        outcome: Future[None] = Future()
         course = self._course(job, self._last, stages, discard)
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-            in_thread(partial(_follow, course), outcome)
+            outcome = in_thread(partial(_follow, course))
         else:
-            subject = f"{job.operation} of {path!r}"
+            outcome, subject = Outcome(), f"{job.operation} of {path!r}"
             Composite(_as_steps(course, outcome), subject, driven=True)._launch().Free()
         self._last = [outcome]
         _join(async_id, path, outcome)
 
-    def _course(
-        self, job: Job, earlier: list[Future[None]], stages: Sequence[Action], discard: Action
-    ) -> Course:
+    def _course(self, job: Job, earlier: list[Outcome], stages: Sequence[Action], discard: Action) -> Course:
         """It holds the `job`, whose context must keep the communicator."""
         try:
             for stage in stages:
-                yield (done := in_thread(stage, Future()))
+                yield (done := in_thread(stage))
                 yield from earlier
-                yield from comparison(self._comm, job.operation, {}, done.exception())  # type: ignore[misc, arg-type]
+                yield from comparison(self._comm, job.operation, {}, done.error)  # type: ignore[misc]
         except Exception:
-            yield in_thread(discard, Future())
+            yield in_thread(discard)
             yield self._comm.Ibarrier()
             raise
 
@@ -132,17 +129,20 @@ def _lines(context: Context) -> dict[Ranks, Line]:
 
 def _follow(course: Course) -> None:
     for awaited in course:
-        if isinstance(awaited, Future):
-            wait([awaited])
+        if isinstance(awaited, Outcome):
+            awaited.wait()
         while isinstance(awaited, MPI.Request) and not awaited.Test():
             time.sleep(SECONDS_BETWEEN_TESTS)
 
 
-def _as_steps(course: Course, outcome: Future[None]) -> Steps[None]:
+def _as_steps(course: Course, outcome: Outcome) -> Steps[None]:
     try:
         for awaited in course:
-            yield awaited.done if isinstance(awaited, Future) else awaited
+            yield awaited.is_over if isinstance(awaited, Outcome) else awaited
     except Exception as error:
-        outcome.set_exception(error)
+        outcome.end(error)
+    except BaseException:
+        outcome.end(RuntimeError("a signal broke a background write off half way; end the job"))
+        raise
     else:
-        outcome.set_result(None)
+        outcome.end()

@@ -91,7 +91,7 @@ def _numpys_opening(dtype: np.dtype[Any]) -> str:
 
 def _is_of_own_class(dtype: np.dtype[Any]) -> bool:
     """Whether it comes from a user's DType class, which has neither a type string nor a byte order."""
-    return dtype.num < 0  # NumPy 2.0 makes up a type string
+    return dtype.str[0] not in "<>|" or dtype.num < 0  # NumPy 2.0 makes up a type string
 
 
 def _raw_opening(dtype: np.dtype[Any]) -> str:

@@ -1,9 +1,6 @@
 """Writes stretches of bytes, and flushes them in a thread while the next are made."""
 
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .disk import DataFile, naming
+from .outcomes import Outcome, in_thread
 
 MOST_FILES_PER_FLUSH = 32
 LEAST_BYTES_PER_FLUSH = 8 << 20
@@ -36,7 +34,7 @@ class Writer:
     def __init__(self, path: str) -> None:
         self._path, self._unflushed_bytes = path, 0
         self._files: dict[str, DataFile] = {}
-        self._flushing: Future[None] | None = None
+        self._flushing: Outcome | None = None
 
     def write(self, stretch: Stretch) -> None:
         with naming(self._path):
@@ -46,13 +44,13 @@ class Writer:
             file.write(stretch.offset, stretch.data)
             self._unflushed_bytes += stretch.data.size
             is_due = self._unflushed_bytes >= LEAST_BYTES_PER_FLUSH and (
-                not self._flushing or self._flushing.done()
+                not self._flushing or self._flushing.is_over()
             )
             if is_due or len(self._files) >= MOST_FILES_PER_FLUSH:
                 self._end_flush()
                 finished = [each for each in self._files.values() if each is not file]
                 self._files, self._unflushed_bytes = {stretch.path: file}, 0
-                self._flushing = in_thread(partial(_flush, [*finished, file], finished), Future())
+                self._flushing = in_thread(partial(_flush, [*finished, file], finished))
 
     def flush(self) -> None:
         with naming(self._path):
@@ -61,11 +59,12 @@ class Writer:
 
     def _end_flush(self) -> None:
         if self._flushing:
-            self._flushing.result()
+            self._flushing.wait()
+            self._flushing.raise_error()
 
     def close(self) -> None:
         if self._flushing:
-            wait([self._flushing])
+            self._flushing.wait()
         while self._files:
             self._files.popitem()[1].close()
 
@@ -79,21 +78,3 @@ def _flush(files: list[DataFile], to_close: list[DataFile]) -> None:
     finally:
         for file in to_close:
             file.close()
-
-
-def in_thread(action: Callable[[], object], outcome: Future[None]) -> Future[None]:
-    """A daemon, since Python would wait for any other thread even when the job is to be aborted."""
-
-    def run() -> None:
-        try:
-            action()
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
-
-    try:
-        threading.Thread(target=run, name="middleware writer", daemon=True).start()
-    except RuntimeError:  # the process may have no more threads, or is exiting
-        run()
-    return outcome

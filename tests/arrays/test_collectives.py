@@ -143,7 +143,7 @@ def test_rows_sections_and_tasks():
         assert mw.reduction(RANK, "max") == [2, 3, 2, 3][RANK]
         assert mw.bcast(RANK) == RANK % 2
         with pytest.raises(ValueError, match="are executing"):
-            mw.barrier(on=nodes)
+            mw.reduction(1, on=nodes)
     with mw.task(nodes[0]) as member:
         if not member:
             with pytest.raises(ValueError, match="outside the task"):
@@ -276,5 +276,7 @@ def test_ties_follow_the_serial_order_of_descending_loops(op, descending):
         assert mw.reduction(mine[k], op, location=(i[k], j[k]), descending=descending) == wanted
     mw.reduction(mine, op, location=(i, j), descending=descending)
     assert list(zip(mine, zip(i, j, strict=True), strict=True)) == expected
+    with pytest.raises(TypeError, match="descending takes True or False"):
+        mw.reduction(1, op, location=0, descending="no")
     with pytest.raises(TypeError, match="orders a location"):
         mw.reduction(1, "max", descending=True)

@@ -94,7 +94,7 @@ def test_no_flag_is_left_out(calls):
         for method in dir(thing) if inspect.isclass(thing) else ():
             if not method.startswith("_") and not hasattr(MPI.Intracomm, method):  # those are as in mpi4py
                 found |= flags_of(name, method, getattr(thing, method))
-    assert found == set(calls)
+    assert found == {*calls, (None, "reduction", "descending")}  # that shows only between ranks
 
 
 def test_clear_spellings_agree_and_others_are_refused(calls):
@@ -114,7 +114,8 @@ def test_clear_spellings_agree_and_others_are_refused(calls):
                 (TypeError, ValueError), match=f"{flag}.*(True or False|one per axis)"
             ) as caught:
                 call(**{flag: value})
-            assert repr(value) in str(caught.value)
+            is_listed = key[0] == "Functions" and isinstance(value, np.ndarray)  # as a compiler sees it
+            assert repr(value.tolist() if is_listed else value) in str(caught.value)
 
 
 def test_each_axis_has_its_own_flag():

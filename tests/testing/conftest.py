@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-OTHER_PLUGINS = {"xdist", "xdist.looponfail", "pytest_cov", "hypothesispytest"}
+OTHER_PLUGINS = {"xdist", "xdist.looponfail", "pytest_cov", "hypothesispytest", "zarr"}
 PRELUDE = """\
 import os, time
 import pytest
