@@ -208,7 +208,7 @@ def _plan(
         gradients, plan = _wall_gradients(plan, slots, rank), reversed_halo_plan(operation, plan)
         # No drains: the repeat of an interrupted call is known by its sources, so those must last.
         plan = replace(plan, copies=plan.copies + gradients, fills=tuple(Fill(*each) for each in plan.fills))
-    listed = {slot for slot, (layout, *_) in enumerate(arrays) if layout.ghost_axis is not None}
+    listed = {slot for slot, (layout, *_) in enumerate(arrays) if layout.has_ghosts}
     listed |= {own for (slot, _), own in slots.items() if slot in listed}
     return batched(plan, [*batches, *(batches[slot] for slot, _ in walls)], listed)
 

@@ -199,6 +199,6 @@ def _described(layout: Layout, dtype: np.dtype[Any]) -> dict[str, object]:
         "distribution (dist)": tuple(axis.distribution for axis in layout.axes),
         "alignment": tuple((axis.grid_axis, axis.offset, axis.split.size) for axis in layout.axes),
         "staggered axes": tuple(axis.staggered for axis in layout.axes),
-        "shadow": layout.shadow if layout.ghost_axis is None else layout.axes[0].ghost_lists.name,
+        "shadow": layout.axes[0].ghost_lists.name if layout.has_ghosts else layout.shadow,
         "outer_shadow": tuple(axis.outer for axis in layout.axes),
     }

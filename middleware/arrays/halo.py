@@ -79,7 +79,7 @@ def _options_of(
 
 def halo_plan(operation: str, rank: int, *arrays: tuple[Layout, HaloOptions, str]) -> Plan:
     plans = [
-        (reflect_plan if layout.ghost_axis is None else ghost_plan)(layout, rank, options, order)
+        (ghost_plan if layout.has_ghosts else reflect_plan)(layout, rank, options, order)
         for layout, options, order in arrays
     ]
     plan = Plan.join(plans) if len(plans) > 1 else plans[0]

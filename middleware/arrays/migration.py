@@ -108,7 +108,7 @@ def _spelled(dtype: np.dtype[Any]) -> str:
 
 
 class Departure(NamedTuple):
-    """Contiguous `columns`, of which the first `count` rows in `leavers` are in `packets` or dropped."""
+    """Contiguous `columns`, whose rows at `leavers[:count_leaving]` are in `packets` or dropped."""
 
     rank: int
     columns: Columns

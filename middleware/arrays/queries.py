@@ -81,13 +81,13 @@ class Distributed:
             coords = self._layout.grid.coords_of(
                 self._layout.grid.ranks[position("rank", rank, self._nodes.size)]
             )
-        if padded and coords != self._coords and self._layout.ghost_axis is not None:
+        if padded and coords != self._coords and self._layout.has_ghosts:
             raise ValueError(f"rank={rank} with padded=True: only that rank knows its ghosts; leave one out")
         if coords is None:
             return np.ix_(*(np.arange(-axis.lo * padded, axis.hi * padded) for axis in axes))
         indices = [(axis.padded_indices if padded else axis.indices)(axis.coord(coords)) for axis in axes]
-        if padded and (k := self._layout.ghost_axis) is not None:
-            indices[k] = np.concatenate([indices[k], needed_rows(axes[k], axes[k].ghost_lists)])
+        if padded and self._layout.has_ghosts:
+            indices[0] = np.concatenate([indices[0], needed_rows(axes[0], axes[0].ghost_lists)])
         return np.ix_(*indices)
 
     def owner(self, index: Any) -> Any:

@@ -30,10 +30,8 @@ def take(array: Share, index: object) -> NDArray[Any] | None:
     except Exception as error:
         exchange.refuse("take", error)
         raise
-    asking, answering = (
-        _call(name, array.subject, forms)
-        for name, forms in [("take", (_INDEX,) * len(places)), ("the answers of take", ((padded.dtype, ()),))]
-    )
+    asking = _call("take", array.subject, (_INDEX,) * len(places))
+    answering = _call("the answers of take", array.subject, ((padded.dtype, ()),))
     own: Packets = {}
 
     def answer(asked: Packets) -> Packets:

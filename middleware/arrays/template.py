@@ -86,7 +86,7 @@ class Template(Distributed):
         True
         """
         sizes, targets, shifts = self._layout.checked_alignment(shape, axes, offset)
-        aligned = self._with(self._layout.aligned(sizes, targets, shifts))
+        aligned = self._with(self._layout.with_alignment(sizes, targets, shifts))
         aligned._alignment = Alignment(self, targets, shifts)
         return aligned
 

@@ -185,7 +185,7 @@ def halo_options(
     wall: object = None,
 ) -> HaloOptions:
     wraps, selected = flags("periodic", periodic, len(layout.axes)), selected_widths(layout, width)
-    if layout.ghost_axis is not None:
+    if layout.has_ghosts:
         _refuse_ends(layout, wraps, wall)
     walls: list[tuple[Beyond, Beyond]] = [(None, None)] * len(wraps)
     for k, entry in enumerate(() if wall is None else per_axis("wall", wall, len(walls))):
@@ -232,7 +232,7 @@ def selected_widths(layout: Layout, width: object) -> tuple[Width, ...]:
     if width is None:
         return layout.shadow
     selected = widths("width", width, layout.ndim)
-    if layout.ghost_axis is not None:
+    if layout.has_ghosts:
         if selected not in (layout.shadow, ((0, 0),) * layout.ndim):
             raise ValueError(f"width={width!r}, but the array's shadow is a list of ghosts; leave width out")
         return selected

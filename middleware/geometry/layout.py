@@ -73,7 +73,13 @@ class Layout:
 
         None in `axes` collapses that axis. Our axes that are not named replicate.
         """
-        return Layout(self.grid, tuple(map(self._aligned_axis, *self.checked_alignment(shape, axes, offset))))
+        return self.with_alignment(*self.checked_alignment(shape, axes, offset))
+
+    def with_alignment(
+        self, sizes: Sequence[int], targets: Sequence[int | None], offsets: Sequence[int]
+    ) -> "Layout":
+        """`aligned`, for what `checked_alignment` gives."""
+        return Layout(self.grid, tuple(map(self._aligned_axis, sizes, targets, offsets)))
 
     def checked_alignment(
         self, shape: object, axes: object, offset: object
@@ -146,8 +152,8 @@ class Layout:
         return Layout(self.grid, (replace(self.axes[0], ghosts=ghosts), *self.axes[1:]))
 
     @cached_property
-    def ghost_axis(self) -> int | None:
-        return next((k for k, axis in enumerate(self.axes) if axis.ghosts), None)
+    def has_ghosts(self) -> bool:
+        return any(axis.ghosts for axis in self.axes)
 
     def __hash__(self) -> int:
         return self._hash
