@@ -9,6 +9,8 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..binding import _core
+from ..context.interrupts import turns_of
 from ..context.journal import exchange, once
 from ..context.tags import PRODUCT_TAG
 from ..requests.native import NativeOperation
@@ -115,6 +117,7 @@ class Patterns:
         )
 
     def _await(self, start: Callable[[], MPI.Request], cells: Packed, result: Packed) -> Packed:
+        _core.wait_until(turns_of(self.comm).has_no_duplicate_under_way, self._description)
         return exchange(start, self._description, result, cells)
 
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ..binding import _core
 from ..requests.composite import Composite, Steps, each_of
 from ..requests.errors import Error
+from ..requests.polling import is_over
 from ..requests.request import Request
 from .attributes import attached
 
@@ -96,6 +97,7 @@ class Turns(_core.Turns):
         """Raises if the call with that number is known never to end."""
         self.announce: Callable[[str], Request] | None = None
         """In check mode, an agreement first waits for `announce(operation)`."""
+        self._duplications: list[MPI.Request] = []
 
     def tally(self, offer: Offer, is_async: bool = False) -> tuple[_core.Tally, bool]:
         """A started tally, and whether it carries the offer or has declined it."""
@@ -161,12 +163,29 @@ class Turns(_core.Turns):
         self, steps: Steps[Any], subject: object, deliver: Callable[[Any], object] | None = None
     ) -> Composite:
         """Start a call whose first step makes all its MPI calls, so that later calls need not wait for it."""
-        if pending := self._pending:
-            Composite(self._leaving_behind(pending, subject), pending.request)._launch().Wait()
-            self._pending = None
+        self._finish_pending(subject)
         request = self._next(steps, subject, deliver)._launch()
         self.begun += 1
         return request
+
+    def start_duplicate(self) -> tuple[MPI.Intracomm, MPI.Request]:
+        """An `Idup`, which later calls wait for, and which the caller completes.
+
+        Open MPI starts each of its rounds whenever it gets to it, so they would match those of other calls.
+        """
+        self._finish_pending("Idup")
+        copy, request = self.comm.Idup()
+        self._duplications = [*filter(None, self._duplications), request]
+        return copy, request
+
+    def has_no_duplicate_under_way(self) -> bool:
+        self._duplications = [each for each in self._duplications if not is_over(each)]
+        return not self._duplications
+
+    def _finish_pending(self, subject: object) -> None:
+        if pending := self._pending:
+            Composite(self._leaving_behind(pending, subject), pending.request)._launch().Wait()
+            self._pending = None
 
     def queue(self, steps: Steps[Any], subject: object) -> Composite:
         """Start a call that later ones wait behind, and which the caller completes."""
@@ -183,6 +202,8 @@ class Turns(_core.Turns):
     def _next(self, steps: Steps[Any], subject: object, deliver: Callable[[Any], object] | None) -> Composite:
         if self.is_out_of_step:
             raise Error(MPI.ERR_OTHER, f"{subject}: a signal broke an earlier call off half way; end the job")
+        if self._duplications:
+            steps = in_turn(each_of([self.has_no_duplicate_under_way]), steps)
         if self._pending:
             steps = in_turn(self._leaving_behind(self._pending, subject), steps)
         return Composite(steps, subject, deliver, partial(self.check_peers, self.begun, subject))

@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
 from ..context.context import Context, context_of
+from ..context.interrupts import turns_of
 from ..context.journal import Journal, once
 from ..context.reclaiming import LimitError, naming_the_limit
 from ..geometry.arguments import flag
@@ -19,7 +20,7 @@ from ..requests.lifetime import require_mpi
 from ..requests.request import Request
 from ..requests.when_all import ending
 from .envelope import describe_place
-from .messaging import Messaging, unless_plain
+from .messaging import Lease, Messaging, unless_plain
 from .neighbours import make_tori, make_tori_together, mend_all_to_alls
 from .nonblocking import track_neighbourhoods
 from .partitioned.init import precv_init, psend_init
@@ -122,9 +123,13 @@ class Comm(Messaging):
     @unless_plain
     def Idup(self, info: MPI.Info | None = None) -> tuple[Self, Request]:  # type: ignore[override]
         """As mpi4py's; the duplicate is wrapped once the request is complete. Collective over the members."""
+        if info is not None and not isinstance(info, MPI.Info):
+            raise TypeError(f"info={info!r}: pass an MPI.Info, or None")
+        # Of the private communicator, since Open MPI mixes up two Idups of one.
+        ahead = [] if self._local else [turns_of(self._context.channel.comm).start_duplicate()]
         made, request = super().Idup(info)
         made._local = self._local
-        steps = _duplication(MPI.Intracomm(self), made, request)
+        steps = _duplication(self._lend(), made, request, ahead)
         return made, Composite(steps, f"Idup waiting for all of its {self.size} ranks")._launch()
 
     @unless_plain
@@ -234,9 +239,13 @@ class Comm(Messaging):
     Shrink = _wrapping_result(MPI.Intracomm.Shrink)
 
 
-def _duplication(original: MPI.Intracomm, made: Comm, request: MPI.Request) -> Steps[None]:
-    """An `Idup`, with a second that lets the new communicator be connected without waiting for any rank."""
-    ahead = [] if made._local else [original.Idup()]
+def _duplication(
+    original: Lease, made: Comm, request: MPI.Request, ahead: list[tuple[MPI.Intracomm, MPI.Request]]
+) -> Steps[None]:
+    """An `Idup`, with a second that lets the new communicator be connected without waiting for any rank.
+
+    It holds on to the `original`, which the user may free at once, since Open MPI would crash.
+    """
     ready = [copy for copy, _ in ahead]
     outcomes = [MPI.Status() for _ in range(1 + len(ahead))]
     with _freed_at_the_limit(made, *ready), naming_the_limit():

@@ -36,7 +36,7 @@ def unless_plain(method: Method) -> Method:
 
 
 class Lease:
-    """Lets buffered sends and their requests outlive the `Free` of their communicator."""
+    """Lets buffered sends, their requests and an `Idup` outlive the `Free` of their communicator."""
 
     def __init__(self, comm: "Messaging") -> None:
         self.comm, self.is_local = MPI.Intracomm(comm), comm._local

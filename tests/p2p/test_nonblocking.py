@@ -1,3 +1,4 @@
+import threading
 import weakref
 
 import numpy as np
@@ -98,6 +99,44 @@ def test_idup_is_complete_without_a_further_call_on_other_ranks(comm):
     assert isinstance(made, mw.Comm) and made.dims == [comm.size] and made.allreduce(1) == comm.size
     made.Free()
     cart.Free()
+
+
+@pytest.mark.mpi_ranks(3)
+@pytest.mark.skipif(MPI.Query_thread() < MPI.THREAD_MULTIPLE, reason="needs MPI.THREAD_MULTIPLE")
+def test_the_rounds_of_an_idup_match_nothing_else(comm):
+    """Open MPI starts them as it gets to them, which differs between ranks if another thread calls it."""
+    stop, tape = threading.Event(), mw.Tape(comm)
+
+    def probe():
+        while not stop.is_set():
+            MPI.COMM_SELF.Iprobe()
+
+    (thread := threading.Thread(target=probe)).start()
+    try:
+        for k in range(200 if MPI.get_vendor()[0] == "Open MPI" else 8):
+            part, total = tape.active(np.ones(1)), tape.active(np.zeros(1))
+            tape.Allreduce(part, total)
+            total.adjoint[:] = 1
+            made, request = comm.Idup()
+            for _ in range(comm.rank * (k % 8)):
+                request.Get_status()
+            for step in (tape.reverse, request.Wait)[:: 1 if k % 2 else -1]:
+                step()
+            assert part.adjoint == comm.size
+            made.Free()
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.mark.mpi_ranks(3)
+def test_the_original_may_be_freed_during_an_idup(comm):
+    original = comm.Dup()
+    made, request = original.Idup()
+    original.Free()
+    request.Wait()
+    assert mw.reduction(1, on=mw.Nodes(comm=made)) == comm.size
+    made.Free()
 
 
 def test_freeing_the_wrapper_makes_the_wrapped_communicator_null():
