@@ -123,6 +123,7 @@ def test_the_rounds_of_an_idup_match_nothing_else(comm):
             for step in (tape.reverse, request.Wait)[:: 1 if k % 2 else -1]:
                 step()
             assert part.adjoint == comm.size
+            tape.clear()
             made.Free()
     finally:
         stop.set()
