@@ -47,6 +47,7 @@ from .p2p.comm import Comm as Comm
 from .requests.async_ids import join_async as join_async
 from .requests.async_ids import test_async as test_async
 from .requests.async_ids import wait_async as wait_async
+from .requests.settings import profile_settings as _profile_settings
 from .requests.when_all import when_all as when_all
 
 if TYPE_CHECKING:  # a type checker does not see that our requests are instances of the renamed classes
@@ -57,6 +58,12 @@ else:
     from .requests.public_classes import Grequest as Grequest
     from .requests.public_classes import Prequest as Prequest
     from .requests.public_classes import Request as Request
+
+_is_profiled, _trace = _profile_settings()
+if _is_profiled:
+    from .profiling.job import Profile
+
+    Profile(globals(), _trace)
 
 if "numba.extending" in sys.modules:  # otherwise Numba's entry point will do this
     import_module(".compiled.numba_calls", __package__)

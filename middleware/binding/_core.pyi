@@ -9,6 +9,7 @@ class Engine:
     is_interrupt: Callable[[Exception], bool]  # whether a signal handler raised it
     closed: bool  # MPI is about to end, so every later use of a request is refused
     announces_starts: bool  # each start of an exchange first calls its `_announce_start`
+    is_metering: bool  # waits and exchanges add to their thread's meter
     replay_scope: int  # an action is repeated only in the scope that it was remembered in
 
     integer_type: type  # np.integer, whose values count as literal arguments
@@ -185,6 +186,10 @@ def progress() -> None:
 def give_way() -> None:
     """After a test that found nothing: advance MPI, yield the core and the GIL, and handle signals."""
 
+def read_meter() -> tuple[float, int]:
+    """The seconds that this thread has waited, and the bytes that its exchanges have sent."""
+
+def add_to_meter(waiting: float, nbytes: int, /) -> None: ...
 def in_flight() -> list[Any]: ...
 def every_request(get_objects: Callable[[], list[Any]], /) -> list[Any]:
     """The requests, ours and mpi4py's, among `gc.get_objects()`."""

@@ -74,7 +74,7 @@ typedef struct {
     int (*mpi_type_get_name)(void *datatype, char *name, int *length);
     int (*mpi_reduce_local)(const void *from, void *into, int count, void *datatype, void *op);
     void (*block_operator)(void *from, void *into, int *blocks, void **datatype);
-    bool closed, announces_starts;
+    bool closed, announces_starts, is_metering;
     long replay_scope;
 
     bool called_mpi;          /* since the last idle step, which then need not poke */
@@ -150,6 +150,13 @@ int reap_dropped(void);
 int progress(void);
 int give_way(void);
 int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject);
+
+/* meter.c. It runs only while `engine.is_metering`. */
+typedef struct {
+    double waiting;
+    long long bytes;
+} Meter;
+extern _Thread_local Meter meter;
 
 /* lists.c */
 PyObject *list_of_requests(PyObject *requests);

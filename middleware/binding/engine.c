@@ -89,6 +89,7 @@ static PyMemberDef attributes[] = {
     ADDRESS(mpi_reduce_local),
     {"closed", T_BOOL, offsetof(Engine, closed)},
     {"announces_starts", T_BOOL, offsetof(Engine, announces_starts)},
+    {"is_metering", T_BOOL, offsetof(Engine, is_metering)},
     {"replay_scope", T_LONG, offsetof(Engine, replay_scope)},
     {"sleepers", T_OBJECT_EX, offsetof(Engine, sleepers), READONLY},
     {"block_operator", T_ULONG, offsetof(Engine, block_operator), READONLY},

@@ -4,7 +4,7 @@ int init_work(PyObject *), init_shared_memory(PyObject *), init_exchange(PyObjec
 int init_tally(PyObject *), init_shortcuts(PyObject *), init_sections(PyObject *), init_sums(PyObject *),
     init_handle(PyObject *);
 int init_psend(PyObject *), init_precv(PyObject *), init_runner(PyObject *), init_xla(PyObject *);
-int init_packets(PyObject *), init_migration(PyObject *), init_indices(PyObject *);
+int init_packets(PyObject *), init_migration(PyObject *), init_indices(PyObject *), init_meter(PyObject *);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
@@ -18,7 +18,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         init_request, init_engine,    init_progress,      init_native,    init_lists,   init_any,
         init_signal,  init_work,      init_shared_memory, init_exchange,  init_replay,  init_sections,
         init_tally,   init_shortcuts, init_sums,          init_handle,    init_psend,   init_precv,
-        init_runner,  init_xla,       init_packets,       init_migration, init_indices,
+        init_runner,  init_xla,       init_packets,       init_migration, init_indices, init_meter,
     };
     PyObject *module = PyModule_Create(&definition);
     for (size_t k = 0; module && k < sizeof parts / sizeof *parts; k++)

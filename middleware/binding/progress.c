@@ -92,7 +92,10 @@ int give_way(void) {
         engine.next_check = now() + SECONDS_BETWEEN_CHECKS; /* so that a loop of tests, too, learns of a failed rank */
         if (discard(PyObject_CallFunction(engine.stalled, "Od", Py_None, 0.0)) < 0) return -1;
     }
-    return poke_mpi() < 0 ? -1 : rest(false);
+    const double began = engine.is_metering ? now() : 0;
+    const int result = poke_mpi() < 0 ? -1 : rest(false);
+    if (began) meter.waiting += now() - began;
+    return result;
 }
 
 typedef struct {
@@ -142,14 +145,38 @@ static void forget_long_wait(PyObject *subject) {
     PyList_SetSlice(engine.long_waits, k, k + 1, NULL);
 }
 
+/* For the meter. All of the time between polls is waiting, but of a poll only as much as one takes that moves nothing.
+ */
+typedef struct {
+    double poll_began, shortest_poll, all_polls;
+    long polls;
+} Stopwatch;
+
+static int idle_on_meter(Stopwatch *watch, Patience *patience, PyObject *subject) {
+    const double began = now(), poll = began - watch->poll_began;
+    if (!watch->polls++ || poll < watch->shortest_poll) watch->shortest_poll = poll;
+    watch->all_polls += poll;
+    const int result = idle(patience, subject);
+    watch->poll_began = now();
+    meter.waiting += watch->poll_began - began;
+    return result;
+}
+
+static void meter_polls(const Stopwatch *watch) {
+    const double if_idle = (double)watch->polls * (2 * watch->shortest_poll + LONGEST_IDLE_POLL);
+    meter.waiting += watch->all_polls < if_idle ? watch->all_polls : if_idle;
+}
+
 /* `is_over` polls its `argument` itself. `subject` is what a timeout names. */
 int wait_until(int (*is_over)(PyObject *), PyObject *argument, PyObject *subject) {
     Patience patience = {.ways_given = engine.ways_given};
+    Stopwatch watch = {.poll_began = engine.is_metering ? now() : 0};
     int over = reap_dropped();
     while (!over) {
         over = advance_each(&engine.driven, false, argument) < 0 ? -1 : is_over(argument);
-        if (!over) over = idle(&patience, subject);
+        if (!over) over = engine.is_metering ? idle_on_meter(&watch, &patience, subject) : idle(&patience, subject);
     }
+    if (watch.polls) meter_polls(&watch);
     if (patience.began) forget_long_wait(subject);
     return over;
 }

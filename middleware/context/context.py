@@ -54,6 +54,8 @@ class Context:
         self.lifeline = Lifeline(user_comm)
         self.lifeline.tie(partial(revoke, self._owned))
         self.lifeline.tie(partial(revoke, [private]))
+        for listener in engine.on_new_context:
+            listener(self)
 
     def enrol(self, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
         """Have the collective calls on `comm`, of `ranks`, notice a rank that has exited or is elsewhere."""

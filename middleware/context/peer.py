@@ -25,6 +25,7 @@ class Kind(IntEnum):
     ASK = 7  # only makes the sender a peer, who will be told when this rank leaves
     LEAVING = 8
     GOODBYE = 9  # then, for each set of nodes, its digest and how many collective calls the sender began
+    PROFILE = 10
 
 
 class ControlMessage(NamedTuple):

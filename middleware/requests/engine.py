@@ -36,6 +36,7 @@ class Engine:
         self.held_rounds: dict[object, Any] = {}  # by context and stream
 
         self.context_numbers = count()
+        self.on_new_context: list[Callable[[Any], object]] = []
         self.released_contexts: list[object] = []  # of freed communicators, until it is safe to let them go
         self.unused_comms: list[MPI.Comm] = []  # freeing one is collective, so a finalizer only queues it
         self.channels: set[Any] = set()

@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,14 @@ def settings() -> Settings:
         check=_read_switch("MIDDLEWARE_CHECK", False),
         timeout=_read_seconds("MIDDLEWARE_TIMEOUT"),
     )
+
+
+def profile_settings() -> tuple[bool, Path | None]:
+    """Whether to profile, and where the trace goes. Read apart from the others, as the API is loaded."""
+    text = os.environ.get("MIDDLEWARE_TRACE", "").strip()
+    trace = Path(text).absolute() if text else None
+    if trace and (trace.suffix != ".json" or trace.is_dir() or not os.access(trace.parent, os.W_OK)):
+        raise ValueError(
+            f"MIDDLEWARE_TRACE={text!r}: name a .json file in a writable folder, such as trace.json"
+        )
+    return _read_switch("MIDDLEWARE_PROFILE", False) or bool(trace), trace

@@ -27,6 +27,8 @@ class Stage(Enum):
     FREE_WINDOWS = auto()
     MEET = auto()
     """Stay until the other ranks leave too, so that no message is left unread."""
+    REPORT = auto()
+    """Print what the others have sent."""
 
 
 def at_shutdown(stage: Stage, farewell: Action) -> None:

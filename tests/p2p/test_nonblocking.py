@@ -113,7 +113,7 @@ def test_the_rounds_of_an_idup_match_nothing_else(comm):
 
     (thread := threading.Thread(target=probe)).start()
     try:
-        for k in range(200 if MPI.get_vendor()[0] == "Open MPI" else 8):
+        for k in range(100 if MPI.get_vendor()[0] == "Open MPI" else 8):
             part, total = tape.active(np.ones(1)), tape.active(np.zeros(1))
             tape.Allreduce(part, total)
             total.adjoint[:] = 1

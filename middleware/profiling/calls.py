@@ -1,0 +1,171 @@
+"""Puts timers round the public calls that communicate, which without a profile have none."""
+
+import inspect
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ..adjoint.active import value_of
+from ..adjoint.resuming import is_ours
+from ..binding import _core
+from ..onesided.coarrays import Image
+from ..requests.list_calls import ListCalls
+from ..requests.tracked import Tracked
+from ..transfer.sparse_exchange import SparseExchange
+from .recording import BytesOf, Function, Recorder
+
+_LOCAL_FUNCTIONS = {"c_handle", "task", "when_all", "join_async", "Attach_buffer"}
+_SIZED_FUNCTIONS = {"reduction", "bcast"}
+_METHODS = {
+    "Array": "__init__|from_local|expose|reflect|reduce_shadow|gather|scatter|take|put|"
+    "sum|dot|min|max|save|load",
+    "Coarray": "__init__|free",
+    "Ghosts": "__init__",
+    "Nodes": "__init__",
+    "Series": "__init__|append|close",
+}
+_MESSAGES = "(?i)[a-z_]*(send|recv|probe|barrier|bcast|gather|scatter|alltoall|reduc|scan|flush)[a-z_]*"
+_WITH_DERIVATIVES = f"{_MESSAGES}|reflect.*|gmove.*|reverse"
+_OTHER_CALLS_OF_REQUESTS = "(?i)(wait|test|get_status|pready|parrived).*"
+
+
+def add_timers(recorder: Recorder, api: dict[str, Any]) -> None:
+    """To the functions and classes of `api`, the names of a module."""
+    for name, function in list(api.items()):
+        home = str(getattr(function, "__module__", ""))
+        is_public = inspect.isroutine(function) and home.startswith("middleware.") and name[0] != "_"
+        if is_public and name not in _LOCAL_FUNCTIONS:
+            api[name] = recorder.timed(function, name, _value_bytes if name in _SIZED_FUNCTIONS else None)
+            setattr(sys.modules[home], name, api[name])  # where pickle and Numba look for it
+    for name, methods in _METHODS.items():
+        _time_methods(recorder, [api[name]], methods, name)
+    _time_methods(recorder, [Image], "__[gs]etitem__|[a-z].*", "Image", _cells_of_image)
+    _time_methods(recorder, _family(api["Comm"]), _MESSAGES, "Comm", _first_buffer)
+    for name in "Tape", "Tangent":
+        _time_methods(recorder, [api[name]], _WITH_DERIVATIVES, name, _first_buffer)
+    requests = {ListCalls, *_family(_core.Request), *_family(Tracked)}
+    _time_methods(recorder, requests, "Start(all)?", "Request", _started_bytes, only_own=True)
+    _time_methods(recorder, requests, _OTHER_CALLS_OF_REQUESTS, "Request", only_own=True)
+    run_at = recorder.timed(_core.Runner.run_at, "JAX or PyTorch", None)
+    record, run = api["Tape"].record, SparseExchange.run
+
+    @wraps(record)
+    def record_untimed(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        is_users = callable(function) and not is_ours(function)
+        record(self, recorder.untimed(function) if is_users else function, *args, **kwargs)
+
+    def run_metered(self: SparseExchange, call: Any, packets: Any) -> Any:
+        _core.add_to_meter(0.0, sum(map(len, packets.values())))
+        return run(self, call, packets)
+
+    api["Tape"].record = record_untimed
+    setattr(_core.Runner, "run_at", run_at)  # noqa: B010
+    setattr(SparseExchange, "run", run_metered)  # noqa: B010
+
+
+def _family(cls: type) -> Iterator[type]:
+    yield cls
+    children: list[type] = type.__subclasses__(cls)
+    for child in children:
+        yield from _family(child)
+
+
+def _time_methods(
+    recorder: Recorder,
+    classes: Iterable[type],
+    pattern: str,
+    owner: str,
+    bytes_of: BytesOf | None = None,
+    only_own: bool = False,
+) -> None:
+    members = [
+        (cls, name, inspect.getattr_static(cls, name))
+        for cls in classes
+        for name in (vars(cls) if only_own else dir(cls))
+        if re.fullmatch(pattern, name) and not re.match("_[a-z]", name)
+    ]
+    for cls, name, member in members:
+        is_unbound = isinstance(member, classmethod | staticmethod)
+        function, measure = member.__func__ if is_unbound else member, bytes_of
+        if not callable(function):
+            continue
+        if getattr(function, "__module__", None) == MPI.__name__:
+            function = _all_waiting(function)
+        if bytes_of is _first_buffer and name.endswith("_init"):
+            measure = _note_bytes_of_partitions if name[0] == "P" else _note_bytes
+        timed: Any = recorder.timed(function, owner if name == "__init__" else f"{owner}.{name}", measure)
+        if is_unbound:
+            timed = type(member)(timed)
+        elif not hasattr(member, "__get__"):  # a compiled function, which takes no `self`
+            timed = staticmethod(timed)
+        setattr(cls, name, timed)
+
+
+def _all_waiting(function: Function) -> Function:
+    """MPI does not say how its own blocking calls spend their time."""
+
+    @wraps(function)
+    def waiting(*args: Any, **kwargs: Any) -> Any:
+        began = time.perf_counter()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _core.add_to_meter(time.perf_counter() - began, 0)
+
+    return waiting
+
+
+def _size_of(given: Any) -> int:
+    """Of a buffer as mpi4py takes it; else 0."""
+    given = value_of(given)
+    if isinstance(given, list | tuple) and given:
+        if len(given) == 3 and isinstance(given[1], int) and isinstance(given[2], MPI.Datatype) and given[2]:
+            return given[1] * given[2].size
+        return _size_of(given[0])
+    if isinstance(given, bytes | bytearray):
+        return len(given)
+    nbytes = getattr(given, "nbytes", 0)
+    return nbytes if isinstance(nbytes, int) else 0
+
+
+def _first_buffer(args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> int:
+    return next(filter(None, map(_size_of, (*args, *kwargs.values()))), 0)
+
+
+def _value_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> int:
+    value = args[0] if args else kwargs.get("value")
+    parts = value if isinstance(value, tuple) else [value]
+    return sum(
+        _size_of(np.asarray(each) if isinstance(each, int | float | complex) else each) for each in parts
+    )
+
+
+def _cells_of_image(args: tuple[Any, ...], _: object, result: object) -> int:
+    return _size_of(result) or _size_of(args[-1])
+
+
+def _note_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], request: Any, times: int = 1) -> int:
+    """An init moves nothing; each start does."""
+    with suppress(AttributeError):  # the call has failed
+        request._bytes_in_profile = times * _first_buffer(args, kwargs, None)
+    return 0
+
+
+def _note_bytes_of_partitions(args: tuple[Any, ...], kwargs: dict[str, Any], request: Any) -> int:
+    """A count among its arguments is that of one partition."""
+    given = {**dict(zip(("self", "buf", "partitions"), args, strict=False)), **kwargs}
+    has_count = request is not None and isinstance(given["buf"], list | tuple) and len(given["buf"]) == 3
+    return _note_bytes(args, kwargs, request, given["partitions"] if has_count else 1)
+
+
+def _started_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> int:
+    given = next((each for each in (*args, *kwargs.values()) if not isinstance(each, type)), None)
+    requests = given if isinstance(given, list | tuple) else [given]
+    return sum(getattr(each, "_bytes_in_profile", 0) for each in requests)

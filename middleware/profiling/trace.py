@@ -1,0 +1,42 @@
+"""The trace of a profiled job, in the JSON format of Chrome's trace events, which Perfetto opens."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from .recording import Record
+from .table import place_of
+
+_MICROSECONDS = 1e6
+
+
+def write_trace(path: Path, records: Sequence[Record]) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write('{"traceEvents": [\n')
+            file.writelines(",\n" * bool(k) + json.dumps(event) for k, event in enumerate(_events(records)))
+            file.write("\n]}\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _events(records: Sequence[Record]) -> Iterator[dict[str, object]]:
+    origin = min((span.began for record in records for span in record.spans), default=0.0)
+    place = cache(place_of)
+    for record in records:
+        process = record.rank + 1  # Perfetto takes process 0 for the kernel's
+        yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"rank {record.rank}"}}
+        for span in record.spans:
+            details = {"site": place(span.site), "bytes": span.nbytes}
+            yield {
+                "ph": "X",
+                "pid": process,
+                "tid": span.thread,
+                "name": span.site.call,
+                "ts": round((span.began - origin) * _MICROSECONDS, 3),
+                "dur": round(span.seconds * _MICROSECONDS, 3),
+                "args": {**details, "waiting_us": round(span.waiting * _MICROSECONDS, 3)},
+            }
