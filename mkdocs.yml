@@ -34,6 +34,9 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - how-to.md
+  - pitfalls.md
+  - gallery.md
   - from-mpi4py.md
   - from-xcalablemp.md
   - Arrays:
@@ -56,6 +59,7 @@ nav:
       - frameworks.md
   - Running:
       - troubleshooting.md
+      - profiling.md
       - testing.md
       - slurm.md
       - platforms.md
