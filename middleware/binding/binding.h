@@ -101,7 +101,8 @@ typedef struct {
     const char *name;
     int size;
     PyTypeObject *base;
-    void *new, *dealloc, *traverse, *clear, *methods, *members, *properties, *is_true, *get_buffer;
+    void *new, *init, *dealloc, *traverse, *clear, *methods, *members, *properties;
+    void *call, *subscript, *is_true, *get_buffer;
 } Class;
 PyTypeObject *add_class(PyObject *module, Class);
 #define ADD_CLASS(name, type, ...) \
@@ -109,6 +110,9 @@ PyTypeObject *add_class(PyObject *module, Class);
 
 /* Takes the reference to `item`, which may be NULL. On failure `*list` becomes NULL. */
 void append_new(PyObject **list, PyObject *item);
+
+/* Likewise for a dict, whose key is a rank. */
+void store_new(PyObject **dict, Py_ssize_t rank, PyObject *item);
 
 /* request.c */
 PyObject *request_new(PyTypeObject *type, const RequestOps *ops);

@@ -9,19 +9,19 @@ typedef struct {
     int op, root;
 } Collective;
 
-static void check_handed(PyObject *begun) {
-    Turns *turns = (Turns *)begun;
+static void check_handed(PyObject *handed_over) {
+    Turns *turns = (Turns *)handed_over;
     if (!is_none(turns->handed)) turns->is_out_of_step = true;
-    Py_DECREF(begun);
+    Py_DECREF(handed_over);
 }
 
-static PyObject *hand_over(Turns *turns, TallyObject *tally, PyObject **begun) {
+static PyObject *hand_over(Turns *turns, TallyObject *tally, PyObject **handed_over) {
     PyObject *interrupt = take_error();
     replace(&turns->handed, (PyObject *)tally);
     replace(&turns->interrupt, interrupt);
     Py_XDECREF(interrupt);
     turns->begun--; /* the body counts it again */
-    *begun = Py_NewRef((PyObject *)turns);
+    *handed_over = Py_NewRef((PyObject *)turns);
     let_go_of_value(tally);
     return NULL;
 }
@@ -40,7 +40,7 @@ static PyObject *deliver(TallyObject *tally, PyObject *value) {
     }
 }
 
-static PyObject *start(Turns *turns, TallyObject *tally, const Collective *call, PyObject **begun) {
+static PyObject *start(Turns *turns, TallyObject *tally, const Collective *call, PyObject **handed_over) {
     replace(&tally->operation, call->operation);
     tally->turn = turns->begun;
     work_in_place(tally);
@@ -52,12 +52,12 @@ static PyObject *start(Turns *turns, TallyObject *tally, const Collective *call,
         return started < 0 || join_async(call->async_id, &tally->base) < 0 ? NULL : Py_NewRef(call->value);
     }
     if (started < 0 || request_wait(&tally->base, Py_None) < 0) {
-        if (request_is_active(&tally->base)) return hand_over(turns, tally, begun);
+        if (request_is_active(&tally->base)) return hand_over(turns, tally, handed_over);
         if (tally->core.offer.saved) tally_restore_room(&tally->core);
         return NULL;
     }
     /* A signal that came during the work is raised now, while the call can still be resumed. */
-    if (PyErr_CheckSignals() < 0 || !has_result(&tally->core)) return hand_over(turns, tally, begun);
+    if (PyErr_CheckSignals() < 0 || !has_result(&tally->core)) return hand_over(turns, tally, handed_over);
     PyObject *result = deliver(tally, call->value);
     if (result) put_back(turns, tally);
     return result;
@@ -69,7 +69,7 @@ static bool is_plain(PyObject *value) {
            PyUnicode_CheckExact(value) || PyComplex_CheckExact(value);
 }
 
-static PyObject *attempt(PyObject *given_turns, const Collective *call, PyObject **begun) {
+static PyObject *attempt(PyObject *given_turns, const Collective *call, PyObject **handed_over) {
     Turns *turns = (Turns *)given_turns;
     if (!turns || !PyObject_TypeCheck(given_turns, TurnsType) || !is_none(turns->pending)) return NULL;
     const bool is_array = Py_IS_TYPE(call->value, (PyTypeObject *)engine.ndarray_type), is_async = call->async_id;
@@ -85,7 +85,7 @@ static PyObject *attempt(PyObject *given_turns, const Collective *call, PyObject
                          : Py_NewRef(call->value);
     if (sent && call->root < tally->core.ranks &&
         prepare_tally(tally, call->signature, sent, call->op, call->root, is_async))
-        result = start(turns, tally, call, begun);
+        result = start(turns, tally, call, handed_over);
     else
         put_back(turns, tally);
     Py_XDECREF(sent);
@@ -94,12 +94,12 @@ static PyObject *attempt(PyObject *given_turns, const Collective *call, PyObject
     return result;
 }
 
-static PyObject *attempt_on(PyObject *on, const Collective *call, PyObject **begun) {
-    if (is_none(on)) return attempt(engine.executing, call, begun);
+static PyObject *attempt_on(PyObject *on, const Collective *call, PyObject **handed_over) {
+    if (is_none(on)) return attempt(engine.executing, call, handed_over);
     if (engine.replay_scope) return NULL; /* Python checks that the nodes lie within the task's */
     PyObject *turns = PyObject_GetAttr(on, engine.turns_name);
     if (!turns) return PyErr_Clear(), NULL;
-    PyObject *result = attempt(turns, call, begun);
+    PyObject *result = attempt(turns, call, handed_over);
     Py_DECREF(turns);
     return result;
 }
@@ -116,33 +116,33 @@ static int operator_of(PyObject *name) {
     return number ? (int)PyLong_AsLong(number) : -1;
 }
 
-static PyObject *reduction(PyObject *name, PyObject *const *given, PyObject **begun) {
+static PyObject *reduction(PyObject *name, PyObject *const *given, PyObject **handed_over) {
     const Collective call = {name, given[0], or_null(given[3]), .op = given[1] ? operator_of(given[1]) : OP_SUM,
                              .root = -1};
-    return call.op < 0 || !is_none(given[4]) ? NULL : attempt_on(given[2], &call, begun);
+    return call.op < 0 || !is_none(given[4]) ? NULL : attempt_on(given[2], &call, handed_over);
 }
 
-static PyObject *bcast(PyObject *name, PyObject *const *given, PyObject **begun) {
+static PyObject *bcast(PyObject *name, PyObject *const *given, PyObject **handed_over) {
     int overflows;
     const long root = !given[1] ? 0 : PyLong_CheckExact(given[1]) ? PyLong_AsLongAndOverflow(given[1], &overflows) : -1;
     const Collective call = {name, given[0], or_null(given[3]), .op = -1, .root = (int)root};
-    return root < 0 || root > INT_MAX ? NULL : attempt_on(given[2], &call, begun);
+    return root < 0 || root > INT_MAX ? NULL : attempt_on(given[2], &call, handed_over);
 }
 
-static PyObject *barrier(PyObject *name, PyObject *const *given, PyObject **begun) {
+static PyObject *barrier(PyObject *name, PyObject *const *given, PyObject **handed_over) {
     const Collective call = {name, Py_None, or_null(given[1]), .op = -1, .root = -1};
-    return attempt_on(given[0], &call, begun);
+    return attempt_on(given[0], &call, handed_over);
 }
 
-static PyObject *combine(PyObject *name, PyObject *const *given, PyObject **begun) {
+static PyObject *combine(PyObject *name, PyObject *const *given, PyObject **handed_over) {
     const Collective call = {given[1], given[4], NULL, PyLong_AsUnsignedLongLongMask(given[3]), operator_of(given[5]),
                              -1};
-    return call.op < 0 || PyErr_Occurred() ? NULL : attempt(given[0], &call, begun);
+    return call.op < 0 || PyErr_Occurred() ? NULL : attempt(given[0], &call, handed_over);
 }
 
-static PyObject *vote(PyObject *name, PyObject *const *given, PyObject **begun) {
+static PyObject *vote(PyObject *name, PyObject *const *given, PyObject **handed_over) {
     const Collective call = {given[1], given[4], NULL, PyLong_AsUnsignedLongLongMask(given[3]), OP_MAX, -1};
-    return PyErr_Occurred() ? NULL : attempt(given[0], &call, begun);
+    return PyErr_Occurred() ? NULL : attempt(given[0], &call, handed_over);
 }
 
 const Shortcut reduction_shortcut = {"reduction", {"value", "op", "on", "async_id", "location"}, 1, 4, reduction,

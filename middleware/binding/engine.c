@@ -30,6 +30,9 @@ PyObject *hook_result(void *request, Hook hook, ...) {
 
 PyTypeObject *add_class(PyObject *module, Class class) {
     const PyType_Slot given[] = {{Py_tp_new, class.new},
+                                 {Py_tp_init, class.init},
+                                 {Py_tp_call, class.call},
+                                 {Py_mp_subscript, class.subscript},
                                  {Py_tp_dealloc, class.clear ? collectable_dealloc : class.dealloc},
                                  {Py_tp_traverse, class.traverse},
                                  {Py_tp_clear, class.clear},
@@ -47,6 +50,13 @@ PyTypeObject *add_class(PyObject *module, Class class) {
 
 void append_new(PyObject **list, PyObject *item) {
     if (!item || PyList_Append(*list, item) < 0) Py_CLEAR(*list);
+    Py_XDECREF(item);
+}
+
+void store_new(PyObject **dict, Py_ssize_t rank, PyObject *item) {
+    PyObject *key = item ? PyLong_FromSsize_t(rank) : NULL;
+    if (!key || PyDict_SetItem(*dict, key, item) < 0) Py_CLEAR(*dict);
+    Py_XDECREF(key);
     Py_XDECREF(item);
 }
 

@@ -175,12 +175,8 @@ static PyObject *claim(PyObject *self, PyObject *work) {
 
 static PyObject *awaited(ExchangeObject *self, PyObject *unused) {
     PyObject *peers = PyList_New(0);
-    for (Py_ssize_t k = 0; peers && k < self->core.count; k++) {
-        if (self->core.legs[k].state != LEG_AWAITED) continue;
-        PyObject *peer = PyLong_FromLong(self->core.legs[k].peer);
-        if (!peer || PyList_Append(peers, peer) < 0) Py_CLEAR(peers);
-        Py_XDECREF(peer);
-    }
+    for (Py_ssize_t k = 0; peers && k < self->core.count; k++)
+        if (self->core.legs[k].state == LEG_AWAITED) append_new(&peers, PyLong_FromLong(self->core.legs[k].peer));
     return peers;
 }
 
@@ -206,13 +202,8 @@ int init_exchange(PyObject *module) {
         MEMBER("_fault", T_OBJECT, fault, READONLY),  MEMBER("_work", T_OBJECT, work, READONLY),
         MEMBER("_is_held", T_BOOL, core.held, 0),     MEMBER("_is_discarded", T_BOOL, core.discarded, 0),
         MEMBER("_keeps_work", T_BOOL, keeps_work, 0), {NULL}};
-    PyType_Slot slots[] = {{Py_tp_new, exchange_new},
-                           {Py_tp_traverse, exchange_traverse},
-                           {Py_tp_clear, exchange_clear},
-                           {Py_tp_dealloc, collectable_dealloc},
-                           {Py_tp_methods, methods},
-                           {Py_tp_members, members},
-                           {0}};
-    PyType_Spec spec = {"middleware.binding._core.Exchange", sizeof(ExchangeObject), 0, COLLECTABLE, slots};
-    return (ExchangeType = add_type(module, &spec, RequestType)) ? 0 : -1;
+    ExchangeType =
+        ADD_CLASS("Exchange", ExchangeObject, RequestType, .new = exchange_new, .traverse = exchange_traverse,
+                  .clear = exchange_clear, .methods = methods, .members = members);
+    return ExchangeType ? 0 : -1;
 }

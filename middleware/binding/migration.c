@@ -25,16 +25,13 @@ static Py_buffer *pin_all(PyObject *arrays, Py_ssize_t *width) {
     return views;
 }
 
-static int add_packet(PyObject *packets, Py_ssize_t rank, const Py_buffer *columns, Py_ssize_t column_count,
-                      Py_ssize_t width, const int64_t *rows, Py_ssize_t count) {
-    PyObject *packet = PyBytes_FromStringAndSize(NULL, count * width), *key = PyLong_FromSsize_t(rank);
+static PyObject *packet_of(const Py_buffer *columns, Py_ssize_t column_count, Py_ssize_t width, const int64_t *rows,
+                           Py_ssize_t count) {
+    PyObject *packet = PyBytes_FromStringAndSize(NULL, count * width);
     char *to = packet ? PyBytes_AsString(packet) : NULL;
     for (Py_ssize_t k = 0; to && k < column_count; k++)
         to = copy_listed_rows(to, columns[k].buf, row_bytes_of(&columns[k]), rows, count);
-    const int result = packet && key ? PyDict_SetItem(packets, key, packet) : -1;
-    Py_XDECREF(packet);
-    Py_XDECREF(key);
-    return result;
+    return packet;
 }
 
 /* A counting sort of the leavers by rank, over only the span of ranks that they go to. */
@@ -55,9 +52,8 @@ static PyObject *packets_of(const int64_t *ranks, const int64_t *leavers, Py_ssi
             if (ranks[leavers[k]] >= 0) sorted[ends[ranks[leavers[k]] - low]++] = leavers[k];
     }
     for (Py_ssize_t r = 0, first = 0; packets && r < span; first = ends[r++])
-        if (ends[r] > first &&
-            add_packet(packets, low + r, columns, Py_SIZE(arrays), width, sorted + first, ends[r] - first) < 0)
-            Py_CLEAR(packets);
+        if (ends[r] > first)
+            store_new(&packets, low + r, packet_of(columns, Py_SIZE(arrays), width, sorted + first, ends[r] - first));
     PyMem_Free(ends);
     release_all(columns, Py_SIZE(arrays));
     return packets;

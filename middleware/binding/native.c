@@ -76,6 +76,7 @@ static void prefetch_from_mpi(const Native *self) {
 static void test_ahead(Native *const *taken, int count) {
     AnyStatus ignored;
     int tests_left = engine.driven.length ? 1 : MOST_FAILED_TESTS, done = 0, code = 0;
+    const double began = engine.is_metering && tests_left > 1 ? now() : 0;
     Py_BEGIN_ALLOW_THREADS
     while (done < count && tests_left && !code) {
         const Native *self = taken[done];
@@ -85,6 +86,7 @@ static void test_ahead(Native *const *taken, int count) {
         over || code ? done++ : tests_left--;
     }
     Py_END_ALLOW_THREADS
+    if (began && tests_left < MOST_FAILED_TESTS) meter.waiting += now() - began;
     for (int k = 0; k < count; k++) {
         taken[k]->base.busy = false;
         taken[k]->is_over = k < done;

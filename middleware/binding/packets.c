@@ -44,14 +44,6 @@ static PyObject *post_packets(PyObject *module, PyObject *args) {
     return PyBool_FromLong(has_room);
 }
 
-static int keep(PyObject *packets, Py_ssize_t rank, const char *bytes, uint64_t count) {
-    PyObject *packet = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)count), *key = PyLong_FromSsize_t(rank);
-    const int result = packet && key ? PyDict_SetItem(packets, key, packet) : -1;
-    Py_XDECREF(packet);
-    Py_XDECREF(key);
-    return result;
-}
-
 /* What earlier calls that failed have left is thrown away. */
 static PyObject *collect_packets(PyObject *module, PyObject *args) {
     Route route;
@@ -62,9 +54,10 @@ static PyObject *collect_packets(PyObject *module, PyObject *args) {
         for (Note *note;
              packets && (note = mailbox_find(route.mailbox, neighbour_of(&route, rank), route.stream, number));
              acknowledge(note))
-            if (note->signature == number && note->slot >= 0 &&
-                keep(packets, rank, mailbox_address(route.mailbox, note->slot), note->bytes) < 0)
-                Py_CLEAR(packets);
+            if (note->signature == number && note->slot >= 0)
+                store_new(
+                    &packets, rank,
+                    PyBytes_FromStringAndSize(mailbox_address(route.mailbox, note->slot), (Py_ssize_t)note->bytes));
     return packets;
 }
 

@@ -202,8 +202,6 @@ int replayer_traverse(Replayer *self, visitproc visit, void *arg) {
 
 int init_replay(PyObject *module) {
     static PyMethodDef functions[] = {{"replayed", replayed, METH_VARARGS, NULL}, {NULL}};
-    PyType_Slot slots[] = {
-        {Py_tp_traverse, replayer_traverse}, {Py_tp_clear, replayer_clear}, {Py_tp_dealloc, collectable_dealloc}, {0}};
-    PyType_Spec spec = {"middleware.binding._core.Replayer", sizeof(Replayer), 0, COLLECTABLE, slots};
-    return (ReplayerType = add_type(module, &spec, NULL)) ? PyModule_AddFunctions(module, functions) : -1;
+    ReplayerType = ADD_CLASS("Replayer", Replayer, .traverse = replayer_traverse, .clear = replayer_clear);
+    return ReplayerType ? PyModule_AddFunctions(module, functions) : -1;
 }

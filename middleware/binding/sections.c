@@ -122,7 +122,7 @@ static PyObject *recall_work(PyObject *key) {
     return work;
 }
 
-static PyObject *gmove(PyObject *name, PyObject *const *given, PyObject **begun) {
+static PyObject *gmove(PyObject *name, PyObject *const *given, PyObject **handed_over) {
     PyObject *target = given[0], *source = given[1], *async_id = is_none(given[2]) ? NULL : given[2];
     if (!is_none(given[3]) || (async_id && !PyLong_CheckExact(async_id))) return NULL;
     PyObject *key = gmove_key(target, source), *work = key ? recall_work(key) : NULL;
@@ -162,10 +162,8 @@ static int subscriptable_clear(Subscriptable *self) {
 int init_sections(PyObject *module) {
     static PyMethodDef functions[] = {{"gmove_key", gmove_key_function, METH_VARARGS, NULL}, {NULL}};
     static PyMemberDef members[] = {MEMBER(array), MEMBER(share), MEMBER(selection), MEMBER(code), {NULL}};
-    PyType_Slot slots[] = {{Py_mp_subscript, subscript},         {Py_tp_members, members},
-                           {Py_tp_clear, subscriptable_clear},   {Py_tp_traverse, subscriptable_traverse},
-                           {Py_tp_dealloc, collectable_dealloc}, {0}};
-    PyType_Spec spec = {"middleware.binding._core.Subscriptable", sizeof(Subscriptable), 0, COLLECTABLE, slots};
-    if (!(subscripts = PyDict_New()) || !(SubscriptableType = add_type(module, &spec, ReplayerType))) return -1;
-    return PyModule_AddFunctions(module, functions);
+    if (!(subscripts = PyDict_New())) return -1;
+    SubscriptableType = ADD_CLASS("Subscriptable", Subscriptable, ReplayerType, .subscript = subscript,
+                                  .traverse = subscriptable_traverse, .clear = subscriptable_clear, .members = members);
+    return SubscriptableType ? PyModule_AddFunctions(module, functions) : -1;
 }

@@ -46,14 +46,14 @@ static bool sort_arguments(const Made *made, PyObject **given, PyObject *const *
 
 static PyObject *call(PyObject *closure, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
     const Made *made = PyModule_GetState(closure);
-    PyObject *given[MOST_PARAMETERS] = {NULL}, *begun = NULL, *result = NULL;
+    PyObject *given[MOST_PARAMETERS] = {NULL}, *handed_over = NULL, *result = NULL;
     const bool is_unchecked = engine.settings && PyDict_GetItem(engine.settings, engine.check_name) == Py_False;
     if (is_unchecked && !engine.closed && made->shortcut->attempt_as_given)
         result = made->shortcut->attempt_as_given(made->name, args, count, keywords);
     else if (is_unchecked && !engine.closed && sort_arguments(made, given, args, count, keywords))
-        result = made->shortcut->attempt(made->name, given, &begun);
+        result = made->shortcut->attempt(made->name, given, &handed_over);
     if (!result && !PyErr_Occurred()) result = call_body(made->body, NULL, args, count, keywords);
-    if (begun) made->shortcut->after_body(begun);
+    if (handed_over) made->shortcut->after_body(handed_over);
     return result;
 }
 

@@ -9,9 +9,9 @@ typedef struct {
     const char *parameters[MOST_PARAMETERS];
     int required, positional;
     /* `given` has NULL for what was left out. NULL with no exception leaves the call to the body. */
-    PyObject *(*attempt)(PyObject *name, PyObject *const *given, PyObject **begun);
-    /* If the attempt has left something in `*begun`, this gets it once the body has returned or raised. */
-    void (*after_body)(PyObject *begun);
+    PyObject *(*attempt)(PyObject *name, PyObject *const *given, PyObject **handed_over);
+    /* If the attempt has left something in `*handed_over`, this gets it once the body has returned or raised. */
+    void (*after_body)(PyObject *handed_over);
     /* In place of `attempt`, for a function that takes any number of arguments. */
     PyObject *(*attempt_as_given)(PyObject *name, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 } Shortcut;

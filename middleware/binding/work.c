@@ -242,15 +242,10 @@ int init_work(PyObject *module) {
                                     {"on", METHOD(on_method), METH_VARARGS, NULL},
                                     {"drop_array", METHOD(drop_array), METH_VARARGS, NULL},
                                     {NULL}};
-    PyType_Slot program_slots[] = {
-        {Py_tp_new, program_new}, {Py_tp_dealloc, program_dealloc}, {Py_tp_call, program_call}, {0}};
-    PyType_Slot work_slots[] = {
-        {Py_tp_init, work_init},   {Py_tp_call, work_call},    {Py_tp_traverse, work_traverse},
-        {Py_tp_clear, work_clear}, {Py_tp_members, members},   {Py_tp_dealloc, collectable_dealloc},
-        {Py_tp_methods, methods},  {Py_tp_getset, properties}, {0}};
-    PyType_Spec program = {"middleware.binding._core.Program", sizeof(ProgramObject), 0, Py_TPFLAGS_DEFAULT,
-                           program_slots};
-    PyType_Spec work = {"middleware.binding._core.Work", sizeof(Work), 0, COLLECTABLE, work_slots};
-    if (OPERATIONS(ADD_OPERATION) !(ProgramType = add_type(module, &program, NULL))) return -1;
-    return (WorkType = add_type(module, &work, NULL)) ? 0 : -1;
+    ProgramType =
+        ADD_CLASS("Program", ProgramObject, .new = program_new, .dealloc = program_dealloc, .call = program_call);
+    if (!ProgramType || OPERATIONS(ADD_OPERATION) false) return -1;
+    WorkType = ADD_CLASS("Work", Work, .init = work_init, .call = work_call, .traverse = work_traverse,
+                         .clear = work_clear, .methods = methods, .members = members, .properties = properties);
+    return WorkType ? 0 : -1;
 }
