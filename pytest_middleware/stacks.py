@@ -11,7 +11,8 @@ from mpi4py import MPI
 
 WATCHDOG = "middleware-test-watchdog"
 _PYTEST_ITSELF = {"_pytest", "pytest", "pluggy"}
-_COMPILED_CALLS = {*dir(MPI.Intracomm), *dir(MPI.Request), *dir(MPI.Win), "reflect"}
+_COMPILED_CALLS = {*dir(MPI.Intracomm), *dir(MPI.Request), *dir(MPI.Win)}
+_COMPILED_CALLS |= {"barrier", "bcast", "gmove", "reduce_shadow", "reduction", "reflect"}
 
 
 def place_in_mpi() -> tuple[int, int] | None:

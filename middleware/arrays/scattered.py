@@ -91,7 +91,7 @@ def _located(array: Share, index: object) -> tuple[tuple[int, ...], Indices, lis
     coords, local = located(layout, index)
     shape = coords[0].shape
     places = [
-        np.broadcast_to(integers("index", entry), shape).ravel() if axis.full else own.ravel()
+        np.broadcast_to(integers("index", entry) % axis.size, shape).ravel() if axis.full else own.ravel()
         for axis, entry, own in zip(layout.axes, index, local, strict=True)
     ]
     return shape, node_numbers(layout, coords, array.nodes.coords).ravel(), places

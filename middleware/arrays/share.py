@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ..context.window import Window
 from ..geometry.layout import Layout
+from ..gpu.devices import to_host
 from ..transfer.cache import BYTES_PER_ARRAY_BYTE, Cache, cache
 from .nodes import Nodes
 
@@ -39,6 +40,15 @@ class Share:
     def __post_init__(self) -> None:
         self._room = BYTES_PER_ARRAY_BYTE * self.padded.size * self.padded.itemsize
         cache.most_bytes += self._room
+
+    def owned_on_host(self) -> NDArray[Any]:
+        """For a member. Unlike `Array.local`, it also serves a cyclic axis with a full shadow, by a copy."""
+        axes, coords = self.layout.axes, self.nodes.coords or ()
+        cuts = [axis.owned_slice(axis.coord(coords)) for axis in axes]
+        cells = to_host(self.padded)[tuple(cut or slice(None) for cut in cuts)]
+        for k, axis in enumerate(axes):
+            cells = cells if cuts[k] else cells.take(axis.indices(axis.coord(coords)), k)
+        return cells
 
     def __del__(self, cache: Cache = cache) -> None:  # at exit, the module's names may be gone
         cache.most_bytes -= self._room

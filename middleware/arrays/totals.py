@@ -77,14 +77,10 @@ class Totals:
         cells = self._local
         if cells is not None and self._is_plain:
             return cells
-        share, coords = self._share, self._share.nodes.coords or ()
         if not self._counts:
             cells = np.empty(0, self._dtype)
         elif cells is None:
-            cuts = [axis.owned_slice(axis.coord(coords)) for axis in share.layout.axes]
-            cells = to_host(share.padded)[tuple(cut or slice(None) for cut in cuts)]
-            for k, axis in enumerate(share.layout.axes):
-                cells = cells if cuts[k] else cells.take(axis.indices(axis.coord(coords)), k)
+            cells = self._share.owned_on_host()
         dtype = self._dtype.newbyteorder("=")
         with np.errstate(over="ignore"):
             return np.asarray(

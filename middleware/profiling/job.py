@@ -15,19 +15,19 @@ from ..context.context import Context
 from ..context.peer import Kind
 from ..requests.engine import engine
 from ..requests.shutdown import Stage, at_shutdown
-from .calls import add_timers
 from .recording import Record, Recorder
 from .table import table_of
+from .timers import add_timers
 from .trace import write_trace
 
-MOST_SPANS_OF_A_RANK, MOST_SPANS = 200_000, 2_000_000
+MOST_EVENTS_OF_A_RANK, MOST_EVENTS = 200_000, 2_000_000
 
 
 class Profile:
     """Times the calls of `api` from now on."""
 
     def __init__(self, api: dict[str, Any], trace: Path | None) -> None:
-        self._recorder, self._trace = Recorder(MOST_SPANS_OF_A_RANK if trace else 0), trace
+        self._recorder, self._trace = Recorder(MOST_EVENTS_OF_A_RANK if trace else 0), trace
         self._widest: Context | None = None
         """Of all contexts so far. It is kept even if the program frees its communicator."""
         self._records: list[Record] = []
@@ -39,7 +39,7 @@ class Profile:
     def _consider(self, context: Context) -> None:
         if self._widest is None or context.size > self._widest.size:
             self._widest = context
-            self._recorder.most_spans = min(self._recorder.most_spans, MOST_SPANS // context.size)
+            self._recorder.most_events = min(self._recorder.most_events, MOST_EVENTS // context.size)
 
     def _hand_in(self) -> None:
         record, context = self._recorder.finish(engine.world_rank), self._widest
@@ -54,9 +54,10 @@ class Profile:
         self._records += [pickle.loads(message.payload) for message in messages]
         if not (records := sorted(self._records, key=lambda record: record.rank)):
             return
-        sys.stdout.flush()  # so that the table comes last
         text = table_of(records) + (self._write_trace(self._trace, records) if self._trace else "")
-        print(text, end="", file=sys.stderr, flush=True)
+        for stream, output in (sys.stdout, ""), (sys.__stderr__, text):  # so that the table comes last
+            with suppress(OSError, ValueError):  # the program may have closed it
+                print(output, end="", file=stream, flush=True)
 
     def _write_trace(self, path: Path, records: list[Record]) -> str:
         """Returns a line that says what became of it."""
@@ -67,7 +68,7 @@ class Profile:
         except OSError as error:
             return f"middleware: could not write the trace to {path}: {error}\n"
         is_cut = any(
-            len(each.spans) < sum(totals.count for totals in each.totals.values()) for each in records
+            len(each.events) < sum(cost.count for cost in each.costs.values()) for each in records
         )
-        cut = f"; it ends after {max(len(each.spans) for each in records):,} calls of a rank" * is_cut
+        cut = f"; it ends after {max(len(each.events) for each in records):,} calls of a rank" * is_cut
         return f"middleware: the trace is in {path}{cut}\n"

@@ -13,7 +13,7 @@ from ..binding import _core
 
 Function = Callable[..., Any]
 BytesOf = Callable[[tuple[Any, ...], dict[str, Any], Any], int]
-"""The bytes of a call, from its arguments, keywords and result."""
+"""The bytes of a call that has succeeded, from its arguments, keywords and result."""
 
 # A call that comes through one of these packages belongs to the line that called the package.
 _LIBRARIES = {"middleware", "torch", "jax", "numba", "contextlib", "functools", "threading", "concurrent"}
@@ -27,14 +27,16 @@ class Site(NamedTuple):
 
 
 @dataclass(slots=True)
-class Totals:
+class Cost:
+    """Of all calls at one site, on one rank. Times are in seconds."""
+
     count: int = 0
     nbytes: int = 0
     moving: float = 0
     waiting: float = 0
 
 
-class Span(NamedTuple):
+class Event(NamedTuple):
     """One call, for the trace. `began` is by the wall clock, which is all that hosts have in common."""
 
     site: Site
@@ -51,8 +53,8 @@ class Record:
 
     rank: int = 0
     seconds: float = 0
-    totals: dict[Site, Totals] = field(default_factory=dict)
-    spans: list[Span] = field(default_factory=list)
+    costs: dict[Site, Cost] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
 
 
 class _Thread(threading.local):
@@ -63,8 +65,8 @@ class _Thread(threading.local):
 
 
 class Recorder:
-    def __init__(self, most_spans: int) -> None:
-        self.most_spans, self._record, self._thread = most_spans, Record(), _Thread()
+    def __init__(self, most_events: int) -> None:
+        self.most_events, self._record, self._thread = most_events, Record(), _Thread()
         self._began = time.perf_counter()
         self._to_wall_clock = time.time() - self._began
         self._adding = threading.RLock()
@@ -81,7 +83,7 @@ class Recorder:
     ) -> Function:
         """`function`, recorded as `call`, or as `call(first argument)`, unless another call of ours makes it.
 
-        Its bytes are those that its exchanges send, or else `bytes_of` it.
+        Its bytes are those that its exchanges send. If they send none, `bytes_of` tells.
         """
         thread = self._thread
 
@@ -89,19 +91,19 @@ class Recorder:
         def timing(*args: Any, **kwargs: Any) -> Any:
             if thread.is_in_call:
                 return function(*args, **kwargs)
-            result, (waiting_before, bytes_before) = None, _core.read_meter()
+            has_returned, (waiting_before, bytes_before) = False, _core.read_meter()
             thread.away_seconds = thread.away_waiting = thread.away_bytes = 0
             began = time.perf_counter()
             try:
                 thread.is_in_call = True
-                result = function(*args, **kwargs)
+                result, has_returned = function(*args, **kwargs), True
                 return result
             finally:
                 thread.is_in_call = False
                 seconds, (waiting, nbytes) = time.perf_counter() - began, _core.read_meter()
                 waiting -= waiting_before + thread.away_waiting
                 nbytes -= bytes_before + thread.away_bytes
-                if not nbytes and bytes_of:
+                if not nbytes and bytes_of and has_returned:
                     nbytes = bytes_of(args, kwargs, result)
                 site = _site_of(call if isinstance(call, str) else call(args[0]), sys._getframe().f_back)
                 self._add(site, began, seconds, thread.away_seconds, waiting, nbytes)
@@ -133,14 +135,14 @@ class Recorder:
         waiting = max(0.0, min(waiting, seconds - away))
         with self._adding:
             record = self._record
-            totals = record.totals.get(site) or record.totals.setdefault(site, Totals())
-            totals.count += 1
-            totals.nbytes += nbytes
-            totals.moving += seconds - away - waiting
-            totals.waiting += waiting
-            if len(record.spans) < self.most_spans:
+            cost = record.costs.get(site) or record.costs.setdefault(site, Cost())
+            cost.count += 1
+            cost.nbytes += nbytes
+            cost.moving += seconds - away - waiting
+            cost.waiting += waiting
+            if len(record.events) < self.most_events:
                 began += self._to_wall_clock
-                record.spans.append(Span(site, threading.get_native_id(), began, seconds, waiting, nbytes))
+                record.events.append(Event(site, threading.get_native_id(), began, seconds, waiting, nbytes))
 
 
 def _site_of(call: str, frame: FrameType | None) -> Site:

@@ -4,19 +4,20 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from .recording import Record, Site, Totals
+from .recording import Record, Site, Cost
 
 # Ranks that wait about equally long have no late one among them.
 _LEAST_LEAD_SECONDS, _LEAST_LEAD_SHARE = 1e-3, 0.25
 _HEADS = "Call", "Site", "Ranks", "Count", "Bytes", "Moving (ms)", "Waiting (ms)", "Late"
 _TEXT_COLUMNS = 2
+_FOLDER = os.getcwd() + os.sep  # by the end, the program may have left or removed it
 
 
 def table_of(records: Sequence[Record]) -> str:
-    sites: dict[Site, dict[int, Totals]] = defaultdict(dict)
+    sites: dict[Site, dict[int, Cost]] = defaultdict(dict)
     for record in records:
-        for site, totals in record.totals.items():
-            sites[site][record.rank] = totals
+        for site, cost in record.costs.items():
+            sites[site][record.rank] = cost
     slowest_first = sorted(sites, key=lambda site: -max(t.moving + t.waiting for t in sites[site].values()))
     rows = [_HEADS, *((site.call, place_of(site), *_figures(sites[site])) for site in slowest_first)]
     rows.append(("All calls", "", *_figures({record.rank: _sum_of(record) for record in records})))
@@ -34,17 +35,17 @@ def table_of(records: Sequence[Record]) -> str:
 
 
 def place_of(site: Site) -> str:
-    return f"{site.file.removeprefix(os.getcwd() + os.sep)}:{site.line}" if site.file else "(compiled)"
+    return f"{site.file.removeprefix(_FOLDER)}:{site.line}" if site.file else "(compiled)"
 
 
-def _sum_of(record: Record) -> Totals:
-    rows = [(each.count, each.nbytes, each.moving, each.waiting) for each in record.totals.values()]
-    return Totals(*map(sum, zip(*rows, strict=True)))
+def _sum_of(record: Record) -> Cost:
+    rows = [(each.count, each.nbytes, each.moving, each.waiting) for each in record.costs.values()]
+    return Cost(*map(sum, zip(*rows, strict=True)))
 
 
-def _figures(by_rank: dict[int, Totals]) -> list[str]:
+def _figures(by_rank: dict[int, Cost]) -> list[str]:
     def spread(name: str, show: Callable[[float], str]) -> str:
-        values = [getattr(totals, name) for totals in by_rank.values()]
+        values = [getattr(cost, name) for cost in by_rank.values()]
         return "..".join(dict.fromkeys([show(min(values)), show(max(values))]))
 
     counts = [spread(name, "{:,}".format) for name in ("count", "nbytes")]
@@ -52,9 +53,9 @@ def _figures(by_rank: dict[int, Totals]) -> list[str]:
     return [str(len(by_rank)), *counts, *times, _late_rank(by_rank)]
 
 
-def _late_rank(by_rank: dict[int, Totals]) -> str:
+def _late_rank(by_rank: dict[int, Cost]) -> str:
     """The others wait for the rank that comes last, and it waits for nobody."""
     late = min(by_rank, key=lambda rank: by_rank[rank].waiting)
-    most = max(totals.waiting for totals in by_rank.values())
+    most = max(cost.waiting for cost in by_rank.values())
     lead = most - by_rank[late].waiting
     return f"rank {late}" if lead > max(_LEAST_LEAD_SECONDS, _LEAST_LEAD_SHARE * most) else ""

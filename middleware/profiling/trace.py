@@ -16,27 +16,27 @@ def write_trace(path: Path, records: Sequence[Record]) -> None:
     try:
         with draft.open("w", encoding="utf-8") as file:
             file.write('{"traceEvents": [\n')
-            file.writelines(",\n" * bool(k) + json.dumps(event) for k, event in enumerate(_events(records)))
+            file.writelines(",\n" * bool(k) + json.dumps(entry) for k, entry in enumerate(_entries(records)))
             file.write("\n]}\n")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _events(records: Sequence[Record]) -> Iterator[dict[str, object]]:
-    origin = min((span.began for record in records for span in record.spans), default=0.0)
+def _entries(records: Sequence[Record]) -> Iterator[dict[str, object]]:
+    origin = min((event.began for record in records for event in record.events), default=0.0)
     place = cache(place_of)
     for record in records:
         process = record.rank + 1  # Perfetto takes process 0 for the kernel's
         yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"rank {record.rank}"}}
-        for span in record.spans:
-            details = {"site": place(span.site), "bytes": span.nbytes}
+        for event in record.events:
+            details = {"site": place(event.site), "bytes": event.nbytes}
             yield {
                 "ph": "X",
                 "pid": process,
-                "tid": span.thread,
-                "name": span.site.call,
-                "ts": round((span.began - origin) * _MICROSECONDS, 3),
-                "dur": round(span.seconds * _MICROSECONDS, 3),
-                "args": {**details, "waiting_us": round(span.waiting * _MICROSECONDS, 3)},
+                "tid": event.thread,
+                "name": event.site.call,
+                "ts": round((event.began - origin) * _MICROSECONDS, 3),
+                "dur": round(event.seconds * _MICROSECONDS, 3),
+                "args": {**details, "waiting_us": round(event.waiting * _MICROSECONDS, 3)},
             }

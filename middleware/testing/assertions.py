@@ -58,21 +58,13 @@ def _first_mismatch(
 ) -> Mismatch | None:
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"assert_array_equal: rtol={rtol!r}, atol={atol!r}; pass tolerances of 0 or more")
-    got, wanted = _owned_cells(actual), whole[actual.indices()]
+    got, wanted = actual._share.owned_on_host(), whole[actual.indices()]
     wrong = ~_same(got, wanted, rtol, atol)
     if not wrong.any():
         return None
     place = tuple(int(i) for i in np.unravel_index(wrong.argmax(), wrong.shape))
     values = f"got {got[place]!s}, expected {wanted[place]!s}"
     return Mismatch(actual.global_index(place), rank, values, int(wrong.sum()))
-
-
-def _owned_cells(array: Array) -> NDArray[Any]:
-    """Like `local`, which does not exist for a cyclic axis with a full shadow."""
-    pairs = zip(array.indices(padded=True), array.indices(), strict=True)
-    positions = [np.searchsorted(held.ravel(), owned.ravel()) for held, owned in pairs]
-    cells: NDArray[Any] = to_host(array.padded)[np.ix_(*positions)]
-    return cells
 
 
 def _same(got: NDArray[Any], wanted: NDArray[Any], rtol: float, atol: float) -> NDArray[np.bool_]:

@@ -45,12 +45,12 @@ def test_sums_and_adjoints_have_the_bits_of_the_host():
         equal(*results)
 
 
-@pytest.mark.parametrize("op", ["set", "sum"])
-def test_take_and_put(cupy, op):
+@pytest.mark.parametrize(("op", "shadow"), [("set", 1), ("sum", 1), ("sum", "full")])
+def test_take_and_put(cupy, op, shadow):
     rng, found = np.random.default_rng(RANK), []
-    index, values = tuple(rng.integers(0, 4, (2, 30))), rng.standard_normal(30)
+    index, values = tuple(rng.integers(-4, 4, (2, 30))), rng.standard_normal(30)
     for device, place in ("cpu", np.asarray), ("cuda", lambda each: cupy.asarray(each, blocking=True)):
-        u = mw.zeros((4, 5), shadow=1, device=device)
+        u = mw.zeros((4, 5), shadow=shadow, device=device)
         u.padded = 1
         u.put(tuple(map(place, index)), place(values), op)
         cells = u.take(index)

@@ -1,5 +1,6 @@
 """A program whose calls, bytes and late rank are known. The test finds each line by its comment."""
 
+import copy
 import sys
 import time
 
@@ -28,6 +29,14 @@ for _ in range(2):
 time.sleep(2 * PAUSE * (comm.rank == 0))
 comm.Allreduce(MPI.IN_PLACE, [np.zeros(9), 3, MPI.DOUBLE])  # native
 mw.migrate(np.full(100, right), np.zeros(100), on=nodes)  # rows
+u[:, 0].gather(root=None)  # section
+locks = mw.Coarray(3, np.int32, nodes)
+with locks[right].locked(0):  # lock
+    locks[right][1:] = 7  # write
+    locks[right][1:]  # read
+locks.free()
+copy.copy(comm)
+comm.Split().Free()  # split
 if comm.rank == 0:
     comm.Iprobe()  # alone
 
@@ -37,7 +46,7 @@ def local_adjoint():
     mw.barrier(on=nodes)  # nested
 
 
-tape = mw.Tape(comm)
+tape = mw.Tape(comm)  # tape
 tape.reflect(tape.active(u), periodic=True)
 tape.record(local_adjoint)
 tape.reverse()  # reverse
@@ -54,5 +63,5 @@ if "compiled" in sys.argv:
     loop(u)  # kernel
 
 send.Free(), receive.Free()
-u = nodes = tape = None
+u = nodes = tape = locks = None
 comm.Free()

@@ -56,6 +56,9 @@ def test_each_site_has_its_count_and_bytes(run):
         ("Request.Waitall", "waits", "3", "2", "0"),
         ("Comm.Allreduce", "native", "3", "1", "24"),
         ("Comm.Iprobe", "alone", "1", "1", "0"),
+        ("ArraySection.gather", "section", "3", "1", "64"),
+        ("Image.__setitem__", "write", "3", "1", "8"),
+        ("Image.__getitem__", "read", "3", "1", "8"),
         ("Tape.reverse", "reverse", "3", "1", "160"),
         ("barrier", "nested", "3", "1", "0"),
         ("Array.reflect", "kernel", "3", "7", "560..1,120"),
@@ -65,6 +68,13 @@ def test_each_site_has_its_count_and_bytes(run):
             label
         )
     assert 800 <= extremes(row("migrate", "rows")["Bytes"])[0] < 900
+
+
+def test_a_row_is_named_after_the_programs_call_that_communicates(run):
+    rows = [key for key in run[1] if key != "title"]
+    for label, calls in {"lock": {"Image.lock", "Image.unlock"}, "split": {"Comm.Split"}, "tape": {"Tape"}}.items():
+        assert {call for call, site in rows if site == f"profiled.py:{LINES[label]}"} == calls
+    assert not [call for call, _ in rows if "__reduce" in call]
 
 
 def test_the_rank_that_sleeps_is_late_and_the_others_wait(run):
@@ -121,6 +131,23 @@ def test_ranks_without_the_setting_or_a_common_communicator_hold_nobody_up(mpiex
         "2 ranks",
         "rank 3",
     ]
+
+
+UNTIDY = """
+import os, sys, tempfile
+import middleware as mw
+
+mw.barrier()
+with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as sys.stdout:
+    os.chdir(folder)
+"""
+
+
+def test_a_program_may_remove_its_folder_and_close_its_output(mpiexec, tmp_path):
+    job = mpiexec(1, "-c", UNTIDY, env={"MIDDLEWARE_TRACE": "trace.json"}, cwd=tmp_path)
+    assert job.returncode == 0, job.stderr
+    assert ("barrier", "<string>:5") in tables_in(job.stderr)[0]
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
 BAD_SETTINGS = """

@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 import middleware as mw
 from middleware.testing import assert_array_equal
+from pytest_middleware.stacks import _COMPILED_CALLS
 
 pytestmark = pytest.mark.mpi_ranks(1, 3, 4)
 
@@ -27,6 +29,15 @@ def test_every_rank_names_the_first_wrong_index(dist, shadow):
     message = f"global index (3, 2), on rank {u.owner((3, 2))}: got 11.0, expected -1.0"
     with pytest.raises(AssertionError, match=re.escape(message)):
         assert_array_equal(u, whole)
+
+
+def test_ghosts_are_ignored():
+    rows, whole = mw.Template(8), np.arange(8.0)
+    u = mw.zeros(rows, shadow=mw.Ghosts(rows, [0] * 9))
+    u.padded, u.local = -1, whole[u.indices()]
+    assert_array_equal(u, whole)
+    with pytest.raises(AssertionError, match=r"\(7,\).*got 7.0, expected 0.0"):
+        assert_array_equal(u, whole % 7)
 
 
 def test_tolerances_and_nan():
@@ -70,3 +81,8 @@ def test_bad_argument_on_one_rank_raises_on_all():
         assert_array_equal(u, 0, atol=-1)
     with pytest.raises(TypeError, match="actual is a ndarray"):
         assert_array_equal(u.local, 0)
+
+
+def test_the_plugin_knows_each_call_that_has_no_frame():
+    compiled = {name for name, _ in inspect.getmembers(mw, inspect.isbuiltin) if name[0] != "_"}
+    assert "gmove" in compiled and compiled <= _COMPILED_CALLS

@@ -50,16 +50,18 @@ def test_failure_while_the_other_rank_is_in_a_barrier(project, culprit):
     assert re.search(rf"Stack of rank {1 - culprit}:\n.*\n.*in test_stuck\n +comm.Barrier", run.output)
 
 
-@pytest.mark.parametrize("skipper", [0, 1])
-def test_after_a_skip_the_other_rank_may_work_but_not_block(project, skipper):
+@pytest.mark.parametrize(("skipper", "call"), [(0, "comm.Barrier()"), (1, "mw.reduction(1)")])
+def test_after_a_skip_the_other_rank_may_work_but_not_block(project, skipper, call):
     project.write(
         test_skips=f"""
+        import middleware as mw
+        mw.reduction(1)  # later ones are compiled, and have no frame
         pytestmark = pytest.mark.skipif(comm.rank == {skipper}, reason="not here")
         def test_slow(): time.sleep(1.5)
-        def test_stuck(): comm.Barrier()
+        def test_stuck(): {call}
         """
     )
-    run = project.under_mpiexec(2, "--mpi-grace=0.1")
+    run = project.under_mpiexec(2, "--mpi-grace=0.1", "--mpi-timeout=20")
     assert (run.status, run.kinds) == (1, {"test_slow": "passed", "test_stuck": "failure"})
     assert f"rank {skipper} skipped, and the others blocked in MPI" in run.cases["test_stuck"][1]
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import wraps
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mpi4py import MPI
 
 from ..adjoint.active import value_of
 from ..adjoint.resuming import is_ours
+from ..arrays.sections import ArraySection
 from ..binding import _core
 from ..onesided.coarrays import Image
 from ..requests.list_calls import ListCalls
@@ -30,14 +32,17 @@ _METHODS = {
     "Ghosts": "__init__",
     "Nodes": "__init__",
     "Series": "__init__|append|close",
+    "Tangent": "__init__|on",
+    "Tape": "__init__|on",
 }
-_MESSAGES = "(?i)[a-z_]*(send|recv|probe|barrier|bcast|gather|scatter|alltoall|reduc|scan|flush)[a-z_]*"
+_MESSAGES = "(?i)(?!_).*(send|recv|probe|barrier|bcast|gather|scatter|alltoall|reduc|scan|flush).*"
+_MAKERS_OF_COMMS = "__init__|Clone|Dup.*|Idup.*|Split.*|Sub|Create(_group|_cart|.*graph.*)?"
 _WITH_DERIVATIVES = f"{_MESSAGES}|reflect.*|gmove.*|reverse"
 _OTHER_CALLS_OF_REQUESTS = "(?i)(wait|test|get_status|pready|parrived).*"
 
 
 def add_timers(recorder: Recorder, api: dict[str, Any]) -> None:
-    """To the functions and classes of `api`, the names of a module."""
+    """Replace the functions in `api`, which is a module's globals, and the methods of its classes."""
     for name, function in list(api.items()):
         home = str(getattr(function, "__module__", ""))
         is_public = inspect.isroutine(function) and home.startswith("middleware.") and name[0] != "_"
@@ -46,7 +51,10 @@ def add_timers(recorder: Recorder, api: dict[str, Any]) -> None:
             setattr(sys.modules[home], name, api[name])  # where pickle and Numba look for it
     for name, methods in _METHODS.items():
         _time_methods(recorder, [api[name]], methods, name)
-    _time_methods(recorder, [Image], "__[gs]etitem__|[a-z].*", "Image", _cells_of_image)
+    _time_methods(recorder, [ArraySection], "gather|save|load", "ArraySection")
+    _time_methods(recorder, [Image], "__[gs]etitem__", "Image", _selected_bytes)
+    _time_methods(recorder, [Image], "atomic_.*|lock|unlock", "Image")
+    _time_methods(recorder, _family(api["Comm"]), _MAKERS_OF_COMMS, "Comm")
     _time_methods(recorder, _family(api["Comm"]), _MESSAGES, "Comm", _first_buffer)
     for name in "Tape", "Tangent":
         _time_methods(recorder, [api[name]], _WITH_DERIVATIVES, name, _first_buffer)
@@ -89,7 +97,7 @@ def _time_methods(
         (cls, name, inspect.getattr_static(cls, name))
         for cls in classes
         for name in (vars(cls) if only_own else dir(cls))
-        if re.fullmatch(pattern, name) and not re.match("_[a-z]", name)
+        if re.fullmatch(pattern, name)
     ]
     for cls, name, member in members:
         is_unbound = isinstance(member, classmethod | staticmethod)
@@ -124,11 +132,11 @@ def _all_waiting(function: Function) -> Function:
 
 def _size_of(given: Any) -> int:
     """Of a buffer as mpi4py takes it; else 0."""
-    given = value_of(given)
     if isinstance(given, list | tuple) and given:
         if len(given) == 3 and isinstance(given[1], int) and isinstance(given[2], MPI.Datatype) and given[2]:
             return given[1] * given[2].size
-        return _size_of(given[0])
+        given = given[0]
+    given = value_of(given)
     if isinstance(given, bytes | bytearray):
         return len(given)
     nbytes = getattr(given, "nbytes", 0)
@@ -147,13 +155,14 @@ def _value_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> in
     )
 
 
-def _cells_of_image(args: tuple[Any, ...], _: object, result: object) -> int:
-    return _size_of(result) or _size_of(args[-1])
+def _selected_bytes(args: tuple[Any, ...], *_: object) -> int:
+    image: Image = args[0]
+    return prod(image._select(args[1]).shape) * image._coarray.dtype.itemsize
 
 
 def _note_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], request: Any, times: int = 1) -> int:
     """An init moves nothing; each start does."""
-    with suppress(AttributeError):  # the call has failed
+    with suppress(AttributeError):  # one of mpi4py's own requests
         request._bytes_in_profile = times * _first_buffer(args, kwargs, None)
     return 0
 
@@ -161,7 +170,7 @@ def _note_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], request: Any, tim
 def _note_bytes_of_partitions(args: tuple[Any, ...], kwargs: dict[str, Any], request: Any) -> int:
     """A count among its arguments is that of one partition."""
     given = {**dict(zip(("self", "buf", "partitions"), args, strict=False)), **kwargs}
-    has_count = request is not None and isinstance(given["buf"], list | tuple) and len(given["buf"]) == 3
+    has_count = isinstance(given["buf"], list | tuple) and len(given["buf"]) == 3
     return _note_bytes(args, kwargs, request, given["partitions"] if has_count else 1)
 
 
