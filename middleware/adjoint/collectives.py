@@ -7,124 +7,154 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from ..context.agreement import agree
-from ..context.journal import Journal, breaks_off, exchange, once
+from ..context.context import Context
+from ..context.interrupts import turns_of
+from ..context.journal import Journal, once
 from ..p2p.comm import Comm
 from ..requests.lifetime import require_mpi
 from .buffers import active_in
+from .folds import Operator
 from .likeness import contents, place
-from .patterns import Patterns
-from .transfers import Planner, Transfer
-from .votes import Votes
+from .patterns import Patterns, collective
+from .transfers import PLANS, Planner, Transfer
+from .votes import Votes, largest_vote
+
+Op = MPI.Op | Operator
+
+# A rank's vote on a call. MPI cannot run one with an Operator, but there is nothing to record of it.
+PASSIVE, HAS_OPERATOR, ACTIVE = range(3)
 
 
 class Collectives:
     """A call in which no rank has active data passes through. Otherwise a passive buffer is a constant."""
 
     _comm: Comm
-    _private: MPI.Intracomm
+    _context: Context
+    _owner: Any
     _votes: Votes
     _journal: Journal
     _lent: Any = None
 
     def Barrier(self) -> None:
         """As mpi4py's. Collective over the communicator."""
-        barrier(self._journal, self._private, "Barrier")
+        barrier(self._journal, self._context, "Barrier")
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
         """As mpi4py's. Collective over the communicator."""
-        self._collective("Bcast", Planner.bcast, (buf, root))
+        self._collective("Bcast", buf, root)
 
-    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> None:
-        """As mpi4py's; for active data `op` is SUM, PROD, MAX or MIN. Collective over the communicator."""
-        self._collective("Reduce", Planner.reduce, (sendbuf, recvbuf, op, root))
+    def Reduce(self, sendbuf: Any, recvbuf: Any, op: Op = MPI.SUM, root: int = 0) -> None:
+        """As mpi4py's, also with an `mw.Operator`. Collective over the communicator."""
+        self._collective("Reduce", sendbuf, recvbuf, op, root)
 
-    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
-        """As mpi4py's; for active data `op` is SUM, PROD, MAX or MIN. Collective over the communicator."""
-        self._collective("Allreduce", Planner.reduce, (sendbuf, recvbuf, op), root=None)
+    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = MPI.SUM) -> None:
+        """As mpi4py's, also with an `mw.Operator`. Collective over the communicator."""
+        self._collective("Allreduce", sendbuf, recvbuf, op)
+
+    def Reduce_scatter(self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = MPI.SUM) -> None:
+        """As mpi4py's, also with an `mw.Operator`. Collective over the communicator."""
+        self._collective("Reduce_scatter", sendbuf, recvbuf, recvcounts, op)
+
+    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Op = MPI.SUM) -> None:
+        """As mpi4py's, also with an `mw.Operator`. Collective over the communicator."""
+        self._collective("Reduce_scatter_block", sendbuf, recvbuf, op)
+
+    def Scan(self, sendbuf: Any, recvbuf: Any, op: Op = MPI.SUM) -> None:
+        """As mpi4py's, also with an `mw.Operator`. Collective over the communicator."""
+        self._collective("Scan", sendbuf, recvbuf, op)
+
+    def Exscan(self, sendbuf: Any, recvbuf: Any, op: Op = MPI.SUM) -> None:
+        """As mpi4py's, also with an `mw.Operator`. Collective over the communicator."""
+        self._collective("Exscan", sendbuf, recvbuf, op)
 
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
         """As mpi4py's. Collective over the communicator."""
-        self._collective("Gather", Planner.gather, (sendbuf, recvbuf, root), vector=False)
+        self._collective("Gather", sendbuf, recvbuf, root)
 
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
         """As mpi4py's. Collective over the communicator."""
-        self._collective("Gatherv", Planner.gather, (sendbuf, recvbuf, root), vector=True)
+        self._collective("Gatherv", sendbuf, recvbuf, root)
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
         """As mpi4py's. Collective over the communicator."""
-        self._collective("Scatter", Planner.scatter, (sendbuf, recvbuf, root), vector=False)
+        self._collective("Scatter", sendbuf, recvbuf, root)
 
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
         """As mpi4py's. Collective over the communicator."""
-        self._collective("Scatterv", Planner.scatter, (sendbuf, recvbuf, root), vector=True)
+        self._collective("Scatterv", sendbuf, recvbuf, root)
 
     def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
         """As mpi4py's. Collective over the communicator."""
-        self._collective("Allgather", Planner.allgather, (sendbuf, recvbuf), vector=False)
+        self._collective("Allgather", sendbuf, recvbuf)
 
     def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
         """As mpi4py's. Collective over the communicator."""
-        self._collective("Allgatherv", Planner.allgather, (sendbuf, recvbuf), vector=True)
+        self._collective("Allgatherv", sendbuf, recvbuf)
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
         """As mpi4py's. Collective over the communicator."""
-        self._collective("Alltoall", Planner.alltoall, (sendbuf, recvbuf), vector=False)
+        self._collective("Alltoall", sendbuf, recvbuf)
 
     def Alltoallv(self, sendbuf: Any, recvbuf: Any) -> None:
         """As mpi4py's. Collective over the communicator."""
-        self._collective("Alltoallv", Planner.alltoall, (sendbuf, recvbuf), vector=True)
+        self._collective("Alltoallv", sendbuf, recvbuf)
 
-    def _collective(
-        self, name: str, plan: Callable[..., Transfer], given: Sequence[Any], **fixed: Any
-    ) -> None:
+    def _collective(self, name: str, *given: Any) -> None:
         require_mpi(name)
-        is_active = any(active_in(argument) is not None for argument in given)
+        context = self._context
 
-        def identity() -> object:
+        def arguments() -> object:
             if name == "Bcast":
-                return place(given[0]) if given[1] != self._comm.rank else contents(given[0]), given[1]
+                return place(given[0]) if given[1] != context.rank else contents(given[0]), given[1]
             # Once MPI works in the user's own buffer, its contents say nothing.
             reads_both = given[0] is MPI.IN_PLACE and not self._lent
             return contents(given[0]), place(given[1]), contents(given[1 if reads_both else 2 :])
 
         def stages() -> None:
-            if self._votes.agree(name, {}, vote=is_active):
-                return self._active_collective(name, partial(plan, **fixed), given)
+            if vote := once(largest_vote, self._votes.turns, name, {}, None, vote_on(given)):
+                patterns = Patterns(context.channel.comm, name, context)
+                plan = partial(PLANS[name], Planner(self._owner, patterns), *given)
+                return self._active_collective(plan, patterns, vote == ACTIVE)
             self._lent = once(getattr(self._comm, f"I{name.lower()}"), *given)
             self._lent.Wait()
 
-        self._journal.run(name, identity, stages)
+        self._journal.run(name, lambda: (context.number, arguments()), stages)
 
-    def _active_collective(self, name: str, plan: Callable[..., Transfer], given: Sequence[Any]) -> None:
-        patterns = Patterns(self._private, name)
-        try:
-            transfer = plan(Planner(self, patterns), *given)
-        except Exception as error:
-            if not breaks_off(error):
-                once(agree, self._private, name, {}, error)
-            raise
-        once(agree, self._private, name, transfer.agreed | {"dtype": transfer.source.value.dtype})
+    def _active_collective(self, plan: Callable[[], Transfer], patterns: Patterns, is_active: bool) -> None:
+        transfer, turns, name = patterns.together(plan), turns_of(patterns.comm), patterns.operation
+        once(largest_vote, turns, name, transfer.agreed | {"dtype": transfer.source.value.dtype})
         if transfer.counts:
-            _agree_on_counts(patterns, name, *transfer.counts)
-        self._transfer(transfer, patterns)
+            sent, expected = transfer.counts
+            coming = patterns.exchanging(*[[1] * len(sent)] * 2).forward(np.array(sent, np.int64))
+            patterns.together(require_counts, name, patterns.rank, coming.tolist(), expected)
+            once(largest_vote, turns, name, {})
+        if is_active:
+            self._transfer(transfer, patterns)
+        else:
+            transfer.target.write(transfer.target.value, transfer.linearized(patterns)[0])
 
     def _transfer(self, transfer: Transfer, patterns: Patterns) -> None:
         raise NotImplementedError
 
 
-def barrier(journal: Journal, comm: MPI.Intracomm, operation: str) -> None:
+def vote_on(arguments: Sequence[Any]) -> int:
+    if any(map(active_in, arguments)):
+        return ACTIVE
+    return HAS_OPERATOR if any(isinstance(each, Operator) for each in arguments) else PASSIVE
+
+
+def barrier(journal: Journal, context: Context, operation: str) -> None:
     require_mpi(operation)
-    description = f"{operation} waiting for the other ranks"
-    journal.run(operation, tuple, partial(exchange, comm.Ibarrier, description, None))
+    comm, description = context.channel.comm, f"{operation} waiting for the other ranks"
+    journal.run(
+        operation, lambda: context.number, partial(collective, comm, comm.Ibarrier, description, None)
+    )
 
 
-def _agree_on_counts(patterns: Patterns, name: str, sent: Sequence[int], expected: Sequence[int]) -> None:
-    ones = [1] * len(sent)
-    coming, error = patterns.exchanging(ones, ones).forward(np.array(sent, np.int64)), None
-    for rank in np.flatnonzero(coming != expected)[:1]:
-        error = ValueError(
-            f"{name}: rank {rank} sends {coming[rank]} cells to rank {patterns.comm.rank}, "
-            f"which expects {expected[rank]}; make the counts agree"
-        )
-    once(agree, patterns.comm, name, {}, error)
+def require_counts(name: str, receiver: int, coming: Sequence[int], expected: Sequence[int]) -> None:
+    for rank, (sent, wanted) in enumerate(zip(coming, expected, strict=True)):
+        if sent != wanted:
+            raise ValueError(
+                f"{name}: rank {rank} sends {sent} cells to rank {receiver}, which expects {wanted}; "
+                "make the counts agree"
+            )

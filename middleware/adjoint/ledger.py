@@ -3,13 +3,15 @@
 import pickle
 from bisect import bisect_left
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
+from weakref import ref
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..context.agreement import agree
+from ..context.attributes import attached
 from ..context.context import Context
 from ..context.journal import breaks_off, once
 from ..context.peer import Kind
@@ -18,7 +20,10 @@ from .buffers import Buffer
 from .envelopes import Envelope
 from .manifests import Entry, Manifest, Route, census, fetch, pairs, swap
 from .private import AdjointNumbers
-from .votes import Votes
+from .votes import Votes, largest_vote
+
+# A rank's vote on a ledger, at the start of a reverse.
+NOT_NEEDED, IN_USE, HAS_MESSAGES = range(3)
 
 
 class Message:
@@ -75,14 +80,15 @@ Routes = dict[Route, list[Message]]
 
 
 class Ledger:
-    """A tape's messages in the order of their starts."""
+    """A tape's messages on one communicator, in the order of their starts."""
 
     def __init__(self, context: Context) -> None:
-        self._channel, self._comm = context.channel, context.channel.comm
+        self.context, self._channel, self._comm = context, context.channel, context.channel.comm
+        self.is_in_use: Callable[[], object] = bool
         self._numbers = context.service(AdjointNumbers)
         self._votes, self._identity = context.service(Votes), {"tape": context.next_serial(Ledger)}
         self.vote = self._votes.prepared("reverse", self._identity)
-        """Whether any rank has a message: the first stage of `match`, for a caller that takes it itself."""
+        """The first stage of `match`, for a caller that takes it itself."""
         self.messages: list[Message] = []
         self.leaving: deque[MPI.Request] = deque()
 
@@ -105,6 +111,9 @@ class Ledger:
         adjoint: NDArray[Any] = fetch(self._channel, Kind.ADJOINT, peer, number, description)
         return adjoint
 
+    def begin(self) -> None:
+        self._numbers.unfinished_reverses += 1
+
     def finish(self) -> None:
         """After a reverse with messages has taken all its adjoints."""
         while self.leaving:
@@ -123,11 +132,15 @@ class Ledger:
         while self.leaving:
             NativeOperation(self.leaving.popleft(), "adjoint of a reverse that failed").Free()
 
-    def match(self, messages: list[Message], error: Exception | None) -> bool:
-        """Number the pieces of every message as its other end does. Whether any rank has one. Collective."""
+    def match(self, messages: list[Message], error: Exception | None) -> int | Exception:
+        """Number the pieces of every message as its other end does. Collective.
+
+        Gives the largest vote, or the error that the ranks have agreed on.
+        """
         # A rank with no message must ask too: it may have been the passive end of another's.
-        if not self._votes.agree("reverse", self._identity, error, bool(messages)):
-            return False
+        own_vote = HAS_MESSAGES if messages else IN_USE if self.is_in_use() else NOT_NEEDED
+        if (outcome := once(self._agree, self._identity, error, own_vote)) != HAS_MESSAGES:
+            return outcome
         mine: dict[int, tuple[Routes, Routes]] = defaultdict(lambda: ({}, {}))
         for message in messages:
             _, peer, tag, _ = message.envelope
@@ -149,9 +162,70 @@ class Ledger:
             if breaks_off(mistake):
                 raise
             error = mistake
-        once(agree, self._comm, "reverse", {}, error)
-        self._numbers.unfinished_reverses += 1
-        return True
+        return once(self._agree, {}, error, HAS_MESSAGES)
+
+    def _agree(self, arguments: dict[str, int], error: Exception | None, vote: int) -> int | Exception:
+        """It returns an error, since other ledgers follow, and a journal keeps only results."""
+        try:
+            return largest_vote(self._votes.turns, "reverse", arguments, error, vote)
+        except Exception as mistake:
+            if breaks_off(mistake):
+                raise
+            return mistake
+
+
+class _Unfreed:
+    """Lives until the user frees the communicator that it is attached to."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        pass
+
+
+class Ledgers:
+    """Those of one record: of the tape's own communicator, and of the others that `on` has added."""
+
+    def __init__(self, context: Context) -> None:
+        self.own = Ledger(context)
+        self.others: dict[Context, Ledger] = {}
+        self._matched: list[Ledger] = []
+
+    def on(self, comm: MPI.Comm, context: Context) -> Ledger:
+        if context is self.own.context:
+            return self.own
+        if context not in self.others:
+            self.others[context] = Ledger(context)
+            self.others[context].is_in_use = ref(attached(comm, _Unfreed))
+        return self.others[context]
+
+    def match(self, error: Exception | None, is_empty: bool = False) -> bool:
+        """Whether any has a message. Collective over each in turn.
+
+        The tape's own comes last, so that all of its ranks hear of an error on another communicator.
+        """
+        matched = []
+        for ledger in reversed(once(lambda: [self.own, *self.others.values()])):
+            outcome = ledger.match([] if is_empty else ledger.messages, error)
+            if isinstance(outcome, Exception):
+                error = outcome
+            elif outcome == HAS_MESSAGES:
+                matched.append(ledger)
+            elif outcome == NOT_NEEDED:  # freed on all ranks, so its private communicators can go too
+                self.others.pop(ledger.context, None)
+        if error is not None:
+            raise error
+        for ledger in matched:
+            ledger.begin()
+        self._matched = matched
+        return bool(matched)
+
+    def finish(self) -> None:
+        while self._matched:
+            self._matched[-1].finish()
+            self._matched.pop()
+
+    def abandon(self) -> None:
+        for ledger in self.own, *self.others.values():
+            ledger.abandon()
 
 
 def _entries(routes: Routes) -> dict[Route, list[Entry]]:

@@ -1,12 +1,13 @@
 """The point-to-point calls of a tape or a tangent."""
 
-from collections.abc import Callable, MutableSet
+from collections.abc import Callable, Hashable, MutableSet, Sequence
 from functools import partial
 from typing import Any
 
 from mpi4py import MPI
 
 from ..compat.foreign_arrays import is_on_device
+from ..context.context import Context
 from ..context.journal import Journal, breaks_off, once, start_over
 from ..geometry.arguments import integer
 from ..p2p.buffered import packed
@@ -40,7 +41,7 @@ def _sender_docstring(call: str) -> str:
 Parameters
 ----------
 buf, dest, tag : as in mpi4py
-    An active buffer is `x` or `[x, count]`, with or without its plain datatype.
+    An active buffer is `x` or `[x, count]`, with or without a datatype of its cells' type.
 paired_with : str, optional
     The name of the call at the other end, which is then checked.
 
@@ -57,7 +58,9 @@ def _sender(call: str) -> Callable[..., Any]:
         start = self._message(call, buf, dest, tag, paired_with, receive=False)
         if call.startswith("I") or call.endswith("_init"):
             return start()
-        self._journal.run(call, lambda: contents(buf), lambda: once(start).Wait(), ("to", dest, tag))
+        self._journal.run(
+            call, lambda: contents(buf), lambda: once(start).Wait(), self._lane("to", dest, tag)
+        )
         return None
 
     send.__name__ = call
@@ -90,6 +93,8 @@ class Messaging:
     """
 
     _comm: Comm
+    _context: Context
+    _owner: Any
     _journal: Journal
     _unfinished: MutableSet[Request]
     _driven_receives = False
@@ -113,7 +118,7 @@ class Messaging:
         Parameters
         ----------
         buf, source, tag, status : as in mpi4py
-            An active buffer is `x` or `[x, count]`, with or without its plain datatype.
+            An active buffer is `x` or `[x, count]`, with or without a datatype of its cells' type.
         paired_with : str, optional
             The name of the call at the other end, which is then checked.
 
@@ -129,7 +134,7 @@ class Messaging:
         check_status(status)
         start = self._message("Recv", buf, source, tag, paired_with, receive=True)
         self._journal.run(
-            "Recv", lambda: place(buf), partial(_receiving, start, status), ("from", source, tag)
+            "Recv", lambda: place(buf), partial(_receiving, start, status), self._lane("from", source, tag)
         )
 
     def Irecv(
@@ -140,7 +145,7 @@ class Messaging:
         Parameters
         ----------
         buf, source, tag : as in mpi4py
-            An active buffer is `x` or `[x, count]`, with or without its plain datatype.
+            An active buffer is `x` or `[x, count]`, with or without a datatype of its cells' type.
         paired_with : str, optional
             The name of the call at the other end, which is then checked.
 
@@ -169,7 +174,7 @@ class Messaging:
         Parameters
         ----------
         buf, source, tag : as in mpi4py
-            An active buffer is `x` or `[x, count]`, with or without its plain datatype.
+            An active buffer is `x` or `[x, count]`, with or without a datatype of its cells' type.
         paired_with : str, optional
             The name of the call at the other end, which is then checked.
 
@@ -237,7 +242,7 @@ class Messaging:
         Parameters
         ----------
         buf, partitions, dest, tag, info : as in Comm.Psend_init
-            An active buffer must be C-contiguous.
+            An active buffer must be C-contiguous, or have a derived datatype.
         paired_with : str, optional
             Only "Precv_init" can be the call at the other end.
 
@@ -273,7 +278,7 @@ class Messaging:
         Parameters
         ----------
         buf, partitions, source, tag, info : as in Comm.Precv_init
-            An active buffer must be C-contiguous. Wildcards are refused: pass `source` and `tag`.
+            An active buffer must be C-contiguous, or have a derived datatype. Wildcards are refused.
         paired_with : str, optional
             Only "Psend_init" can be the call at the other end.
 
@@ -294,6 +299,9 @@ class Messaging:
         """
         return self._partitioned_init(Envelope("Precv_init", source, tag, paired_with), buf, partitions, info)
 
+    def _lane(self, way: str, peer: int, tag: int) -> Hashable:
+        return self._context.number, way, peer, tag
+
     def _swap(self, call: str, out: tuple[Any, int, int], into: tuple[Any, int, int], status: Any) -> None:
         check_status(status)
         starts = (
@@ -311,7 +319,7 @@ class Messaging:
             if status is not None:
                 copy_status(outcome, status)
 
-        self._journal.run(call, identity, stages, ("to", *out[1:]))
+        self._journal.run(call, identity, stages, self._lane("to", *out[1:]))
 
     def _message(
         self, call: str, buf: Any, peer: int, tag: int, paired_with: object, receive: bool
@@ -326,7 +334,7 @@ class Messaging:
             name = call if persistent else "Irecv" if receive else envelope.nonblocking_call
             plain = None if peer == MPI.PROC_NULL else without_derivative(buf)
             return partial(getattr(self._comm, name), plain, peer, tag)
-        cells = parse(self, "buf", buf, writable=receive)
+        cells = parse(self._owner, "buf", buf, writable=receive)
         steps = partial(self._receive if receive else self._send, cells, envelope)
         description = describe_message(call, peer, tag, self._comm._place)
         make: Any = PersistentComposite if persistent else _started
@@ -348,13 +356,18 @@ class Messaging:
             request: Prequest = getattr(self._comm, call)(data, partitions, peer, tag, info)
             return request
 
-        if active_in(buf) is None or peer == MPI.PROC_NULL:
+        if (active := active_in(buf)) is None or peer == MPI.PROC_NULL:
             return init(without_derivative(buf))
-        blocks = parse(self, "buf", buf, receive, integer("partitions", partitions, 1))
+        blocks = parse(self._owner, "buf", buf, receive, integer("partitions", partitions, 1))
         cells = blocks._replace(runs=((blocks.runs[0][0], blocks.runs[-1][1]),))
-        if not all(array is None or array.flags.c_contiguous for array in (cells.value, cells.derivative)):
+        if cells.picks is not None:
+            specs: list[Any] = [[array, *buf[1:]] for array in (active._value, active._derivative)]
+        elif active._value.flags.c_contiguous and active._derivative.flags.c_contiguous:
+            specs = [cells.read(cells.value), cells.read(cells.derivative)]
+        else:
             raise ValueError(f"buf of {call} is strided or in Fortran order; pass a C-contiguous array")
-        return self._partitioned(cells, envelope._replace(paired_with=None), len(blocks.runs), init)
+        inits = [partial(init, spec) for spec in specs]
+        return self._partitioned(cells, envelope._replace(paired_with=None), len(blocks.runs), inits)
 
     def _send(self, cells: Buffer, envelope: Envelope) -> Steps:
         raise NotImplementedError
@@ -363,6 +376,7 @@ class Messaging:
         raise NotImplementedError
 
     def _partitioned(
-        self, cells: Buffer, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
+        self, cells: Buffer, envelope: Envelope, partitions: int, inits: Sequence[Callable[[], Prequest]]
     ) -> Prequest:
+        """`inits` make plain requests, for the values and for the derivatives."""
         raise NotImplementedError

@@ -33,7 +33,7 @@ class Partitioned(PersistentComposite, base.Partitioned):
         # Kept apart from the request, so that no reference cycle delays its release.
         self._state = state = SimpleNamespace(notice=unobserved()[0])
         steps = partial(_run, parts, round, state)
-        super().__init__(steps, str(parts[0]), partial(_free, parts), statuses=True, unfinished=unfinished)
+        super().__init__(steps, str(parts[0]), partial(free_all, parts), statuses=True, unfinished=unfinished)
 
     def Pready(self, partition: int) -> None:
         for part in self._inner:
@@ -80,7 +80,7 @@ class Partitioned(PersistentComposite, base.Partitioned):
         return str(self._inner[0]) if self else super()._describe()
 
 
-def _free(parts: Sequence[Any]) -> None:
+def free_all(parts: Sequence[Any]) -> None:
     for part in parts:
         part.Free()
 

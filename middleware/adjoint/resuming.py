@@ -3,21 +3,23 @@
 from traceback import walk_tb
 from typing import Any
 
+from ..context.interrupts import Turns
 from ..context.journal import Journal
 from ..requests.native import wait_for
 from ..transfer.holding import Held
 from .collectives import barrier
-from .ledger import Ledger, Message
+from .ledger import Ledgers, Message
 from .manifests import fetch
-from .reversals import Reversal
+from .reversals import Reversal, RoundReversal
+from .rounds import Round
 
-_WAITS = {function.__code__ for function in (wait_for, fetch, Reversal.finish)}
+_WAITS = {function.__code__ for function in (wait_for, fetch, Reversal.finish, Round.wait, Turns.run)}
 
 
 def is_ours(step: Any) -> bool:
     function = getattr(step, "func", step)
     owner = getattr(function, "__self__", None)
-    return function is barrier or isinstance(owner, Reversal | Message | Ledger | Journal)
+    return function is barrier or isinstance(owner, Reversal | RoundReversal | Message | Ledgers | Journal)
 
 
 def resumes(step: Any, error: BaseException) -> bool:

@@ -1,6 +1,6 @@
 """Forward mode: derivatives travel with the values, and nothing is recorded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -8,18 +8,23 @@ from weakref import WeakSet
 import numpy as np
 from mpi4py import MPI
 
-from ..arrays.gmove import gmove
+from ..arrays import partitioned_reflect
+from ..arrays.fields import halo_request
+from ..arrays.gmove import gmove, gmove_init
 from ..arrays.halo import halo_action
 from ..context.journal import Journal, once
 from ..requests.request import Prequest
 from .active import Active, WithTangent, adopted, derivative_for, is_differentiable, value_of
+from .array_requests import PartitionedReflect, together
 from .buffers import Buffer
 from .communicator import Calls, HaloCall
 from .envelopes import Envelope
 from .likeness import contents, place
+from .nonblocking import Completion, Weights
 from .operations import Steps
 from .partitioned import Partitioned, unobserved
-from .patterns import Patterns
+from .patterns import Packed, Patterns
+from .rounds import Members
 from .tangent_messages import Bundles, Shadows
 from .transfers import Transfer
 
@@ -46,16 +51,23 @@ class Tangent(Calls):
 
     def __init__(self, comm: MPI.Comm | None = None, mode: str = "bundled") -> None:
         super().__init__(comm)
-        unknown = ValueError(f"mode={mode!r}: pass 'bundled' or 'shadow'")
         self._unfinished = WeakSet()  # a request may be dropped in flight
-        self._bundled = mode == "bundled"
+        self._mode, self._bundled, self._driven_receives = mode, mode == "bundled", mode != "bundled"
+        self._join()
+
+    def _join(self) -> None:
+        mode, context = self._mode, self._context
+        error = (
+            None
+            if mode in ("bundled", "shadow")
+            else ValueError(f"mode={mode!r}: pass 'bundled' or 'shadow'")
+        )
 
         def stages() -> Bundles | Shadows:
-            self._votes.agree("Tangent", {"mode": mode}, None if mode in ("bundled", "shadow") else unknown)
-            return Bundles() if self._bundled else self._context.service(Shadows)
+            self._votes.agree("Tangent", {"mode": mode}, error)
+            return Bundles() if self._bundled else context.service(Shadows)
 
-        self._messages = self._journal.run("Tangent", lambda: mode, stages)
-        self._driven_receives = not self._bundled
+        self._messages = self._journal.run("Tangent", lambda: (context.number, mode), stages)
 
     def active(self, value: Any, tangent: Any = None) -> WithTangent:
         """Pair a value with a tangent, which then travels with it. Local.
@@ -79,7 +91,7 @@ class Tangent(Calls):
         array([1., 1.])
         """
         value = adopted(value)
-        return self._noted(WithTangent(self, value, derivative_for(value, "tangent", tangent)))
+        return self._noted(WithTangent(self._owner, value, derivative_for(value, "tangent", tangent)))
 
     def _handles(self, buf: Any, receive: bool) -> bool:
         """A passive array may be sent a bundle, which would overflow it."""
@@ -94,27 +106,33 @@ class Tangent(Calls):
         return self._messages.receive(self._comm, cells, envelope)
 
     def _partitioned(
-        self, cells: Buffer, envelope: Envelope, partitions: int, init: Callable[[Any], Prequest]
+        self, cells: Buffer, envelope: Envelope, partitions: int, inits: Sequence[Callable[[], Prequest]]
     ) -> Prequest:
-        parts = [init(cells.read(cells.value)), init(cells.read(cells.derivative))]
-        return Partitioned(parts, partitions, unobserved, self._unfinished)
+        return Partitioned([init() for init in inits], partitions, unobserved, self._unfinished)
 
     def _transfer(self, transfer: Transfer, patterns: Patterns) -> None:
-        source, target, pattern, _, _, op = transfer
-        value, tangent = source.read(source.value), source.read(source.derivative)
-        if op != MPI.SUM:
-            value, partials = patterns.partials(op, value)
-            tangent = pattern.forward(partials * tangent)
-        elif self._bundled:
-            value, tangent = pattern.forward(np.stack([value, tangent], axis=1)).T
+        source, target = transfer.source, transfer.target
+        if self._bundled and transfer.op == MPI.SUM:
+            value, tangent = transfer.pattern.forward(np.stack(self._layers(source), axis=1)).T
         else:
-            value, tangent = pattern.forward(value), pattern.forward(tangent)
+            value, pattern = transfer.linearized(patterns)
+            tangent = pattern.forward(source.read(source.derivative))
         target.write(target.value, value)
         target.write(target.derivative, tangent)
 
+    def _layers(self, source: Buffer) -> list[Packed]:
+        return [source.read(source.value), source.read(source.derivative)]
+
+    def _begun(self, name: str, transfer: Transfer, members: Members, label: int) -> Completion:
+        def write(weights: Weights, tangents: list[Packed]) -> None:
+            terms = tangents if weights is None else [*map(np.multiply, weights, tangents)]
+            transfer.target.write(transfer.target.derivative, transfer.pattern.received.joined(terms))
+
+        return write
+
     def _halo(self, array: Active, call: HaloCall, async_id: int | None) -> Callable[[], object]:
-        operation, values, tangents, options = call
-        arrays, linear = (array._value, array._derivative), [each.zeroed for each in options]
+        operation, values, options, tangents, linear = call
+        arrays = array._value, array._derivative
         if self._bundled:
             both = halo_action(operation, values + tangents, options + linear, async_id)
             return partial(_after_the_rest, self._journal, operation, both)
@@ -127,6 +145,24 @@ class Tangent(Calls):
             return contents(arrays), options
 
         return partial(self._journal.run, operation, identity, lambda: [once(call) for call in calls])
+
+    def _halo_request(self, call: HaloCall) -> Prequest:
+        operation, values, options, tangents, linear = call
+        if self._bundled:
+            return halo_request(operation, values + tangents, options + linear)
+        parts = halo_request(operation, values, options), halo_request(operation, tangents, linear)
+        return together(parts, self._unfinished)
+
+    def _in_slabs(self, array: Active, call: HaloCall, plain: Any, axis: int) -> Prequest:
+        slabs = len(plain.slabs)
+        tangents = partitioned_reflect.PartitionedReflect(
+            array._derivative, call.derivatives, call.linear, slabs, axis
+        )
+        return PartitionedReflect([plain, tangents], slabs, unobserved, self._unfinished)
+
+    def _moving(self, target: Active, source: Any, plain: Prequest) -> Prequest:
+        tangents = gmove_init(target._derivative, source._derivative if isinstance(source, Active) else 0)
+        return together([plain, tangents], self._unfinished)
 
     def _gmove(self, target: Any, source: Any, async_id: int | None) -> None:
         if not isinstance(target, Active):

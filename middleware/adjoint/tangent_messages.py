@@ -118,7 +118,7 @@ class Shadows:
                 f"the message from rank {status.source} with tag {status.tag} is followed by another's "
                 "tangent; in shadow mode make both ends of a message active, with the same dtype"
             )
-        if not cells.value.flags.c_contiguous:
+        if not cells.is_read_in_place:
             cells.write(cells.value, value)
         cells.write(cells.derivative, data)
         _check_trailer(data, envelope, status, comm.rank)

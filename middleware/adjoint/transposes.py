@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..arrays.assignment import assignment_of
-from ..arrays.halo import REFLECT, halo_label, halo_plan, halo_work
+from ..arrays.halo import REFLECT, halo_label, halo_plan, halo_work, planner_of, values_of
 from ..arrays.nodes import Nodes
 from ..arrays.share import Share
 from ..geometry.assignment import plan_assignment
+from ..geometry.cutting import slab_plans
 from ..geometry.halo_options import HaloOptions
 from ..geometry.plan import Drain, Fill, Plan, Section
 from ..gpu.devices import may_share_memory
@@ -40,6 +41,34 @@ def halo_adjoint(
     # Until its wait, reduce_shadow lets the user write the cells whose adjoints it reads.
     disjoint = operation == REFLECT or not overlaps
     return halo_work(operation, adjoints, options, _halo_adjoint_plan, label, adds=True, disjoint=disjoint)
+
+
+def slab_adjoints(
+    adjoints: Sequence[Share], options: Sequence[HaloOptions], axis: int, slabs: int
+) -> dict[int, Work]:
+    """Of a partitioned reflect, by slab, if it has moves here. Number `slabs` is what leaves at `Start`."""
+    context, cells = adjoints[0].nodes._context, [each.padded for each in adjoints]
+    plan = halo_plan(*planner_of(halo_plan, REFLECT, adjoints, options)[1:])
+    sends, receives, copies = (
+        tuple(move for move in moves if move.source.slot)
+        for moves in (plan.sends, plan.receives, plan.copies)
+    )
+    parts = [
+        *slab_plans(plan, adjoints[0].layout, context.rank, axis, slabs),
+        Plan(sends, receives, copies, plan.fills),
+    ]
+    label, values = (
+        halo_label("reverse of partitioned reflect", adjoints, options),
+        values_of(adjoints, options),
+    )
+
+    def work(slab: int, part: Plan) -> Work:
+        own = label._replace(stream=(label.stream, options, axis, slabs, slab))
+        return Work(
+            context, own, reversed_halo_plan(REFLECT, part), cells, cells, adds=True, disjoint=True, **values
+        )
+
+    return {slab: work(slab, part) for slab, part in enumerate(parts) if part != Plan()}
 
 
 def reversed_move_plan(has_source: bool, *arguments: Any) -> Plan:

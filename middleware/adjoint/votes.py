@@ -1,11 +1,11 @@
 """The agreement with which a collective call on a tape or a tangent begins."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping
+from functools import lru_cache, partial
 
 from ..context.agreement import agree, digest, show, vote
 from ..context.context import Context
-from ..context.interrupts import turns_of
+from ..context.interrupts import Turns, turns_of
 from ..context.journal import once
 from ..transfer.hosts import Host
 from ..transfer.teams import form_voters
@@ -15,21 +15,37 @@ class Votes:
     """A service of the context. Local to make."""
 
     def __init__(self, context: Context) -> None:
-        self._turns = turns_of(context.channel.comm)
+        self.turns = turns_of(context.channel.comm)
         form_voters(context, context.existing_service(Host))
 
-    def prepared(self, operation: str, arguments: Mapping[str, object]) -> Callable[[bool], int]:
-        """Takes this rank's vote, and says whether any rank has voted True. Each call is collective."""
-        return partial(vote, self._turns, operation, arguments, digest(show(operation, arguments)))
+    def prepared(self, operation: str, arguments: Mapping[str, Hashable]) -> Callable[[int], int]:
+        """Takes this rank's vote, and gives the largest. Each call is collective."""
+        return partial(vote, self.turns, operation, arguments, _signature(operation, *arguments.items()))
 
     def agree(
         self,
         operation: str,
-        arguments: Mapping[str, object],
+        arguments: Mapping[str, Hashable],
         error: Exception | None = None,
         vote: bool = False,
     ) -> bool:
         """`agreement.agree`, as a stage."""
-        if error is None:
-            return bool(once(self.prepared(operation, arguments), vote))
-        return bool(once(agree, self._turns.comm, operation, arguments, error))
+        return bool(once(largest_vote, self.turns, operation, arguments, error, vote))
+
+
+def largest_vote(
+    turns: Turns,
+    operation: str,
+    arguments: Mapping[str, Hashable],
+    error: Exception | None = None,
+    value: int = 0,
+) -> int:
+    """`agreement.agree` among the ranks of `turns`, by its shortcut."""
+    if error is not None:
+        return agree(turns.comm, operation, arguments, error)
+    return vote(turns, operation, arguments, _signature(operation, *arguments.items()), value)
+
+
+@lru_cache(256)
+def _signature(operation: str, *arguments: tuple[str, Hashable]) -> int:
+    return digest(show(operation, dict(arguments)))

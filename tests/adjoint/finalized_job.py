@@ -23,12 +23,16 @@ def calls_of(owner, make):
     calls += [("Sendrecv", (x, RANK, 0, y)), ("Sendrecv_replace", (x, RANK))]
     for mode in "send", "ssend", "bsend", "rsend", "recv":
         calls += [(name, (x, 0)) for name in (mode.capitalize(), f"I{mode}", f"{mode.capitalize()}_init")]
-    calls += [(name, (x, y)) for name in ("Reduce", "Allreduce", "Alltoall", "Alltoallv")]
+    calls += [(name, (x, y)) for name in ("Reduce", "Allreduce", "Alltoall", "Alltoallv", "Scan", "Exscan")]
     calls += [(name, (x, many)) for name in ("Gather", "Gatherv", "Allgather", "Allgatherv")]
-    calls += [(name, (many, x)) for name in ("Scatter", "Scatterv")]
+    calls += [(name, (many, x)) for name in ("Scatter", "Scatterv", "Reduce_scatter", "Reduce_scatter_block")]
+    calls += [(f"I{name.lower()}", given) for name, given in calls if hasattr(owner, f"I{name.lower()}")]
+    calls += [("on", (MPI.COMM_SELF,)), ("gmove_init", (u, v)), ("partitioned_reflect_init", (u, 1))]
+    calls += [("reflect_init", (u,)), ("reduce_shadow_init", (u,))]
     calls += [("reverse", ())] * hasattr(owner, "reverse")
     for async_id in None, 1:
         repeated = [("gmove", (u, v, async_id)), ("gmove", (x, 1.0, async_id))]
+        repeated += [("reduction", (y, "sum", None, async_id)), ("bcast", (many, 0, None, async_id))]
         repeated += [(name, (u, 1, True, False, async_id)) for name in ("reflect", "reduce_shadow")]
         for name, arguments in repeated:
             getattr(owner, name)(*arguments)
@@ -37,6 +41,7 @@ def calls_of(owner, make):
     assert {name for name, _ in calls} == {name for name in dir(owner) if name[0] != "_"} - LOCAL
     requests = [owner.Send_init(x, RANK), owner.Recv_init(y, RANK)]
     requests += [owner.Psend_init(x, 1, RANK), owner.Precv_init(y, 1, RANK, 0)]
+    requests += [owner.reflect_init(u), owner.gmove_init(u, v)]
     return [
         *(partial(getattr(owner, name), *arguments) for name, arguments in calls),
         *(method for request in requests for method in (request.Start, request.Wait, request.Free)),

@@ -1,9 +1,11 @@
+from itertools import accumulate
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from support.derivatives import RANK, SIZE, WORLD, check
+from support.derivatives import RANK, SIZE, SKEW, WORLD, Nonblocking, check, check_smooth
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 3, 4)
 ROOT, IN_PLACE = SIZE - 1, MPI.IN_PLACE
@@ -18,6 +20,10 @@ def at_root(there, elsewhere=None):
 
 def mine(x):
     return [x, COUNTS[RANK]]
+
+
+def dtype_of(x):
+    return getattr(x, "value", x).dtype
 
 
 # x has 3 cells; a and b have 3 for each rank.
@@ -43,6 +49,11 @@ PROGRAMS = {
     "Alltoall in place": lambda c, x, a, b: c.Alltoall(IN_PLACE, a),
     "Alltoallv": lambda c, x, a, b: c.Alltoallv([a, [COUNTS[RANK]] * SIZE], [b, (COUNTS, PLACES)]),
     "Alltoallv in place": lambda c, x, a, b: c.Alltoallv(IN_PLACE, [a, (PAIRED, PLACES)]),
+    "Scan": lambda c, x, a, b: c.Scan(a, b),
+    "Scan in place": lambda c, x, a, b: c.Scan(IN_PLACE, [x, 2]),
+    "Exscan": lambda c, x, a, b: c.Exscan(a, b if RANK else np.empty(3 * SIZE, dtype_of(b))),
+    "Reduce_scatter": lambda c, x, a, b: c.Reduce_scatter([a, sum(COUNTS)], mine(x), COUNTS),
+    "Reduce_scatter_block": lambda c, x, a, b: c.Reduce_scatter_block(a, x),
 }
 
 
@@ -50,6 +61,90 @@ PROGRAMS = {
 def test_linear_collectives(name):
     for dtype in float, np.complex64:
         check(PROGRAMS[name], [np.zeros(size, dtype) for size in (3, 3 * SIZE, 3 * SIZE)])
+
+
+@pytest.mark.mpi_ranks(1, 3)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_nonblocking_collectives(name):
+    arrays, program = [np.zeros(size) for size in (3, 3 * SIZE, 3 * SIZE)], PROGRAMS[name]
+    check(lambda calls, *xs: program(Nonblocking(calls), *xs), arrays, model=lambda *xs: program(WORLD, *xs))
+
+
+def serially(name, function, xs, ys):
+    """What a reduction of `xs` into `ys` leaves in `ys`."""
+    prefixes, ys = list(accumulate(xs, function)), ys.copy()
+    for rank in range(SIZE):
+        if name == "Reduce_scatter":
+            ys[rank, : COUNTS[rank]] = prefixes[-1][sum(COUNTS[:rank]) :][: COUNTS[rank]]
+        elif name.lower().endswith("scan") and (last := rank - (name == "Exscan")) >= 0:
+            ys[rank] = prefixes[last]
+        elif name == "Allreduce" or (name, rank) == ("Reduce", ROOT):
+            ys[rank] = prefixes[-1]
+    return ys
+
+
+@pytest.mark.mpi_ranks(1, 2, 3)
+@pytest.mark.parametrize("form", [lambda calls: calls, Nonblocking], ids=["blocking", "nonblocking"])
+@pytest.mark.parametrize("name", ["Reduce", "Allreduce", "Scan", "Exscan", "Reduce_scatter"])
+def test_operators_apply_in_rank_order(name, form):
+    cases = (SKEW, SKEW.function, complex), (MPI.PROD, np.multiply, float), (MPI.SUM, np.add, float)
+    for op, function, dtype in cases:
+
+        def program(calls, x, y, op=op):
+            call = getattr(form(calls), name)
+            if name == "Reduce_scatter":
+                call(x, mine(y), COUNTS, op)
+                return call(IN_PLACE, x, COUNTS, op)
+            call(x, y, op, *[ROOT] * (name == "Reduce"))
+            in_place = (IN_PLACE, x) if name != "Reduce" or RANK == ROOT else (x, None)
+            return call(*in_place, op, *[ROOT] * (name == "Reduce"))
+
+        def model(xs, ys, function=function):
+            return serially(name, function, xs, xs), serially(name, function, xs, ys)
+
+        check_smooth(program, model, sum(COUNTS), dtype)
+
+
+@pytest.mark.mpi_ranks(4)
+@pytest.mark.parametrize("form", [lambda calls: calls, Nonblocking], ids=["blocking", "nonblocking"])
+def test_a_scan_shares_among_the_earlier_ranks_that_tie(form):
+    table = np.array([[5, 1, 0], [5, 2, np.nan], [1, 2, 7], [5, 3, np.nan]])
+    for op, sign in (MPI.MAX, 1), (MPI.MIN, -1):
+        tape = mw.Tape()
+        x, y = tape.active(sign * table[RANK]), tape.active(np.zeros(3))
+        form(tape).Scan(x, y, op)
+        np.testing.assert_array_equal(sign * y.value, np.maximum.accumulate(table)[RANK])
+        y.adjoint = 6
+        tape.reverse()
+        np.testing.assert_allclose(x.adjoint, [[14, 6, 6], [8, 9, 15], [0, 3, 0], [2, 6, 3]][RANK])
+
+
+@pytest.mark.mpi_ranks(3)
+@pytest.mark.parametrize("form", [lambda calls: calls, Nonblocking], ids=["blocking", "nonblocking"])
+@pytest.mark.parametrize("name", ["Reduce", "Scan"])
+def test_an_operator_that_fails_does_so_on_all_ranks(name, form):
+    tape = mw.Tape()
+    x, y = tape.active(np.ones(1)), tape.active(np.zeros(1))
+    call = getattr(form(tape), name)
+    for error, text, op in [
+        (ZeroDivisionError, "by zero", mw.Operator(lambda a, b: 1 / 0, SKEW.partials)),
+        (ValueError, r"function returned the shape \(\)", mw.Operator(np.dot, SKEW.partials)),
+        (TypeError, "returned complex128", mw.Operator(lambda a, b: a * 1j, SKEW.partials)),
+        (TypeError, "return a pair", mw.Operator(np.add, np.add)),
+        (ValueError, "differ in op", SKEW if RANK else MPI.PROD),
+    ]:
+        with pytest.raises(error, match=text):
+            call(x, y, op)
+    with pytest.raises(TypeError, match="int64, which carries no derivative"):
+        call(np.ones(1, int), np.ones(1, int), SKEW)
+    with pytest.raises(TypeError, match="partials=None"):
+        mw.Operator(np.add, None)
+    assert not y.value.any()
+    call(x.value, y.value, mw.Operator(lambda a, b: np.add(10 * a, b, out=b), lambda a, b: (10, 1)))
+    assert y.value == ([1, 11, 111] if name == "Scan" else [111, 0, 0])[RANK]
+    y.adjoint = 1
+    tape.reverse()
+    assert (x.adjoint, y.adjoint) == (0, 1)
 
 
 @pytest.mark.mpi_ranks(3)

@@ -11,7 +11,7 @@ from mpi4py import MPI
 import middleware as mw
 from middleware.requests.native import NativeOperation
 from middleware.requests.settings import settings
-from support.derivatives import LEFT, RANK, RIGHT, SIZE, WORLD
+from support.derivatives import LEFT, RANK, RIGHT, SIZE, SKEW, WORLD
 from support.interrupts import Alarm, interrupting
 from support.ndarray_functions import ndarray_functions, reverse_of
 
@@ -58,6 +58,7 @@ def at_every_wait(call, monkeypatch):
 class Data:
     def __init__(self, calls):
         self.calls, self.is_tape = calls, isinstance(calls, mw.Tape)
+        self.other = calls.on(WORLD)
         template = mw.Template(3 * SIZE, onto=mw.Nodes(comm=calls.comm))
         self.u, self.v = (calls.active(mw.zeros(template, shadow=1)) for _ in range(2))
         self.x, self.y = (calls.active(np.zeros(SIZE)) for _ in range(2))
@@ -93,8 +94,13 @@ CALLS = {
     "product": lambda calls, d: calls.Allreduce(MPI.IN_PLACE, d.x, MPI.PROD),
     "maximum": lambda calls, d: calls.Allreduce(d.x, d.y, MPI.MAX),
     "Alltoallv": lambda calls, d: calls.Alltoallv(d.x, d.y),
+    "Operator": lambda calls, d: calls.Scan(d.x, d.y, SKEW),
+    "on": lambda calls, d: d.other.Allreduce(d.x, d.y),
+    "reduction": lambda calls, d: calls.reduction(d.x, "prod"),
+    "bcast": lambda calls, d: calls.bcast(d.x, 1),
     "passive": lambda calls, d: calls.Allreduce(MPI.IN_PLACE, d.x.value),
 }
+NONBLOCKING = {"Iallreduce": lambda calls, d: calls.Iallreduce(d.x, d.y).Wait()}
 MAKERS = {"tape": mw.Tape, "bundled": mw.Tangent, "shadow": partial(mw.Tangent, mode="shadow")}
 
 
@@ -110,6 +116,9 @@ def test_a_repeated_call_counts_once(name, kind, comm, monkeypatch):
         outcomes.append(data.outcome())
         data.fill(2)
         call()
+        calls.Iallreduce(MPI.IN_PLACE, data.y).Wait()  # it goes by the number of the calls so far
+        calls.reduction(data.y, async_id=0)
+        mw.wait_async(0)
         if data.is_tape:
             make(calls.reverse)
             calls.clear()
@@ -117,11 +126,11 @@ def test_a_repeated_call_counts_once(name, kind, comm, monkeypatch):
     equal(outcomes[:2], outcomes[2:])
 
 
-@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"Recv", "passive"}))
+@pytest.mark.parametrize("name", sorted((CALLS | NONBLOCKING).keys() - {"Recv", "passive"}))
 def test_a_reverse_resumes_where_it_waited(name, comm):
     tape, outcomes = mw.Tape(comm), []
     data, meeting, stack = Data(tape), [], ExitStack()
-    CALLS[name](tape, data)
+    (CALLS | NONBLOCKING)[name](tape, data)
     tape.record(lambda: meeting and (WORLD.Barrier() if RANK else stack.enter_context(interrupting(Alarm))))
     for is_interrupted in False, True:
         data.fill(1)

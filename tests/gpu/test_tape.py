@@ -20,6 +20,10 @@ def adjoints_on(device):
     tape.gmove(y[::-1], x)
     tape.gmove(y[:2], x[3])
     tape.gmove(x[1:], x[:-1])
+    for request in tape.reflect_init(x, periodic=True), tape.gmove_init(y, x):
+        with request:
+            request.Start()
+            request.Wait()
     for active in x, y:
         assert active.adjoint.device.startswith(device)
         active.adjoint.padded = numbered(active.adjoint.padded.shape, WORLD.rank)

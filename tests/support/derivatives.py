@@ -26,8 +26,14 @@ def dot(these, those):
 class Plain:
     """Runs a program with no derivatives, on mpi4py and the plain array calls."""
 
-    def __init__(self):
-        self.comm = mw.Comm(WORLD)
+    def __init__(self, comm=WORLD):
+        self.comm = mw.Comm(comm)
+
+    def on(self, comm):
+        return Plain(comm)
+
+    def bcast(self, *args, **kwargs):
+        return mw.bcast(*args, **kwargs)
 
     def __getattr__(self, name):
         return getattr(self.comm, name, None) or getattr(mw, name, None) or getattr(mw.Array, name)
@@ -48,6 +54,49 @@ def mix(calls, target, source, factor=0.5):
         target.adjoint *= factor
 
     calls.record(adjoint)
+
+
+# It neither commutes nor associates.
+SKEW = mw.Operator(lambda a, b: a * np.sin(b) + b * b, lambda a, b: (np.sin(b), a * np.cos(b) + 2 * b))
+
+
+def started(calls, name):
+    """The nonblocking form of a collective, and its wait."""
+    return lambda *args, **kwargs: getattr(calls, f"I{name.lower()}")(*args, **kwargs).Wait()
+
+
+class Nonblocking:
+    """Makes each collective of a program by its nonblocking form."""
+
+    def __init__(self, calls):
+        self.calls = calls
+
+    def __getattr__(self, name):
+        return started(self.calls, name)
+
+
+def check_smooth(program, model, count, dtype=float, seed=0):
+    """`program(calls, x, y)`, on arrays of `count` cells, against the serial `model(xs, ys)`.
+
+    That takes and gives tables with a row for each rank. It is holomorphic, so a mean over a small circle
+    gives its derivative to 12 digits.
+    """
+    rng, like = np.random.default_rng(seed), np.zeros((2, SIZE, count), dtype)
+    start, direction, seeds = (noise(rng, like) / 2 for _ in range(3))
+    end, circle = np.array(model(*start.copy())), 0.01 * np.exp(2j * np.pi * np.arange(16) / 16)
+    change = np.mean([np.array(model(*(start + step * direction))) / step for step in circle], axis=0)
+    for calls in mw.Tangent(WORLD), mw.Tangent(WORLD, "shadow"), mw.Tape(WORLD):
+        is_tape = isinstance(calls, mw.Tape)
+        beside = seeds if is_tape else direction
+        actives = [calls.active(start[k, RANK].copy(), beside[k, RANK].copy()) for k in range(2)]
+        program(calls, *actives)
+        np.testing.assert_allclose([each.value for each in actives], end[:, RANK], atol=1e-12)
+        if not is_tape:
+            np.testing.assert_allclose([each.tangent for each in actives], change[:, RANK], atol=1e-9)
+            continue
+        calls.reverse()
+        backward = dot([each.adjoint for each in actives], direction[:, RANK])
+        assert abs(backward - np.vdot(seeds, change).real) < 1e-9 * (1 + abs(backward))
 
 
 def check(program, arrays, seed=0, model=None):
