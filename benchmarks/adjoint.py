@@ -4,19 +4,25 @@
 
 The ratios are for tapes that take 30 ms and 4 ms to record and reverse, and for a tape of one step. Exits 1
 if the first is over 3, or a record takes 500 bytes.
+
+Then come the other calls of a time loop, in microseconds: plain, which for a reflect or gmove is ours and
+else mpi4py's; recorded and reversed on a tape; and on a bundled tangent. `--calls` measures only those.
 """
 
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 from mpi4py import MPI
-from timing import WORLD, race, show
+from timing import WORLD, race, repeat, show
 
 import middleware as mw
 
 # (dimensions, cells per rank along each, shadow width); each is split along its first and last axis.
 GRIDS = [(2, 1024, 1), (3, 128, 2)]
+# The cells of the other calls, and the side of each rank's square in those that take one.
+SIDES = {WORLD.size * 8: 16, WORLD.size << 15: 256}
 MOST_TIMES_PLAIN, MOST_BYTES = 3, 500
 
 
@@ -79,7 +85,63 @@ def bytes_per_reflect(steps: int, async_id: int | None) -> float:
     return WORLD.allreduce(used, MPI.MAX) / steps
 
 
-def main() -> int:
+def hypot_in_place(given, room, _) -> None:
+    np.hypot(np.frombuffer(given), np.frombuffer(room), out=np.frombuffer(room))
+
+
+def hypot_partials(a, b):
+    length = np.hypot(a, b)
+    return a / length, b / length
+
+
+def one_round(request, slabs: int = 0) -> None:
+    request.Start()
+    for slab in range(slabs):
+        request.Pready(slab)
+    request.Wait()
+
+
+def calls_of(owner, cells: int, row: MPI.Comm, column: MPI.Datatype) -> dict:
+    """Those of a tape or a tangent; with no `owner`, the plain ones."""
+    active = owner.active if owner else lambda data: data
+    comm, arrays, side = owner or WORLD, owner or mw, SIDES[cells]
+    x, y, zeros, grid = map(active, [*np.ones((2, cells)), np.zeros(cells), np.ones((side, side))])
+    u, v = (active(make(2, side, 1, 0)) for _ in range(2))
+    columns, right = [[grid, (1, k), column] for k in (0, 1)], (WORLD.rank + 1) % WORLD.size
+    op = mw.Operator(np.hypot, hypot_partials) if owner else MPI.Op.Create(hypot_in_place)
+    return {
+        "on(row)": partial((owner.on(row) if owner else row).Allreduce, x, y),
+        "reduction": partial(owner.reduction, zeros)
+        if owner
+        else partial(comm.Allreduce, MPI.IN_PLACE, zeros),
+        "bcast": partial(owner.bcast if owner else comm.Bcast, zeros),
+        "Operator": partial(comm.Allreduce, x, y, op),
+        "Scan": partial(comm.Scan, x, y),
+        "Iallreduce": lambda: comm.Iallreduce(x, y).Wait(),
+        "Ialltoall": lambda: comm.Ialltoall(x, y).Wait(),
+        "datatype": partial(comm.Sendrecv, columns[0], right, 0, columns[1]),
+        "reflect_init": partial(one_round, arrays.reflect_init(u, periodic=True)),
+        "partitioned": partial(one_round, arrays.partitioned_reflect_init(u, 4, periodic=True), 4),
+        "gmove_init": partial(one_round, arrays.gmove_init(v, u[::-1])),
+    }
+
+
+def record_and_reverse(tape: mw.Tape, call, times: int) -> None:
+    repeat(call)(times)
+    tape.reverse()
+    tape.clear()
+
+
+def measure_calls(cells: int) -> None:
+    tape, row, side = mw.Tape(WORLD), WORLD.Dup(), SIDES[cells]
+    column = MPI.DOUBLE.Create_vector(side, 1, side).Create_resized(0, 8).Commit()
+    plain, taped, tangent = (calls_of(owner, cells, row, column) for owner in (None, tape, mw.Tangent(WORLD)))
+    for name in plain:
+        runners = repeat(plain[name]), partial(record_and_reverse, tape, taped[name]), repeat(tangent[name])
+        show(name, cells, *race(dict(enumerate(runners)), batches=15, batch_s=0.008).values())
+
+
+def measure_reflects() -> int:
     ratios, sizes = [], []
     show("us/reflect", "split", "plain", "x 30ms tape", "x 4 ms tape", "x 1 step")
     for ndim, size, width in GRIDS:
@@ -92,6 +154,14 @@ def main() -> int:
         sizes += [bytes_per_reflect(steps, async_id) for async_id in (None, 0)]
         show(steps, *sizes[-2:])
     return int(max(ratios) > MOST_TIMES_PLAIN or max(sizes) >= MOST_BYTES)
+
+
+def main() -> int:
+    status = 0 if "--calls" in sys.argv else measure_reflects()
+    show("us/call", "cells", "plain", "tape", "tangent")
+    for cells in SIDES:
+        measure_calls(cells)
+    return status
 
 
 if __name__ == "__main__":

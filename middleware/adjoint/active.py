@@ -61,6 +61,9 @@ def derivative_for(value: Any, role: str, given: Any = None) -> Any:
 class Active(Replayer):
     """A value and its derivative. Subscripts give active views, or for an `Array`, sides of a gmove."""
 
+    _cells: Any = None
+    """All of it as a `Buffer`, once a call has checked it."""
+
     def __init__(self, owner: Any, value: Any, derivative: Any, whole: "Active | None" = None) -> None:
         self._owner, self._value, self._derivative = owner, value, derivative
         self._whole = whole  # a tape zeroes an adjoint for as long as that lives

@@ -1,8 +1,9 @@
 """Buffer specifications that name active data."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -34,7 +35,7 @@ class Buffer(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(self.counts)
+        return self.runs[0][1] - self.runs[0][0] if len(self.runs) == 1 else sum(self.counts)
 
     @property
     def is_read_in_place(self) -> bool:
@@ -45,8 +46,10 @@ class Buffer(NamedTuple):
         """These cells of `array` (the value or the derivative) in one piece, which may be a view."""
         if array is None or not self.runs:
             return np.zeros(self.size, self.value.dtype)
-        pieces: list[NDArray[Any]] = [flat(array)[self._key(*run)] for run in self.runs]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        if len(self.runs) > 1:
+            return np.concatenate([flat(array)[self._key(*run)] for run in self.runs])
+        cells: NDArray[Any] = flat(array)[self._key(*self.runs[0])]
+        return cells
 
     def write(self, array: NDArray[Any] | None, packed: NDArray[Any], add: bool = False) -> None:
         if array is None:
@@ -76,7 +79,7 @@ class Buffer(NamedTuple):
     def part(self, begin: int, end: int) -> "Buffer":
         """Some cells of a single run, or of runs that adjoin."""
         first = self.runs[0][0]
-        return self._replace(runs=((first + begin, first + end),))
+        return Buffer(self.value, self.derivative, ((first + begin, first + end),), self.picks)
 
     def piece(self, k: int) -> "Buffer":
         return self._replace(runs=(self.runs[k],))
@@ -86,7 +89,10 @@ class Buffer(NamedTuple):
 
     def adjoint_only(self) -> "Buffer":
         """Lets go of the value, of which only the dtype is needed."""
-        return Buffer(np.empty(0, self.value.dtype), *self[1:])
+        return Buffer(_no_cells(self.value.dtype), self.derivative, self.runs, self.picks)
+
+
+_no_cells = cache(partial(np.empty, 0))
 
 
 class _Spec(NamedTuple):
@@ -113,6 +119,9 @@ def parse(owner: object, name: str, spec: Any, writable: bool, blocks: int = 1) 
 
     With no `owner`, for a call in which this rank has nothing active, any numbers will do.
     """
+    is_whole = blocks == 1 and isinstance(spec, Active) and spec._owner is owner
+    if is_whole and (known := spec._cells) and (not writable or known.value.flags.writeable):
+        return cast(Buffer, known)
     given = _split(owner, name, spec, writable, vector=False)
     first, count = integer(f"{name}: displacement", given.displacement or 0, 0), given.count
     if count is None:
@@ -121,7 +130,10 @@ def parse(owner: object, name: str, spec: Any, writable: bool, blocks: int = 1) 
             raise ValueError(f"{name}: its {items} cells do not divide by {blocks}; resize it")
     count = integer(f"{name}: count", count, 0)
     runs = [(first + k * count, first + (k + 1) * count) for k in range(blocks)]
-    return _buffer(name, given, runs, writable)
+    cells = _buffer(name, given, runs, writable)
+    if is_whole:
+        spec._cells = cells
+    return cells
 
 
 def parse_vector(owner: object, name: str, spec: Any, writable: bool, blocks: int) -> Buffer:

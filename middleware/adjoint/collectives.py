@@ -121,7 +121,7 @@ class Collectives:
         self._journal.run(name, lambda: (context.number, arguments()), stages)
 
     def _active_collective(self, plan: Callable[[], Transfer], patterns: Patterns, is_active: bool) -> None:
-        transfer, turns, name = patterns.together(plan), turns_of(patterns.comm), patterns.operation
+        transfer, turns, name = patterns.together(plan), patterns.turns, patterns.operation
         once(largest_vote, turns, name, transfer.agreed | {"dtype": transfer.source.value.dtype})
         if transfer.counts:
             sent, expected = transfer.counts
@@ -147,7 +147,9 @@ def barrier(journal: Journal, context: Context, operation: str) -> None:
     require_mpi(operation)
     comm, description = context.channel.comm, f"{operation} waiting for the other ranks"
     journal.run(
-        operation, lambda: context.number, partial(collective, comm, comm.Ibarrier, description, None)
+        operation,
+        lambda: context.number,
+        partial(collective, turns_of(comm), comm.Ibarrier, description, None),
     )
 
 

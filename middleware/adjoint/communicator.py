@@ -60,7 +60,8 @@ class Calls(Messaging, NodeCollectives):
         self._activations = 0
 
     def _connect(self, comm: MPI.Comm) -> None:
-        if isinstance(comm, MPI.Intercomm) and comm:
+        require_mpi(type(self).__name__)
+        if isinstance(comm, MPI.Comm) and comm and comm.Is_inter():
             raise ValueError("comm is an intercommunicator, which carries no derivatives: pass comm.Merge()")
         self._comm = comm if isinstance(comm, Comm) else Comm(comm)
         self._context, self._all_nodes = self._comm._context, None
@@ -101,7 +102,6 @@ class Calls(Messaging, NodeCollectives):
         >>> tape.reverse()
         >>> assert x.adjoint == row.comm.size
         """
-        require_mpi("on")
         if not isinstance(comm, MPI.Comm):
             raise TypeError(f"comm={comm!r}: pass an mpi4py communicator; of mw.Nodes, their .comm")
         other = copy(self)

@@ -65,7 +65,7 @@ class Fold(NamedTuple):
     def partials(self, rows: int) -> Table:
         """Of the fold of the first `rows`, by each of them."""
         weights = self.own[:rows].copy()
-        weights[:-1] *= np.cumprod(self.earlier[1:rows][::-1], axis=0)[::-1]
+        weights[:-1] *= accumulated(np.multiply, self.earlier[1:rows][::-1])[::-1]
         return weights
 
 
@@ -77,15 +77,25 @@ def folded(op: MPI.Op | Operator, table: Table) -> tuple[Table, Fold]:
     if isinstance(op, Operator):
         return _by_operator(op, table, fold), fold
     if op == MPI.PROD:
-        results = np.cumprod(table, axis=0)
+        results = accumulated(np.multiply, table)
         fold.earlier[1:], fold.own[1:] = table[1:], results[:-1]
         return results, fold
-    results, ties = (np.maximum if op == MPI.MAX else np.minimum).accumulate(table), 1
+    results, ties = accumulated(np.maximum if op == MPI.MAX else np.minimum, table), 1
     for k in range(1, len(table)):  # the ranks that tie share equally
         before, wins = ties * is_same(results[k - 1], results[k]), is_same(table[k], results[k])
         ties = before + wins
         fold.earlier[k], fold.own[k] = before / ties, wins / ties
     return results, fold
+
+
+def accumulated(ufunc: np.ufunc, table: Table) -> Table:
+    """`ufunc.accumulate`, which goes down one column at a time, and so is slow on a few long rows."""
+    if table.size < len(table) ** 2:
+        return ufunc.accumulate(table)
+    results = table.copy()
+    for k in range(1, len(table)):
+        ufunc(results[k - 1], table[k], out=results[k])
+    return results
 
 
 def is_same(one: Table, other: Table) -> Any:

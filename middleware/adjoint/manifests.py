@@ -13,6 +13,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..context.channel import Channel
+from ..context.interrupts import turns_of
 from ..context.journal import once
 from ..context.peer import Kind
 from .envelopes import Envelope, require_pairing
@@ -49,7 +50,7 @@ def census(comm: MPI.Intracomm, peers: Sequence[int]) -> list[int]:
     flags = np.zeros((2, comm.size), np.uint8)
     flags[0, peers] = 1
     description = f"reverse waiting for all of its {comm.size} ranks to call it"
-    flags = collective(comm, partial(comm.Ialltoall, flags[0], flags[1]), description, flags)
+    flags = collective(turns_of(comm), partial(comm.Ialltoall, flags[0], flags[1]), description, flags)
     return [int(peer) for peer in np.flatnonzero(flags.any(axis=0))]
 
 

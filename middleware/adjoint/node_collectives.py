@@ -206,30 +206,39 @@ def _plan_reduction(
     call: Call, value: Any, op: Any, location: Any, descending: Any, planner: Planner
 ) -> Transfer:
     cells = _one_array(value)
-    indices = [] if location is None else list(location) if isinstance(location, tuple) else [location]
-    flips = tuple(_flips(descending, indices))
-    if isinstance(op, Operator) and indices:
-        raise TypeError(f"op={op!r} takes no location; use one of {LOCATING}")
-    name = "" if isinstance(op, Operator) else _checked_operator(call, cells, op, indices)
-    if name in LOCATING and call.async_id is not None:
-        raise ValueError(f"op={op!r} has a derivative only in a blocking call; leave async_id out")
-    if name and name not in (*OPERATORS, *LOCATING):
+    name = "" if isinstance(op, Operator) else operator_name(op)
+    if location is not None or descending is not False or name in LOCATING:
+        return _plan_locating(call, value, op, location, descending, planner)
+    if name and name not in OPERATORS:
         raise ValueError(
             f"op={op!r} has no derivative; pass one of {(*OPERATORS, *LOCATING)}, or an mw.Operator"
         )
-    transfer = planner.reduce(MPI.IN_PLACE, value, OPERATORS[name[-3:] if indices else name] if name else op)
-    agreed = {"shape": cells.shape} | transfer.agreed
-    if indices:
-        return transfer._replace(
-            agreed=agreed | {"op": name, "descending": flips}, op=_Locating(name, indices, descending)
-        )
-    return transfer._replace(agreed=agreed)
+    transfer = planner.reduce(MPI.IN_PLACE, value, OPERATORS.get(name, op))
+    return _of_shape(transfer, cells)
+
+
+def _plan_locating(
+    call: Call, value: Any, op: Any, location: Any, descending: Any, planner: Planner
+) -> Transfer:
+    indices = [] if location is None else list(location) if isinstance(location, tuple) else [location]
+    flips = tuple(_flips(descending, indices))
+    name = _checked_operator(call, value_of(value), op, indices)
+    if call.async_id is not None:
+        raise ValueError(f"op={op!r} has a derivative only in a blocking call; leave async_id out")
+    transfer = planner.reduce(MPI.IN_PLACE, value, OPERATORS[name[-3:]])
+    transfer.agreed.update(op=name, descending=flips)
+    return _of_shape(transfer, value_of(value))._replace(op=_Locating(name, indices, descending))
 
 
 def _plan_bcast(call: Call, value: Any, root: object, planner: Planner) -> Transfer:
-    shape = _one_array(value).shape
-    transfer = planner.bcast(value, node_number("root", root, call.nodes))
-    return transfer._replace(agreed={"shape": shape} | transfer.agreed)
+    cells = _one_array(value)
+    return _of_shape(planner.bcast(value, node_number("root", root, call.nodes)), cells)
+
+
+def _of_shape(transfer: Transfer, cells: Packed) -> Transfer:
+    """The nodes must agree on it, as for the plain calls."""
+    transfer.agreed["shape"] = cells.shape
+    return transfer
 
 
 def _one_array(value: Any) -> Any:

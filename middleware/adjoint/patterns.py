@@ -10,12 +10,12 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..binding import _core
-from ..context.interrupts import turns_of
+from ..context.interrupts import Turns, turns_of
 from ..context.journal import breaks_off, exchange, once
 from ..context.tags import PRODUCT_TAG
 from ..requests.native import NativeOperation
 from .buffers import even_counts
-from .folds import Fold, Operator, Table, folded, is_same
+from .folds import Fold, Operator, Table, accumulated, folded, is_same
 from .votes import largest_vote
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class Patterns:
 
     def __init__(self, comm: MPI.Intracomm, operation: str, kept: object = None) -> None:
         self.comm, self.operation, self._kept = comm, operation, kept
-        self.rank, self.size = comm.rank, comm.size
+        self.rank, self.size, self.turns = comm.rank, comm.size, turns_of(comm)
         self._description = f"{operation} with derivatives waiting for the other ranks"
 
     def broadcasting(self, count: int, root: int) -> Pattern:
@@ -69,7 +69,8 @@ class Patterns:
     def scanning(self, count: int, lag: int) -> Pattern:
         """Each rank gets the sum up to the rank that is `lag` before it."""
         columns = _Columns(self, count, lag)
-        return columns.around(partial(np.cumsum, axis=0), lambda table: np.cumsum(table[::-1], axis=0)[::-1])
+        sums = partial(accumulated, np.add)
+        return columns.around(sums, lambda table: sums(table[::-1])[::-1])
 
     def scan(self, op: MPI.Op | Operator, lag: int, cells: Packed) -> tuple[Packed, Pattern]:
         """As `scanning`, for any other `op`: the result and its derivative."""
@@ -107,7 +108,7 @@ class Patterns:
         if not isinstance(op, Operator):
             return folded(op, table)
         result = self.together(folded, op, table)
-        once(largest_vote, turns_of(self.comm), self.operation, {})
+        once(largest_vote, self.turns, self.operation, {})
         return result
 
     def together(self, local_work: Callable[..., T], *args: Any) -> T:
@@ -116,7 +117,7 @@ class Patterns:
             return local_work(*args)
         except Exception as error:
             if not breaks_off(error):
-                once(largest_vote, turns_of(self.comm), self.operation, {}, error)
+                once(largest_vote, self.turns, self.operation, {}, error)
             raise
 
     def sendrecv(self, cells: Packed, dest: int, into: Packed, source: int, tag: int) -> Packed:
@@ -168,7 +169,7 @@ class Patterns:
         )
 
     def _await(self, start: Callable[[], MPI.Request], cells: Packed, result: Packed) -> Packed:
-        return collective(self.comm, start, self._description, result, cells)
+        return collective(self.turns, start, self._description, result, cells)
 
 
 class _Columns:
@@ -204,10 +205,11 @@ class _Columns:
 
 
 def collective(
-    comm: MPI.Intracomm, start: Callable[[], MPI.Request], description: str, result: T, given: object = None
+    turns: Turns, start: Callable[[], MPI.Request], description: str, result: T, given: object = None
 ) -> T:
-    """`journal.exchange`, for a collective call on a private communicator."""
-    _core.wait_until(turns_of(comm).has_no_duplicate_under_way, description)
+    """`journal.exchange`, for a collective call on the private communicator of some `turns`."""
+    if not turns.has_no_duplicate_under_way():
+        _core.wait_until(turns.has_no_duplicate_under_way, description)
     return exchange(start, description, result, given)
 
 
