@@ -28,6 +28,7 @@ __all__ = [
     "Iflush_buffer",
     "Neumann",
     "Nodes",
+    "Operator",
     "Prequest",
     "Request",
     "Seam",

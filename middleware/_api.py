@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .adjoint.folds import Operator as Operator
 from .adjoint.tangent import Tangent as Tangent
 from .adjoint.tape import Tape as Tape
 from .arrays.array import Array as Array

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..binding.replay import Action, Replayer, replayed, shortcut
+from ..geometry.halo_options import HaloOptions
 from ..requests.request import Prequest
 from ..requests.settings import settings
 from ..transfer.cache import cache
@@ -186,12 +187,15 @@ def reduce_shadow_init(
 
 
 def _persistent(operation: str, arrays: Sequence[Array], arguments: Sequence[object]) -> Prequest:
-    name = f"{operation}_init"
-    shares, options = checked_options(operation, _shares_of(name, arrays), arguments)
+    shares = _shares_of(f"{operation}_init", arrays)
+    return halo_request(operation, *checked_options(operation, shares, arguments))
+
+
+def halo_request(operation: str, shares: Sequence[Share], options: Sequence[HaloOptions]) -> Prequest:
     work = halo_work(operation, shares, options)
     if not settings().check:
         return work.persistent()
-    for check in halo_checks(name, shares, options):
+    for check in halo_checks(f"{operation}_init", shares, options):
         check.start().Wait()
     return Checked(
         work.persistent(), [check.start for check in halo_checks(operation, shares, options)], work

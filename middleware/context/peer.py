@@ -26,6 +26,7 @@ class Kind(IntEnum):
     LEAVING = 8
     GOODBYE = 9  # then, for each set of nodes, its digest and how many collective calls the sender began
     PROFILE = 10
+    ROUND = 15  # of a nonblocking collective call with derivatives
 
 
 class ControlMessage(NamedTuple):

@@ -168,7 +168,7 @@ def test_a_mistake_on_one_node_raises_on_all(async_id):
         (TypeError, "pass one NumPy array", "reduction", (1.0 if odd else x,)),
         (TypeError, "pass one NumPy array", "reduction", ((1.0, x),)),
         (TypeError, "pass one NumPy array", "bcast", (None if odd else x,)),
-        (IndexError, "root 9", "bcast", (x, 9 * odd)),
+        (IndexError, "root 99", "bcast", (x, 99 * odd)),
     ]:
         with pytest.raises(error, match=text):
             getattr(tangent, name)(*arguments, async_id=async_id)
