@@ -15,15 +15,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .adjoint.functions import Functions, nothing_of
-from .adjoint.maps import DIFFERENTIATED, REVERSE, TANGENT, WEIGHTS, Map
+from .adjoint.maps import DIFFERENTIATED, REVERSE, TANGENT, Map
 from .adjoint.spelling import map_of
 from .binding import _core
 from .compat import jax_lowering
-from .compat.jax_effect import EFFECT, Halves, save_in_checkpoints
+from .compat.jax_effect import EFFECTS, Halves, save_in_checkpoints
 from .requests.engine import engine
 from .requests.shutdown import Stage
 
@@ -31,6 +32,8 @@ __all__ = ["allreduce", "gmove", "join", "reduce_shadow", "reflect", "sendrecv"]
 
 _TARGET = "middleware"
 _NO_NUMBER = np.float32(0)
+_LEAST_FLOAT_BITS = {"allreduce": 32, "sendrecv": 8}
+"""That C can take in these calls. Exchanges add those of 16 bits."""
 
 _communicate = Primitive("middleware")
 _communicate.multiple_results = True
@@ -61,24 +64,23 @@ class _Jax:
         return [jax.tree_util.keystr(path) for path, _ in pairs], [leaf for _, leaf in pairs], structure
 
     def call(self, words: list[Any], tensors: list[Any]) -> list[Any]:
-        map = map_of(words, _whole_bytes)
+        map = map_of(words, partial(_carried, _LEAST_FLOAT_BITS.get(words[0], 16)))
         inputs = [_as(each, form.dtype) for each, form in zip(tensors, map.takes, strict=True)]
         results = _communicate.bind(*inputs, map=map)[:-1]
         return [_as(result, given.dtype) for result, given in zip(results, tensors, strict=False)]
 
 
-def _whole_bytes(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _carried(least_float_bits: int, dtype: np.dtype[Any]) -> np.dtype[Any]:
     """XLA packs several cells of the narrowest types into a byte."""
-    if dtype.kind == "b" or jax.dtypes.itemsize_bits(dtype) >= 8:
-        return dtype
-    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.inexact) else np.int8)
+    wider, least = (np.float32, least_float_bits) if jnp.issubdtype(dtype, jnp.inexact) else (np.int8, 8)
+    return dtype if dtype.kind == "b" or jax.dtypes.itemsize_bits(dtype) >= least else np.dtype(wider)
 
 
 def _as(tensor: Any, dtype: np.dtype[Any]) -> Any:
     return tensor if tensor.dtype == dtype else tensor.astype(dtype)
 
 
-def _on_host(map: Map, *operands: Any) -> Sequence[Any]:
+def _on_host(map: Map, *operands: Any) -> list[Any]:
     if map.is_derivative:
         return map(operands[:-1], int(operands[-1]))[0]
     results, number = map(operands)
@@ -86,11 +88,11 @@ def _on_host(map: Map, *operands: Any) -> Sequence[Any]:
 
 
 def _run_now(*operands: Any, map: Map) -> Any:
-    jax_lowering.wait_for_programs()
+    jax.effects_barrier()
     # On the tensor's own device, not JAX's first, which this rank may not be using.
     first = operands[0]
     device = first.device if getattr(first, "committed", False) and len(first.devices()) == 1 else None
-    return jax.device_put(list(_on_host(map, *operands)), device)
+    return jax.device_put(_on_host(map, *operands), device)
 
 
 @cache
@@ -113,23 +115,32 @@ def _has_handler() -> bool:
 
 
 def _lower_for_cpu(context: Any, *operands: Any, map: Map) -> Any:
-    if not _has_handler():
+    if jax_lowering.is_sharded(context) or not _has_handler():
         return _lower_to_callback(context, *operands, map=map)
     return jax_lowering.custom_call(context, _TARGET, operands, map.in_place, map.runner)
 
 
 def _lower_to_callback(context: Any, *operands: Any, map: Map) -> Any:
-    return jax_lowering.python_call(context, partial(_on_host, map), operands)
+    forms = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in context.avals_out]
+    return mlir.lower_fun(partial(io_callback, partial(_on_host, map), forms, ordered=True))(
+        context, *operands
+    )
 
 
 def _abstract(*_: Any, map: Map) -> Any:
     forms = [*map.gives, *[((), _NO_NUMBER.dtype)] * (not map.is_derivative)]
-    return [jax.core.ShapedArray(*form) for form in forms], {EFFECT}
+    return [jax.core.ShapedArray(*form) for form in forms], EFFECTS
 
 
 def _inexact(values: Sequence[Any], forms: Sequence[Any]) -> list[Any]:
     """Those that a derivative takes. Zeros must travel too: the other ranks wait for them."""
     return [ad.instantiate_zeros(each) for each, form in zip(values, forms, strict=False) if form.is_inexact]
+
+
+def _weights(map: Map, point: Any) -> Any:
+    call = map.communication
+    point = point if call.has_smooth_weights else jax.lax.stop_gradient(point)
+    return call.weights(point, lambda k, tensor: _communicate.bind(tensor, map=map.parts[k])[0], jnp)
 
 
 def _jvp(primals: Any, tangents: Any, *, map: Map) -> Any:
@@ -141,8 +152,7 @@ def _jvp(primals: Any, tangents: Any, *, map: Map) -> Any:
     for primal in () if map.is_derivative else _inexact(primals, map.takes):
         number += nothing_of(primal).astype(number.dtype)
     if map.needs_weights:
-        point = jax.lax.stop_gradient(primals[0]) if map.communication.has_second_derivatives else primals[0]
-        inputs = [inputs[0] * _communicate.bind(point, map=map.then(WEIGHTS))[0]]
+        inputs = [inputs[0] * _weights(map, primals[0])]
     found = iter(_communicate.bind(*inputs, number, map=map.then(TANGENT)))
     kinds = [jax.typeof(each).to_tangent_aval() for each in results]
     is_active = [form.is_inexact for form in map.gives] + [False] * (not map.is_derivative)

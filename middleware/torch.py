@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from .adjoint.functions import Functions, nothing_of
-from .adjoint.maps import REVERSE, TANGENT, WEIGHTS, Communication, Form, Map, known_to_numpy
+from .adjoint.maps import REVERSE, TANGENT, Communication, Form, Map, known_to_numpy
 from .adjoint.spelling import map_of
 from .arrays.memory import as_array
 from .compat import torch_hooks
@@ -24,7 +24,7 @@ from .context.agreement import digest
 
 __all__ = ["allreduce", "gmove", "join", "reduce_shadow", "reflect", "sendrecv"]
 
-_traced: dict[str, Map] = {}
+_traced: dict[str, Communication] = {}
 """By key. A graph may run at any time, so they are never dropped."""
 _keys: dict[Communication, str] = {}
 _last_numbers: dict[str, int] = {}
@@ -101,16 +101,16 @@ def _key_of(map: Map) -> str:
     So a key names the call by its place among those traced, and then how the map is derived from that.
     """
     call = map.communication
-    if call not in _keys:
-        _keys[call] = f"{call.name} {len(_keys)} {digest((call.inputs, call.outputs)):x}"
-        _traced[_keys[call]] = Map(call)
+    for each in () if call in _keys else (call, *call.parts):
+        _keys.setdefault(each, f"{each.name} {len(_keys)} {digest((each.inputs, each.outputs)):x}")
+        _traced[_keys[each]] = each
     return "/".join([_keys[call], map.steps, *(str(length) for length in map.stacked)])
 
 
 @cache
 def _map_at(key: str) -> Map:
     call, steps, *stacked = key.split("/")
-    return Map(_traced[call].communication, steps, tuple(map(int, stacked)))
+    return Map(_traced[call], steps, tuple(map(int, stacked)))
 
 
 def _call_by_key(key: str, *tensors: Any) -> Sequence[Any]:
@@ -208,16 +208,28 @@ def _remember(context: Any, map: Map, first: Any, number: Any) -> None:
     context.set_materialize_grads(False)
     context.save_for_backward(*saved)
     context.save_for_forward(*saved)
+    is_needless = not (map.needs_weights or torch_hooks.hooks_saved_tensors())
+    context.spare_number = number.detach() if is_needless else None
+
+
+def _saved(context: Any) -> Any:
+    try:
+        return context.saved_tensors
+    except RuntimeError:
+        if context.spare_number is None:
+            raise
+        return context.spare_number, None  # as with PyTorch's own linear operations, backward may run again
 
 
 def _weights(map: Map, point: Any) -> Any:
-    point = point.detach() if map.communication.has_second_derivatives else point
-    return _call(map.then(WEIGHTS), None, [point])[0]
+    call = map.communication
+    point = point if call.has_smooth_weights else point.detach()
+    return call.weights(point, lambda k, tensor: _call(map.parts[k], None, [tensor])[0], torch)
 
 
 def _derivative(context: Any, step: str, of_number: Any, given: Sequence[Any]) -> tuple[Any, list[Any]]:
     """From the derivatives of the number and of the tensors on one side, those on the other."""
-    map, (number, point) = context.map, context.saved_tensors
+    map, (number, point) = context.map, _saved(context)
     takes, gives = (map.gives, map.takes) if step == REVERSE else (map.takes, map.gives)
     inputs = [  # zeros must travel too: the other ranks wait for them
         torch.zeros(form.shape, dtype=_torch_dtype(form.dtype), device=context.device)

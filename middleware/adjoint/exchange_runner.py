@@ -19,6 +19,7 @@ from ..transfer.binding import Planner
 from ..transfer.exchange import Label
 from ..transfer.work import Work
 from .batches import View
+from .deadlocks import Lookout
 from .maps import Arrays, Map, Runner, only_thread
 
 STREAM = "frameworks"
@@ -109,6 +110,7 @@ class ExchangeRunner(Runner):
         recipe = self._recipe
         for nodes in recipe.node_sets:
             require_members(self.name, nodes)
+        recipe.node_sets[0]._context.service(Lookout)
         work = _BufferWork(recipe, buffers, number if self.is_derivative else 0)
         if not holding.resume(work):
             recipe.count += not self.is_derivative
@@ -132,6 +134,6 @@ class ExchangeRunner(Runner):
         buffers = tuple(slot.buffer if isinstance(slot, Placed) else -1 for slot in self._recipe.slots)
         self._learn(work, buffers, self._recipe.count.ctypes.data, only_thread())
 
-    def _hold(self, buffers: Arrays, exchange: Any, error: BaseException) -> None:
+    def _hold(self, buffers: Arrays, number: int, exchange: Any, error: BaseException) -> None:
         self._idle = {}
         holding.hold(exchange, _BufferWork(self._recipe, buffers, 0), error)

@@ -143,7 +143,7 @@ class Functions:
         tensor : tensor or pytree
             This rank's values, of the same shape and dtype on all ranks.
         op : MPI.Op
-            `MPI.SUM`, `MPI.PROD`, `MPI.MAX` or `MPI.MIN`. `MPI.PROD` has first derivatives only.
+            `MPI.SUM`, `MPI.PROD`, `MPI.MAX` or `MPI.MIN`.
         comm : MPI.Intracomm, optional
             By default, `MPI.COMM_WORLD`.
 

@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ from ..requests.lifetime import require_mpi
 Shape = tuple[int, ...]
 Arrays = Sequence[NDArray[Any]]
 
-DIFFERENTIATED, TANGENT, REVERSE, WEIGHTS = "dtrw"
+DIFFERENTIATED, TANGENT, REVERSE = "dtr"
 """The steps that lead from a call to a map. DIFFERENTIATED changes only its signature."""
 
 _USER_DEFINED = 2
@@ -42,6 +42,10 @@ class Form(NamedTuple):
     def is_inexact(self) -> bool:
         return known_to_numpy(self.dtype).kind in "fc"
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
 
 def known_to_numpy(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """float32 for bfloat16 and the other floats of ml_dtypes, which NumPy does not take for numbers."""
@@ -56,13 +60,23 @@ class Communication(ABC):
     outputs: list[Form]
     in_place: int
     is_linear = True
-    """Up to a constant. Otherwise the derivative first multiplies by what the map with WEIGHTS gives."""
-    has_second_derivatives = True
+    """Up to a constant. Otherwise the derivative first multiplies by the `weights`."""
+    has_smooth_weights = False
+    """Otherwise their own derivative is zero."""
     nbytes = 0
     """That its runners keep."""
 
     @abstractmethod
     def runner(self, map: "Map") -> "Runner": ...
+
+    @cached_property
+    def parts(self) -> list["Communication"]:
+        """The calls that `weights` makes."""
+        return []
+
+    def weights(self, point: Any, run: Callable[[int, Any], Any], framework: Any) -> Any:
+        """The derivative by this rank's cells. `run(k, tensor)` makes part k; `framework` is as NumPy."""
+        raise NotImplementedError
 
     def changed(self) -> list[list[tuple[slice, ...]]] | None:
         """For each output, boxes of its last axes outside which it equals its input; None if unknown."""
@@ -80,7 +94,7 @@ class Map:
         self.nbytes = communication.nbytes
         self.is_derivative = TANGENT in steps or REVERSE in steps
         self.is_reverse = steps.count(REVERSE) % 2 == 1
-        self.needs_weights = not (communication.is_linear or self.is_derivative or WEIGHTS in steps)
+        self.needs_weights = not (communication.is_linear or self.is_derivative)
         forms = [self._kept(each) for each in (communication.inputs, communication.outputs)]
         self.takes, self.gives = forms[::-1] if self.is_reverse else forms
         self.in_place = len(self._kept(communication.inputs[: communication.in_place]))
@@ -91,9 +105,7 @@ class Map:
         return [Form((*self.stacked, *shape), dtype) for shape, dtype in kept]
 
     def then(self, step: str) -> "Map":
-        if WEIGHTS in self.steps:
-            raise NotImplementedError(f"{self.communication.name} has first derivatives only")
-        return self._derive(WEIGHTS if step == WEIGHTS else self.steps + step, self.stacked)
+        return self._derive(self.steps + step, self.stacked)
 
     def stacking(self, count: int) -> "Map":
         return self._derive(self.steps, (count, *self.stacked))
@@ -102,6 +114,10 @@ class Map:
         if key not in self._derived:
             self._derived[key] = Map(self.communication, *key)
         return self._derived[key]
+
+    @cached_property
+    def parts(self) -> list["Map"]:
+        return [Map(part, "", self.stacked) for part in self.communication.parts]
 
     @cached_property
     def runner(self) -> "Runner":
@@ -116,14 +132,14 @@ class Map:
 
     def __repr__(self) -> str:
         words = {DIFFERENTIATED: "differentiated ", TANGENT: "tangent of ", REVERSE: "reverse of "}
-        return "".join(words.get(step, "weights of ") for step in self.steps[::-1]) + self.communication.name
+        return "".join(words[step] for step in self.steps[::-1]) + self.communication.name
 
 
 class Runner(_core.Runner):
     """Runs one map. It must not keep that, whose buffers would then wait for the garbage collector."""
 
     def __init__(self, map: Map) -> None:
-        sizes = tuple(prod(shape) * dtype.itemsize for shape, dtype in map.gives)
+        sizes = tuple(form.nbytes for form in map.gives)
         super().__init__(len(map.takes), sizes, map.in_place, map.is_derivative)
         self.name, self.is_derivative, self._forms = repr(map), map.is_derivative, [*map.takes, *map.gives]
         self._has_steps = bool(map.steps)
@@ -147,7 +163,7 @@ class Runner(_core.Runner):
     def _run(self, buffers: Arrays, number: int) -> int:
         raise NotImplementedError
 
-    def _hold(self, buffers: Arrays, exchange: Any, error: BaseException) -> None:
+    def _hold(self, buffers: Arrays, number: int, exchange: Any, error: BaseException) -> None:
         """After `error` has ended the wait for a round that C has started."""
 
     def _advise(self, error: BaseException) -> None:
@@ -164,7 +180,7 @@ class Runner(_core.Runner):
         try:
             if error is None:
                 return self.run(buffers, number)
-            self._hold(buffers, exchange, error)
+            self._hold(buffers, number, exchange, error)
             self._advise(error)
             raise error
         except BaseException as raised:
@@ -178,6 +194,13 @@ class Runner(_core.Runner):
         if sys._getframe().f_back is None:  # on a thread of XLA's, so the program may never see it
             logging.getLogger("middleware").error(text)
         return text
+
+
+def checked_comm(comm: object) -> MPI.Intracomm:
+    require_mpi("use of a communicator")
+    if comm is not None and not (isinstance(comm, MPI.Intracomm) and comm):
+        raise TypeError(f"comm={comm!r}: pass a live intracommunicator, or None for MPI.COMM_WORLD")
+    return MPI.COMM_WORLD if comm is None else comm
 
 
 def only_thread() -> int:

@@ -21,8 +21,9 @@ from ..transfer.cache import cache
 from .halo_maps import Field, Halo, WallTensor
 from .likeness import Same
 from .maps import Communication, Form, Map
-from .message_maps import Allreduce, Sendrecv
 from .move_maps import Move
+from .reduction_maps import Allreduce
+from .sendrecv_maps import Sendrecv
 
 
 class Mark(Enum):

@@ -56,9 +56,18 @@ static int reduce(Runner *self, char *const *buffers, uint32_t *number, PyObject
     return 0;
 }
 
+static int pass_messages(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner) {
+    Messenger *messenger = (Messenger *)Py_NewRef((PyObject *)self->messenger);
+    const int result = messenger_run(messenger, buffers[0], buffers[1], number);
+    Py_DECREF((PyObject *)messenger);
+    return result < 0 ? fail(self, buffers, number, owner, Py_None) : 0;
+}
+
 int runner_run(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner) {
     prepare_outputs(self, buffers);
     if (self->reduction && can_run_alone(self)) return reduce(self, buffers, number, owner);
+    if (self->messenger && can_run_alone(self) && messenger_is_ready(self->messenger))
+        return pass_messages(self, buffers, number, owner);
     Work *work = self->work;
     if (!work || !work->exchange || !can_run_alone(self) || !claim_exchange(work->exchange, work))
         return run_in_python(self, buffers, number, owner, Py_None, Py_None);
@@ -124,6 +133,14 @@ static PyObject *learn_reduction(Runner *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *learn_messenger(Runner *self, PyObject *args) {
+    PyObject *messenger;
+    if (!PyArg_ParseTuple(args, "Ok", &messenger, &self->only_thread)) return NULL;
+    self->scope = engine.replay_scope;
+    replace((PyObject **)&self->messenger, PyObject_TypeCheck(messenger, MessengerType) ? messenger : NULL);
+    Py_RETURN_NONE;
+}
+
 static PyObject *run_at(Runner *self, PyObject *args) {
     PyObject *addresses, *owner;
     uint32_t number;
@@ -140,12 +157,14 @@ static int runner_traverse(Runner *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->work);
     Py_VISIT(self->reduction);
+    Py_VISIT(self->messenger);
     return 0;
 }
 
 static int runner_clear(Runner *self) {
     Py_CLEAR(self->work);
     Py_CLEAR(self->reduction);
+    Py_CLEAR(self->messenger);
     PyMem_Free(self->buffers);
     PyMem_Free(self->output_bytes);
     self->buffers = self->output_bytes = NULL;
@@ -157,10 +176,12 @@ int init_runner(PyObject *module) {
     static PyMethodDef methods[] = {{"run_at", METHOD(run_at), METH_VARARGS, NULL},
                                     {"_learn", METHOD(learn), METH_VARARGS, NULL},
                                     {"_learn_reduction", METHOD(learn_reduction), METH_VARARGS, NULL},
+                                    {"_learn_messenger", METHOD(learn_messenger), METH_VARARGS, NULL},
                                     {NULL}};
     PyType_Slot slots[] = {{Py_tp_init, runner_init},   {Py_tp_traverse, runner_traverse},
                            {Py_tp_clear, runner_clear}, {Py_tp_dealloc, collectable_dealloc},
                            {Py_tp_methods, methods},    {0}};
     PyType_Spec spec = {"middleware.binding._core.Runner", sizeof(Runner), 0, COLLECTABLE, slots};
-    return add_type(module, &spec, NULL) ? PyModule_AddIntMacro(module, CALL_NUMBERS) : -1;
+    return add_type(module, &spec, NULL) && init_messenger(module) == 0 ? PyModule_AddIntMacro(module, CALL_NUMBERS)
+                                                                        : -1;
 }

@@ -4,9 +4,10 @@
  * are those inputs, and the others as zeros. A call is numbered as it runs, and its derivatives sign their messages
  * with that number, so that an adjoint can never meet that of another call. */
 #pragma once
+#include "messenger.h"
 #include "work.h"
 
-enum { CALL_NUMBERS = 1 << 24 }; /* so that a float holds one */
+enum { COUNTS = 1 << 12, CALL_NUMBERS = COUNTS * COUNTS }; /* so that a float holds one */
 
 typedef struct {
     PyObject_HEAD
@@ -21,6 +22,7 @@ typedef struct {
     uint64_t signature;  /* without a call's number */
     PyObject *reduction; /* or else: the tuple (combine, turns, operation, arguments, scratch ndarray, op) */
     char *scratch;
+    Messenger *messenger; /* or else this */
     long scope;
     unsigned long only_thread; /* that may call MPI, or 0 for any */
 } Runner;

@@ -10,7 +10,8 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import jax
-from jax._src import ad_checkpoint, core, effects
+from jax._src import ad_checkpoint, callback, core, effects
+from jax._src.interpreters import batching
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import loops
 
@@ -20,10 +21,20 @@ class _Communicates(effects.Effect):
         return "middleware"
 
 
-EFFECT = _Communicates()
+class _InOrder(callback.OrderedIOEffect, _Communicates):
+    """Equal to the effect of an ordered `io_callback`, so they share a token; but allowed where ours is."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, callback.OrderedIOEffect)
+
+    def __hash__(self) -> int:
+        return hash(callback._OrderedIOEffect)
+
+
+EFFECT, ORDER = _Communicates(), _InOrder()
+EFFECTS = frozenset([EFFECT, ORDER])
 
 for _kinds in (
-    effects.ordered_effects,
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
@@ -93,6 +104,19 @@ def _hoist(hoist: Any, body: Any, constants: Sequence[Any], residuals: int) -> A
     return loop, [*values[count:], *refs], [not each for each in stays[results:]], values[:count]
 
 
+def _batched(rule: Any, *arguments: Any, **params: Any) -> Any:
+    """`while_loop` and `cond` refuse an `io_callback`. Their bodies are traced anew, and get ORDER back."""
+
+    def unordered(param: Any) -> Any:
+        if EFFECT not in getattr(param, "effects", ()):
+            return tuple(map(unordered, param)) if type(param) is tuple else param
+        return param.replace(jaxpr=param.jaxpr.replace(effects=set(param.effects) - {ORDER}))
+
+    return rule(*arguments, **{name: unordered(param) for name, param in params.items()})
+
+
+for _each in jax.lax.while_p, jax.lax.cond_p:
+    batching.fancy_primitive_batchers[_each] = partial(_batched, batching.fancy_primitive_batchers[_each])
 pe.new_eqn_recipe = partial(_kept_recipe, pe.new_eqn_recipe)
 pe.dce_rules[ad_checkpoint.remat_p] = partial(_kept_checkpoint, pe.dce_rules[ad_checkpoint.remat_p])
 if hasattr(loops, "_scan_known_hoisting"):  # later versions hoist nothing

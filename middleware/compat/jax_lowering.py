@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import callback, core, dispatch, util
+from jax._src import core, dispatch, util
 from jax._src.interpreters import mlir, pxla
 
-from .jax_effect import EFFECT
+from .jax_effect import EFFECTS, ORDER
 
 _in_order = core.Primitive("middleware_in_order")
 _in_order.multiple_results = True
@@ -31,26 +31,19 @@ def custom_call(context: Any, target: str, operands: Sequence[Any], in_place: in
     avals = {name: [core.abstract_token, *getattr(context, name)] for name in ("avals_in", "avals_out")}
     aliases = {k: k for k in range(1, 1 + in_place)}
     lower = jax.ffi.ffi_lowering(target, has_side_effect=True, operand_output_aliases=aliases)
-    token = context.tokens_in.get(EFFECT)
+    token = context.tokens_in.get(ORDER)
     token, *results = lower(context.replace(**avals), token, *operands, runner=np.uint64(id(runner)))
-    return _with_token(context, token, results)
-
-
-def python_call(context: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    token, avals = context.tokens_in.get(EFFECT), (context.avals_in, context.avals_out)
-    results, token, _ = callback.emit_python_callback(
-        context, function, token, list(operands), *avals, has_side_effect=True, returns_token=True
-    )
-    return _with_token(context, token, results)
-
-
-def _with_token(context: Any, token: Any, results: Any) -> Any:
-    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
+    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({ORDER: token})))
     return results
 
 
+def is_sharded(context: Any) -> bool:
+    """Whether the program runs on several devices, each of which would make a custom call."""
+    return bool(getattr(context.module_context.axis_context, "num_devices", 2) > 1)
+
+
 def _lower_in_order(context: Any, *operands: Any, program: Any) -> Any:
-    inner = context.replace(tokens_in=mlir.TokenSet.create([EFFECT]), tokens_out=None)
+    inner = context.replace(tokens_in=mlir.TokenSet.create([ORDER]), tokens_out=None)
     return mlir.lower_fun(core.jaxpr_as_fun(program), multiple_results=True)(inner, *operands)
 
 
@@ -66,7 +59,7 @@ def _with_effect_hidden(program: Any) -> Any:
 def _lower(
     lower: Any, program: Any, name: str, backend: Any, constants: int, *rest: Any, **options: Any
 ) -> Any:
-    if set(program.effects) == {EFFECT} and not constants and _is_one_cpu(backend):
+    if set(program.effects) == EFFECTS and not constants and _is_one_cpu(backend):
         program = _with_effect_hidden(program)
     return lower(program, name, backend, constants, *rest, **options)
 
@@ -77,7 +70,7 @@ def _is_one_cpu(backend: Any) -> bool:
 
 def wait_for_programs() -> None:
     """Until all that this thread has started with our effect have run."""
-    if token := dispatch.runtime_tokens.current_tokens.get(EFFECT):
+    if token := dispatch.runtime_tokens.current_tokens.get(ORDER):
         token.block_until_ready()
     _wait_for_device()
 

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 import torch
 from mpi4py import MPI
 
@@ -140,8 +139,21 @@ def check_second_derivatives():
 
     close(torch.func.jacrev(torch.func.grad(partial(loss, mt)))(torch.ones(2)), 2 * np.eye(2))
     close(jax.jit(jax.hessian(partial(loss, mj)))(jnp.ones(2)), 2 * np.eye(2))
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        jax.make_jaxpr(jax.hessian(lambda x: mj.allreduce(x, MPI.PROD)))(1.0)
+
+
+def check_sharded_programs():
+    halves = jax.NamedSharding(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x"))
+    x = jax.device_put(np.arange(4.0), halves)
+    close(jax.jit(jax.grad(lambda x: (mj.allreduce(x) ** 2).sum()))(x), 2 * SIZE**2 * x)
+
+
+def check_one_framework_on_each_rank():
+    x = np.arange(3.0) + RANK
+    if RANK:
+        found = jax.grad(lambda x: (mj.sendrecv(x, 0, 0) ** 2).sum())(x)
+    else:
+        found = torch.func.grad(lambda x: (mt.sendrecv(x, 1, 1) ** 2).sum())(torch.tensor(x))
+    close(found, 2 * x)
 
 
 def check_order_of_jax_calls():
@@ -176,5 +188,7 @@ check_complex_products()
 check_second_derivatives()
 check_tracing_anew_on_one_rank()
 check_results_stay_on_their_device()
+check_sharded_programs()
+check_one_framework_on_each_rank()
 assert not U.padded.any()
 print("all agree")

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 from mpi4py import MPI
 
 import middleware as mw
@@ -145,13 +146,10 @@ def test_a_checkpoint_that_is_dead_on_one_rank_still_communicates():
 
 
 @pytest.mark.skipif(SIZE != 2, reason="each rank must hear from the other")
-@pytest.mark.parametrize("name", ["reflect", "allreduce", "sendrecv"])
+@pytest.mark.parametrize("name", ["reflect", "allreduce"])
 def test_an_input_that_is_constant_on_one_rank_raises_and_join_mends_it(name):
     u = mw.zeros(2 * SIZE, shadow=1, periodic=True)
-    call = partial(
-        getattr(mj, name),
-        **{"reflect": {"like": u}, "sendrecv": {"dest": LEFT, "source": RIGHT}}.get(name, {}),
-    )
+    call = partial(mj.reflect, like=u) if name == "reflect" else mj.allreduce
 
     def loss(constant, x):
         return call(x if RANK else constant(x)).sum()
@@ -159,7 +157,36 @@ def test_an_input_that_is_constant_on_one_rank_raises_and_join_mends_it(name):
     with pytest.raises(FAILURES, match=r"pass join\(input, parameters\)"):
         jax.jit(jax.grad(partial(loss, jnp.zeros_like)))(np.ones(4)).block_until_ready()
     found = jax.jit(jax.grad(partial(loss, lambda x: mj.join(jnp.zeros(4), x))))(np.ones(4))
-    equal(found, RANK * np.array({"reflect": [0, 2, 2, 0], "allreduce": 2, "sendrecv": 1}[name]))
+    equal(found, RANK * np.array({"reflect": [0, 2, 2, 0], "allreduce": 2}[name]))
+
+
+@pytest.mark.skipif(SIZE != 2, reason="each rank must hear from the other")
+def test_a_sendrecv_whose_input_is_constant_on_one_rank_raises_and_join_mends_it():
+    comm = mw.Comm(WORLD.Dup())
+
+    def gradient(constant):
+        def loss(x):
+            return mj.sendrecv(x if RANK else constant(x), LEFT, RIGHT, comm=comm).sum()
+
+        return np.asarray(jax.jit(jax.grad(loss))(np.ones(4)))
+
+    equal(gradient(partial(mj.join, jnp.zeros(4))), RANK)
+    with pytest.raises(FAILURES, match=r"pass join\(input, parameters\)"):
+        for _ in range(2):  # rank 0 meets the adjoint only in its next step
+            gradient(jnp.zeros_like)
+    comm.Free()
+
+
+@pytest.mark.skipif(SIZE != 2, reason="one rank is plain MPI")
+def test_the_other_end_of_sendrecv_may_be_plain_mpi():
+    x, seen = np.arange(3.0), np.empty(3)
+    if RANK == 0:
+        gradient = jax.grad(lambda x: (mj.sendrecv(x, 1, 1, tag=7) ** 2).sum())
+        equal(jax.jit(gradient)(x), 18 * x)
+    else:
+        for _ in "forward", "backward":
+            WORLD.Recv(seen, 0)
+            WORLD.Send(3 * seen, 0, 7)
 
 
 def test_a_checkpoint_saves_only_the_shadows():
@@ -200,8 +227,15 @@ def test_cells_that_share_a_byte_are_exchanged():
 def test_a_compiled_loop_runs_no_python():
     u = mw.zeros((4 * SIZE, 4), shadow=1, periodic=(True, False))
 
+    def step(value, x):
+        narrow = [x.astype(each) for each in (jnp.float16, jnp.bfloat16, jnp.float8_e5m2)]
+        fields = mj.reduce_shadow(mj.reflect([x, *narrow], u, wall=mw.Dirichlet(value)), u)
+        fields = mj.allreduce([*fields, x > 0, jnp.tile(x, (100, 1))])
+        fields += [mj.allreduce(x, op) for op in (MPI.MAX, MPI.MIN)] + [mj.allreduce(x + 0j, MPI.PROD).real]
+        return jnp.sin(mj.sendrecv(sum(each[:6].astype(float) for each in fields), RIGHT, LEFT))
+
     def loss(x, value):
-        return mj.allreduce(scan(lambda x: mj.reflect([x, x], u, wall=mw.Dirichlet(value))[0], x).sum())
+        return scan(partial(step, value), x).sum()
 
     run, arguments, calls = jax.jit(jax.grad(loss, (0, 1))), (jnp.ones((6, 6)), jnp.ones(())), []
     for _ in range(2):
@@ -225,6 +259,25 @@ def test_programs_keep_their_order_and_a_barrier_waits_for_them():
         if way is None:
             jax.effects_barrier()
         assert (way(ready) if way else WORLD.sendrecv(1, RIGHT, source=LEFT)) == 1 and first == 0
+
+
+def test_calls_keep_their_places_among_ordered_callbacks():
+    """On rank 0 the first has to wait for its input, so XLA would take the second first."""
+    large = jnp.ones((500, 500))
+
+    def by_hand(x):
+        return io_callback(lambda x: WORLD.sendrecv(np.asarray(x), RIGHT, source=LEFT), x, x, ordered=True)
+
+    def shift(x):
+        return mj.sendrecv(x, RIGHT, LEFT)
+
+    def both(first, second, large):
+        slow, ready = (large @ large)[0, :1] * 0, jnp.zeros(1)
+        return first(ready if RANK else slow), second(1 + (slow if RANK else ready))
+
+    for pair in (by_hand, shift), (partial(scan, shift), partial(scan, by_hand)):
+        equal(jax.jit(partial(both, *pair))(large), [[0], [1]])
+        equal(both(*map(jax.jit, pair), large), [[0], [1]])
 
 
 @pytest.mark.skipif(SIZE != 2, reason="one rank is late")

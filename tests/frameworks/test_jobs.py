@@ -31,7 +31,7 @@ def test_all_cases_on_two_ranks(mpiexec, framework):
 
 @pytest.mark.parametrize(("framework", "ranks"), [("jax", 4), ("torch", 3)])
 def test_some_cases_on_more_ranks_by_message(mpiexec, framework, ranks):
-    chosen = "gradients_of_random or values_of_walls and batch1 or no_cells"
+    chosen = "gradients_of_random or values_of_walls and batch1 or no_cells or a_product"
     run_cases(mpiexec, framework, ranks, "-k", chosen, MIDDLEWARE_SHARED_MEMORY="0", FRAMEWORK_SEEDS="2")
 
 

@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 
 import middleware as mw
 from middleware.adjoint.maps import REVERSE
@@ -73,3 +74,13 @@ def test_the_maps_of_freed_communicators_go():
         comm.Free()
     first = weakref.ref(maps.pop(0))
     assert first() is None
+
+
+@pytest.mark.parametrize("dtype", ["?", "c8", "c16"])
+@pytest.mark.parametrize("size", [3, 40_000])
+def test_a_product_is_the_same_when_c_has_learnt_it(dtype, size):
+    functions = ndarray_functions()
+    for seed in range(3):
+        parts = np.random.default_rng(seed).integers(-1, 3, (2, SIZE, size))
+        table = (parts[0] + 1j * parts[1]).astype(dtype)
+        equal(functions.allreduce(table[RANK], MPI.PROD), table.prod(0, dtype))

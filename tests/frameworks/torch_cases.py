@@ -143,6 +143,36 @@ def test_adjoints_of_different_calls_are_never_swapped(name):
 
 
 @two_ranks
+def test_a_rank_that_skips_an_adjoint_and_waits_elsewhere_is_found_out():
+    loss = calls()["reflect"](torch.ones(4, requires_grad=True)).sum()
+    if RANK == 0:
+        with pytest.raises(TimeoutError, match=r"(?s)rank 1 stands still in \(barrier.*use join\(loss"):
+            loss.backward()
+    mw.barrier()
+    loss.backward()
+
+
+def test_backward_may_run_twice_as_through_any_linear_operation():
+    x = torch.ones(4, requires_grad=True)
+    result = mt.allreduce(calls()["reflect"](x))
+    for factor in 1, 2:
+        (result + factor).sum().backward()
+    equal(x.grad, [0, 4 * SIZE, 4 * SIZE, 0])
+
+
+@two_ranks
+def test_the_other_end_of_sendrecv_may_be_plain_mpi():
+    x, seen = torch.arange(3.0, requires_grad=True), np.empty(3)
+    if RANK == 0:
+        (mt.sendrecv(x, 1, 1, tag=7) ** 2).sum().backward()
+        equal(x.grad, 18 * x.detach())
+    else:
+        for _ in "forward", "backward":
+            WORLD.Recv(seen, 0)
+            WORLD.Send(3 * seen, 0, 7)
+
+
+@two_ranks
 def test_adjoints_of_different_arrays_raise_rather_than_wait():
     x = torch.ones(4, requires_grad=True)
     results = [calls()["reflect"](x) for _ in range(2)]

@@ -256,8 +256,23 @@ def test_pytrees_in_the_other_calls(f):
 
 
 def test_a_large_allreduce(f):
-    x = np.arange(100_000.0)
-    equal(f.array(f.compile(f.functions.allreduce)(f.tensor(x))), SIZE * x)
+    x, run = np.arange(100_000.0), f.compile(f.functions.allreduce)
+    for factor in 1, 2:  # the second run takes another way
+        equal(f.array(run(f.tensor(factor * x))), factor * SIZE * x)
+
+
+def test_a_product_has_exact_second_derivatives_at_zeros(f):
+    table = np.array([[0.0, 2, 0], [3, 5, 0], [2, -1, 4], [-2, 3, 1]])[:SIZE]
+    ones = {"x": f.tensor(np.ones(3))}
+
+    def gradient(x):
+        return f.vjp(lambda x: {"x": f.functions.allreduce(x["x"], MPI.PROD)}, x, ones)
+
+    point = {"x": f.tensor(table[RANK])}
+    rest = [np.delete(table, [RANK, other], 0).prod(0) for other in range(SIZE) if other != RANK]
+    equal(f.array(gradient(point)["x"]), SIZE * np.delete(table, RANK, 0).prod(0))
+    for second in f.jvp, f.vjp:
+        equal(f.array(second(gradient, point, ones)["x"]), SIZE * sum(rest))
 
 
 def test_bad_arguments_are_refused_before_anything_is_sent(f):

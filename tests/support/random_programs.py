@@ -4,6 +4,7 @@ Each rank has three registers and a parameter, all shaped as its padded block. T
 for all ranks, stacked, and spells each communication out with the framework's own operations.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import middleware as mw
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 REGISTERS, PARAMETER, CONSTANT, STEPS = 3, 3, 4, 2
-KINDS = "reflect", "reduce_shadow", "allreduce", "max", "sendrecv", "gmove"
+KINDS = "reflect", "reduce_shadow", "allreduce", "max", "prod", "sendrecv", "gmove"
 
 
 class Local(NamedTuple):
@@ -100,7 +101,7 @@ class Parallel:
             )
         if kind == "gmove":
             return m.gmove(x, x, u, backwards)
-        return m.allreduce(x, MPI.SUM if kind == "allreduce" else MPI.MAX)
+        return m.allreduce(x, {"allreduce": MPI.SUM, "max": MPI.MAX, "prod": MPI.PROD}[kind])
 
 
 def likes():
@@ -147,4 +148,6 @@ def _model(xp, kind, blocks, rank):
         return xp.stack([x[0], opposite[3], opposite[2], opposite[1], x[4]])
     if kind == "sendrecv":
         return left * min(rank, 1)
+    if kind == "prod":
+        return math.prod(blocks)
     return sum(blocks) if kind == "allreduce" else xp.amax(xp.stack(blocks), 0)
