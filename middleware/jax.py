@@ -25,6 +25,8 @@ from .adjoint.spelling import map_of
 from .binding import _core
 from .compat import jax_lowering
 from .compat.jax_effect import EFFECTS, Halves, save_in_checkpoints
+from .gpu.devices import address_of, assign, load_cupy, to_host
+from .gpu.streams import current_device
 from .requests.engine import engine
 from .requests.shutdown import Stage
 
@@ -87,7 +89,33 @@ def _on_host(map: Map, *operands: Any) -> list[Any]:
     return [*results, np.float32(number)]
 
 
+def _on_gpu(map: Map, execution: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
+    """As `binding/xla.c`, on XLA's stream."""
+    cupy = load_cupy()
+    with (
+        current_device(device := operands[0].__dlpack_device__()[1]),
+        cupy.cuda.ExternalStream(execution.stream, device),
+    ):
+        inputs, outputs = ([cupy.asarray(each) for each in side] for side in (operands, results))
+        number = int(to_host(inputs.pop())) if map.is_derivative else 0
+        for k, output in enumerate(outputs):
+            if k >= map.in_place:
+                assign(output, 0)
+            elif address_of(output) != address_of(inputs[k]):
+                assign(output, inputs[k])
+        number = map.runner.run(inputs + outputs[: len(map.gives)], number)
+        if not map.is_derivative:
+            assign(outputs[-1], number)
+
+
+def _is_on_one_gpu(tensor: Any) -> bool:
+    devices = tensor.devices() if isinstance(tensor, jax.Array) else ()
+    return len(devices) == 1 and all(each.platform == "gpu" for each in devices)
+
+
 def _run_now(*operands: Any, map: Map) -> Any:
+    if _is_on_one_gpu(operands[0]) and map.suits_gpu:
+        return jax_lowering.compiled_call(_communicate, *operands, map=map)
     jax.effects_barrier()
     # On the tensor's own device, not JAX's first, which this rank may not be using.
     first = operands[0]
@@ -118,6 +146,12 @@ def _lower_for_cpu(context: Any, *operands: Any, map: Map) -> Any:
     if jax_lowering.is_sharded(context) or not _has_handler():
         return _lower_to_callback(context, *operands, map=map)
     return jax_lowering.custom_call(context, _TARGET, operands, map.in_place, map.runner)
+
+
+def _lower_for_cuda(context: Any, *operands: Any, map: Map) -> Any:
+    if jax_lowering.is_sharded(context) or not map.suits_gpu:
+        return _lower_to_callback(context, *operands, map=map)
+    return jax_lowering.buffer_call(context, "gpu", operands, map.in_place, partial(_on_gpu, map))
 
 
 def _lower_to_callback(context: Any, *operands: Any, map: Map) -> Any:
@@ -218,6 +252,7 @@ _communicate.def_impl(_run_now)
 _communicate.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(_communicate, _lower_to_callback)
 mlir.register_lowering(_communicate, _lower_for_cpu, platform="cpu")
+mlir.register_lowering(_communicate, _lower_for_cuda, platform="cuda")
 ad.primitive_jvps[_communicate] = _jvp
 ad.primitive_transposes[_communicate] = _transpose
 batching.primitive_batchers[_communicate] = _batch

@@ -9,14 +9,13 @@ second derivative reaches both, even on a rank whose adjoint is a constant zero.
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 
 from .adjoint.functions import Functions, nothing_of
-from .adjoint.maps import REVERSE, TANGENT, Communication, Form, Map, known_to_numpy
+from .adjoint.maps import REVERSE, TANGENT, Communication, Form, Map
 from .adjoint.spelling import map_of
 from .arrays.memory import as_array
 from .compat import torch_hooks
@@ -174,11 +173,7 @@ def _run_on_device(map: Map, number: int, tensors: Sequence[Any]) -> tuple[list[
         raise ValueError(
             f"{map}: the tensors are on {[str(each.device) for each in tensors]}; keep them on one"
         )
-    if (
-        device.type != "cuda"
-        or not find_spec("cupy")
-        or any(f.dtype != known_to_numpy(f.dtype) for f in map.takes)
-    ):
+    if device.type != "cuda" or not map.suits_gpu:
         results, number = _run_on_host(map, number, [each.cpu() for each in tensors])
         return [each.to(device) for each in results], number
     inputs = _copies(map, tensors)

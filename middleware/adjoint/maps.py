@@ -7,6 +7,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from importlib.util import find_spec
 from math import prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -114,6 +115,12 @@ class Map:
         if key not in self._derived:
             self._derived[key] = Map(self.communication, *key)
         return self._derived[key]
+
+    @cached_property
+    def suits_gpu(self) -> bool:
+        """Whether its runner can take buffers on a GPU. Otherwise they go through the host."""
+        has_cupy = sys.modules.get("cupy") or find_spec("cupy")
+        return bool(has_cupy) and all(dtype == known_to_numpy(dtype) for _, dtype in self.takes)
 
     @cached_property
     def parts(self) -> list["Map"]:

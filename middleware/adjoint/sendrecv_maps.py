@@ -1,9 +1,8 @@
 """sendrecv of a tensor. Its other end may be plain MPI, so only a rank that has greeted gets signatures."""
 
-import warnings
+import logging
 from collections import defaultdict
-from functools import partial
-from math import prod
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from ..requests.shutdown import on_drop
 from ..transfer.messages import SIGNATURE_BYTES, bytes_type
 from .deadlocks import Lookout, warn_if_stuck
 from .likeness import contents
-from .maps import EVERY_RANK, REVERSE, Arrays, Communication, Form, Map, Runner, checked_comm, only_thread
+from .maps import Arrays, Communication, Form, Map, Runner, checked_comm, only_thread
 
 _RUNS_BEFORE_GOING_UNSIGNED = 3
 _journal = Journal()
@@ -59,16 +58,19 @@ class Sendrecv(Communication):
 
 
 class _Partner:
-    """What this rank knows of another, on one tag."""
-
     def __init__(self) -> None:
-        self.shared = np.zeros((), [(name, np.uint32) for name in _SHARED])
+        fields = "sent", "received", "has_greeted", "has_signed"
+        self.shared = np.zeros((), [(name, np.uint32) for name in fields])
+        """A `Partner` of messenger.h."""
         self.is_greeted = False
-        self.last_reversed = {"sent": 0, "received": 0}
 
 
-_SHARED = "sent", "received", "has_greeted", "has_signed"
-"""The fields of a `Partner` in messenger.h."""
+@cache
+def _say_unchecked() -> None:
+    logging.getLogger("middleware").warning(
+        "sendrecv cannot tell whether its other end skips a derivative, which would give wrong values. "
+        "To have that checked, first wrap the communicator on all ranks: mw.Comm(comm)"
+    )
 
 
 def _partners(_comm: object) -> defaultdict[tuple[int, int], _Partner]:
@@ -78,17 +80,15 @@ def _partners(_comm: object) -> defaultdict[tuple[int, int], _Partner]:
 class _Runner(Runner):
     def __init__(self, map: Map, call: Sendrecv) -> None:
         super().__init__(map)
-        self._call, self._stacked, self._is_reverse = call, map.stacked, map.is_reverse
-        self._may_be_skipped = map.steps == REVERSE  # JAX never skips one, and has a tangent before it
+        self._call, self._is_reverse = call, map.is_reverse
         self._messenger: _Messenger | None = None
         self._runs = 0
 
     def _run(self, buffers: Arrays, number: int) -> int:
         data, result = to_host(buffers[0]), to_host(buffers[1])
-        if kept := _journal.take(self.name, partial(self._identity, data, number)):
-            self._messenger, result[...] = kept
-        messenger = self._messenger = self._messenger or self._new_messenger()
-        is_settled = self._meet_partners(number, is_resumed=bool(kept))
+        kept = _journal.take(self.name, partial(self._identity, data, number))
+        messenger = self._messenger = kept or self._messenger or _Messenger(self)
+        is_settled = self._meet_partners()
         try:
             found = messenger._run(data.ctypes.data, result.ctypes.data, number)
         except BaseException as error:
@@ -100,20 +100,11 @@ class _Runner(Runner):
             self._learn_messenger(messenger, only_thread())
         return found
 
-    def _new_messenger(self) -> "_Messenger":
-        takes, gives = (Form(shape[len(self._stacked) :], dtype) for shape, dtype in self._forms)
-        pieces = prod(self._stacked)  # a message each, as the other end may have a loop in place of vmap
-        return _Messenger(self.name, self._call, takes, gives, pieces, self.is_derivative, self._is_reverse)
-
-    def _meet_partners(self, number: int, is_resumed: bool) -> bool:
+    def _meet_partners(self) -> bool:
         """Greet them, and hear their greetings. Says whether later runs need not."""
         call, self._runs = self._call, self._runs + 1
         context, partners = existing_context(checked_comm(call.comm)), attached(call.carrier(), _partners)
         ours = {rank: partners[rank, call.tag] for rank in call.peers if rank != MPI.PROC_NULL}
-        if context is None and self._may_be_skipped:
-            if not is_resumed:
-                self._warn_if_out_of_turn(ours, number)
-            return False
         if context:
             context.service(Lookout)
             for rank, partner in ours.items():
@@ -122,28 +113,12 @@ class _Runner(Runner):
                 elif not partner.is_greeted:
                     partner.is_greeted = True
                     context.channel.send(rank, Kind.GREETING, call.tag)
-            while greeting := context.channel.take(Kind.GREETING, None, None):
-                attached(call.comm, _partners)[greeting.sender, greeting.words[0]].shared["has_greeted"] = (
-                    True
-                )
+            while not call.is_private and (greeting := context.channel.take(Kind.GREETING, None, None)):
+                partners[greeting.sender, greeting.words[0]].shared["has_greeted"] = True
+        elif self.is_derivative:
+            _say_unchecked()
         have_greeted = all(partner.shared["has_greeted"] for partner in ours.values())
         return have_greeted or not self.is_derivative or self._runs >= _RUNS_BEFORE_GOING_UNSIGNED
-
-    def _warn_if_out_of_turn(self, ours: dict[int, _Partner], number: int) -> None:
-        """With no channel for greetings, all that this rank can see is that it leaves a later call out."""
-        counts = divmod(number, _core.COUNTS)
-        for way, rank, count in zip(("sent", "received"), self._call.peers, counts, strict=True):
-            if partner := ours.get(rank):
-                in_turn = int(partner.shared[way]), partner.last_reversed[way] - 1
-                partner.last_reversed[way] = count
-                if all((each - count) % _core.COUNTS for each in in_turn):
-                    warnings.warn(
-                        f"{self.name} with tag {self._call.tag} runs before that of a later call, which is "
-                        f"right only if the other end does the same. {EVERY_RANK}. To have this checked, "
-                        "call mw.Comm(comm) on all ranks first",
-                        RuntimeWarning,
-                        stacklevel=1,
-                    )
 
     def _identity(self, data: NDArray[Any], number: int) -> object:
         call = self._call
@@ -154,26 +129,16 @@ class _Runner(Runner):
         messenger, self._messenger = self._messenger, None
         self._learn_messenger(None, 0)
         if breaks_off(error):
-            _journal.keep(
-                self.name, self._identity(buffers[0], number), (messenger, buffers[1].copy()), error
-            )
+            _journal.keep(self.name, self._identity(buffers[0], number), messenger, error)
 
 
 class _Messenger(_core.Messenger):
     """`binding/messenger.c` does the work."""
 
-    def __init__(
-        self,
-        name: str,
-        call: Sendrecv,
-        takes: Form,
-        gives: Form,
-        pieces: int,
-        is_derivative: bool,
-        is_reverse: bool,
-    ) -> None:
+    def __init__(self, runner: _Runner) -> None:
+        name, call, (takes, gives) = runner.name, runner._call, runner._forms
         comm, tag, status = call.carrier(), call.tag, MPI.Status()
-        dest, source = call.peers[:: -1 if is_reverse else 1]
+        dest, source = call.peers[:: -1 if runner._is_reverse else 1]
         self._name, self._comm, self._gives, self._status = name, comm, gives, status
         outgoing, incoming = (np.empty(form.nbytes + SIGNATURE_BYTES, np.uint8) for form in (takes, gives))
         partners = [attached(comm, _partners)[rank, tag].shared for rank in (dest, source)]
@@ -186,16 +151,16 @@ class _Messenger(_core.Messenger):
         self._bind(
             call.comm,
             _journal.pending,
-            (plain, message(MPI.Comm.Send_init, outgoing, dest) if is_derivative else None),
+            (plain, message(MPI.Comm.Send_init, outgoing, dest) if runner.is_derivative else None),
             (
                 message(MPI.Comm.Recv_init, incoming, source),
                 partial(MPI.Comm.Iprobe, comm, source, tag, status),
                 partial(status.Get_elements, MPI.BYTE),
             ),
             tuple(each.ctypes.data for each in self._memory),
-            (takes.nbytes, gives.nbytes, pieces),
-            is_derivative,
-            is_reverse,
+            (takes.nbytes, gives.nbytes),
+            runner.is_derivative,
+            runner._is_reverse,
         )
 
     def _explain(self, is_received: int, _cause: None) -> ValueError:

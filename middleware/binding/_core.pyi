@@ -233,6 +233,8 @@ ADD_8: Final[int]
 ADD_16: Final[int]
 ADD_32: Final[int]
 ADD_64: Final[int]
+ADD_HALF: Final[int]
+ADD_BFLOAT: Final[int]
 ADD_FLOAT: Final[int]
 ADD_DOUBLE: Final[int]
 ADD_LONG_DOUBLE: Final[int]
@@ -242,6 +244,8 @@ WEIGH_8: Final[int]
 WEIGH_16: Final[int]
 WEIGH_32: Final[int]
 WEIGH_64: Final[int]
+WEIGH_HALF: Final[int]
+WEIGH_BFLOAT: Final[int]
 WEIGH_FLOAT: Final[int]
 WEIGH_DOUBLE: Final[int]
 WEIGH_LONG_DOUBLE: Final[int]
@@ -428,7 +432,15 @@ class Runner:
     def _learn_reduction(
         self, reduction: tuple[object, ...], scratch_address: int, signature: int, only_thread: int, /
     ) -> None: ...
+    def _learn_messenger(self, messenger: Messenger | None, only_thread: int, /) -> None: ...
 
+class Messenger:
+    """A framework's sendrecv. See messenger.h."""
+
+    def _bind(self, *parts: object) -> None: ...
+    def _run(self, data_address: int, result_address: int, number: int, /) -> int: ...
+
+COUNTS: Final[int]
 CALL_NUMBERS: Final[int]
 xla_handler: Final[object]
 

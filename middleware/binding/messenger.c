@@ -9,11 +9,11 @@ static uint64_t signature_of(const Messenger *self, bool is_outgoing) {
     return 0x9e3779b97f4a7c15 * (2 * digit + (uint32_t)self->is_reverse + 1);
 }
 
-static int send_piece(Messenger *self, const char *data) {
+static int start_sending(Messenger *self, const char *data) {
     const uint64_t signature = signature_of(self, true);
     Request *send = self->sends[self->is_derivative && self->to->has_greeted];
     if (is_none((PyObject *)send)) return 0;
-    if (self->sent_bytes) memcpy(self->outgoing, data + self->piece * self->sent_bytes, (size_t)self->sent_bytes);
+    if (self->sent_bytes) memcpy(self->outgoing, data, (size_t)self->sent_bytes);
     memcpy(self->outgoing + self->sent_bytes, &signature, sizeof signature);
     const int result = request_start(send);
     self->sending = request_is_active(send) ? send : NULL;
@@ -51,21 +51,16 @@ static bool is_expected(Messenger *self) {
     return !memcmp(self->incoming + self->received_bytes, &signature, sizeof signature);
 }
 
-static int pass_piece(Messenger *self, const char *data, char *result) {
+static int pass_messages(Messenger *self, const char *data, char *result) {
     const bool receives = !is_none((PyObject *)self->receive);
-    if (!self->sending && send_piece(self, data) < 0) return -1;
+    if (!self->sending && start_sending(self, data) < 0) return -1;
     if (receives && !self->is_receiving && start_receiving(self) < 0) return -1;
     if (receives && request_wait(self->receive, Py_None) < 0) return -1;
     if (self->sending && request_wait(self->sending, Py_None) < 0) return -1;
     self->sending = NULL, self->is_receiving = false;
     if (receives && !is_expected(self)) return refuse_message(self, true);
-    if (receives && self->received_bytes)
-        memcpy(result + self->piece * self->received_bytes, self->incoming, (size_t)self->received_bytes);
+    if (receives && self->received_bytes) memcpy(result, self->incoming, (size_t)self->received_bytes);
     return 0;
-}
-
-static uint32_t next_digit(const Messenger *self, uint32_t *count) {
-    return (*count += (uint32_t)self->pieces) % COUNTS;
 }
 
 static int is_free(PyObject *self) { return !((Messenger *)self)->is_busy; }
@@ -74,29 +69,22 @@ int messenger_run(Messenger *self, const char *data, char *result, uint32_t *num
     if (self->is_busy && wait_until(is_free, (PyObject *)self, (PyObject *)self) < 0)
         return -1; /* for another thread */
     self->is_busy = true;
-    if (self->piece < 0) {
-        self->piece = 0;
-        self->number = self->is_derivative
-                           ? *number
-                           : next_digit(self, &self->to->sent) * COUNTS + next_digit(self, &self->from->received);
-    }
-    while (self->piece < self->pieces && pass_piece(self, data, result) == 0) self->piece++;
+    if (!self->has_begun)
+        self->number =
+            self->is_derivative ? *number : ++self->to->sent % COUNTS * COUNTS + ++self->from->received % COUNTS;
+    self->has_begun = pass_messages(self, data, result) < 0;
     self->is_busy = false;
-    if (self->piece < self->pieces) return -1;
-    self->piece = -1;
-    *number = self->number;
-    return 0;
+    return self->has_begun ? -1 : (*number = self->number, 0);
 }
 
 static PyObject *bind(Messenger *self, PyObject *args) {
     if (self->parts) return PyErr_Format(PyExc_ValueError, "a messenger is bound once");
-    if (!PyArg_ParseTuple(args, "OO!(OO)(OOO)(kkkk)(nnn)pp", &self->comm, &PyDict_Type, &self->held, &self->sends[0],
+    if (!PyArg_ParseTuple(args, "OO!(OO)(OOO)(kkkk)(nn)pp", &self->comm, &PyDict_Type, &self->held, &self->sends[0],
                           &self->sends[1], &self->receive, &self->probe, &self->measure, &self->outgoing,
                           &self->incoming, &self->to, &self->from, &self->sent_bytes, &self->received_bytes,
-                          &self->pieces, &self->is_derivative, &self->is_reverse))
+                          &self->is_derivative, &self->is_reverse))
         return NULL;
     self->parts = Py_NewRef(args);
-    self->piece = -1;
     Py_RETURN_NONE;
 }
 

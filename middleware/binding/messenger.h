@@ -1,4 +1,4 @@
-/* The Python type `Messenger`: a framework's sendrecv, as one send and one receive for each piece of its tensor.
+/* The Python type `Messenger`: a framework's sendrecv, through buffers of its own, which outlast an interrupt.
  *
  * A call's number has two digits: the count of messages to its `dest`, and that from its `source`. A derivative that
  * goes to a partner which has greeted this rank ends with a signature of its digit. All else is plain, for any receive.
@@ -20,13 +20,13 @@ typedef struct {
     PyObject *probe, *measure;   /* whether a message has come, and its bytes */
     char *outgoing, *incoming;
     Partner *to, *from;
-    Py_ssize_t sent_bytes, received_bytes, pieces;
+    Py_ssize_t sent_bytes, received_bytes;
     int is_derivative, is_reverse;
 
     /* How far the call has come, so that one which was interrupted goes on from there. */
-    Py_ssize_t piece, arrived_bytes;
+    Py_ssize_t arrived_bytes;
     Request *sending;
-    bool is_receiving, is_busy;
+    bool has_begun, is_receiving, is_busy;
     uint32_t number;
 } Messenger;
 

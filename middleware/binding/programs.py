@@ -43,6 +43,7 @@ _INTEGER_SUMS = {1: _core.ADD_8, 2: _core.ADD_16, 4: _core.ADD_32, 8: _core.ADD_
 _FLOAT_SUMS = {"f": _core.ADD_FLOAT, "d": _core.ADD_DOUBLE, "g": _core.ADD_LONG_DOUBLE}
 _WEIGHTED_INTEGERS = {1: _core.WEIGH_8, 2: _core.WEIGH_16, 4: _core.WEIGH_32, 8: _core.WEIGH_64}
 _WEIGHTED_FLOATS = {"f": _core.WEIGH_FLOAT, "d": _core.WEIGH_DOUBLE, "g": _core.WEIGH_LONG_DOUBLE}
+_NARROW_SUMS = {"e": (_core.ADD_HALF, _core.WEIGH_HALF), "E": (_core.ADD_BFLOAT, _core.WEIGH_BFLOAT)}
 _DRAINING_SUMS = {"f": _core.DRAIN_FLOAT, "d": _core.DRAIN_DOUBLE}
 
 
@@ -58,6 +59,8 @@ def build_program(steps: Sequence[Step], in_order: bool = False) -> Program | No
         dtype, is_weighted = target.dtype, bool(terms) or weights != (1, 1)
         if not is_weighted and Operation.ADD not in operation:
             kernel: int | None = _core.TAKE if operation else _core.COPY
+        elif dtype.isnative and dtype.name in ("float16", "bfloat16") and Operation.DRAIN not in operation:
+            kernel = _NARROW_SUMS[dtype.char][is_weighted]
         elif not dtype.isnative or dtype.kind not in "iufc":
             kernel = None
         elif dtype.kind in "iu":

@@ -28,11 +28,36 @@ def custom_call(context: Any, target: str, operands: Sequence[Any], in_place: in
     """The handler gets a token before its operands and its results, and the address of `runner`."""
     # As a callback it lives until its program has run, and that runs on the caller's thread if it can.
     context.module_context.add_host_callback(partial(id, runner))
+    return _ordered_call(context, target, operands, in_place, runner=np.uint64(id(runner)))
+
+
+def buffer_call(
+    context: Any, kind: str, operands: Sequence[Any], in_place: int, function: Callable[..., None]
+) -> Any:
+    """An ordered `buffer_callback` on a "cpu" or a "gpu": `function(execution, operands, results)`."""
+    count = len(operands)
+
+    def without_tokens(execution: Any, _: Any, *buffers: Any) -> tuple[()]:
+        function(execution, buffers[:count], buffers[count + 1 :])
+        return ()
+
+    context.module_context.add_host_callback(without_tokens)
+    index = np.uint64(len(context.module_context.host_callbacks) - 1)
+    return _ordered_call(context, f"xla_buffer_python_{kind}_callback", operands, in_place, index=index)
+
+
+def compiled_call(primitive: Any, *operands: Any, **params: Any) -> Any:
+    return dispatch.apply_primitive(primitive, *operands, **params)
+
+
+def _ordered_call(
+    context: Any, target: str, operands: Sequence[Any], in_place: int, **attributes: Any
+) -> Any:
     avals = {name: [core.abstract_token, *getattr(context, name)] for name in ("avals_in", "avals_out")}
     aliases = {k: k for k in range(1, 1 + in_place)}
     lower = jax.ffi.ffi_lowering(target, has_side_effect=True, operand_output_aliases=aliases)
     token = context.tokens_in.get(ORDER)
-    token, *results = lower(context.replace(**avals), token, *operands, runner=np.uint64(id(runner)))
+    token, *results = lower(context.replace(**avals), token, *operands, **attributes)
     context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({ORDER: token})))
     return results
 

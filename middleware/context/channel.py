@@ -36,6 +36,8 @@ MOST_RANKS_ASKED = 64
 SECONDS_FOR_STRAGGLERS = 0.5  # data that a rank sent before its goodbye, but by another way
 NOTHING = (None, 0, MPI.BYTE)
 _MISREAD = "a signal broke off the reading of a message from rank {}; end the job"
+Turn = tuple[int, int]
+"""A collective call: the key of its turns, and its number."""
 
 
 class Channel:
@@ -48,6 +50,8 @@ class Channel:
         """By a `Comm`, whose sends may need this rank's full attention while it waits to exit."""
         self.is_spoiled = False
         """A data message may never be received, so the communicator must not be freed before exit."""
+        self.stands_still: Callable[[Sequence[int], Turn | None, object], None] = lambda *_: None
+        """Told again and again of the ranks that such a wait needs, of its turn and of its subject."""
         self._peers: dict[int, Peer] = {}
         self._receiving: set[Peer] = set()
         self._status = MPI.Status()
@@ -156,7 +160,8 @@ class Channel:
 
     def require_present(self, ranks: Iterable[int], subject: object) -> None:
         """For a wait that stands still: raise if one of the `ranks` that it needs has exited."""
-        _refuse_to_wait(self._gone_among(ranks), subject)
+        _refuse_to_wait(self._gone_among(ranks := list(ranks)), subject)
+        self.stands_still(ranks, None, subject)
 
     def watch(self, turns: Turns, ranks: Sequence[int], key: int) -> None:
         """Have the collective calls of `ranks` raise if one has exited. All of them give the same `key`."""
@@ -168,6 +173,10 @@ class Channel:
         me = ranks.index(self.comm.rank)
         gone = self._gone_among(ranks[me - k] for k in range(1, min(len(ranks), MOST_RANKS_ASKED)))
         _refuse_to_wait([peer for peer in gone if peer.calls_begun.get(key, 0) <= number], subject)
+        self.stands_still(ranks, (key, number), subject)
+
+    def has_begun(self, turn: Turn) -> bool:
+        return turn[0] in self._turns and self._turns[turn[0]].begun > turn[1]
 
     def _gone_among(self, ranks: Iterable[int]) -> list[Peer]:
         others = set(ranks) - {self.comm.rank}

@@ -152,3 +152,9 @@ def context_of(comm: MPI.Comm, private: MPI.Intracomm | None = None) -> Context:
         comm.Set_attr(_keyval(), holder)
     context: Context = holder[0]
     return context
+
+
+def existing_context(comm: MPI.Comm) -> Context | None:
+    """What `context_of(comm)` made, if it has been called. Local."""
+    holder = comm.Get_attr(_keyval())
+    return holder[0] if isinstance(holder, list) else None

@@ -25,6 +25,8 @@ class Kind(IntEnum):
     ASK = 7  # only makes the sender a peer, who will be told when this rank leaves
     LEAVING = 8
     GOODBYE = 9  # then, for each set of nodes, its digest and how many collective calls the sender began
+    GREETING = 20  # the sender uses a framework's sendrecv with this tag
+    PROBE = 21  # for a deadlock
 
 
 class ControlMessage(NamedTuple):

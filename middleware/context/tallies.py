@@ -85,7 +85,7 @@ def combine(
     value: NDArray[Any],
     op: str,
 ) -> None:
-    """Reduce a small, contiguous array of the caller's own in place. `signature` is a digest of the call."""
+    """Reduce a contiguous array of the caller's own in place. `signature` is a digest of the call."""
 
     def deliver(result: bytearray) -> None:
         value[...] = np.frombuffer(result, value.dtype).reshape(value.shape)
@@ -93,5 +93,7 @@ def combine(
     def by_mpi() -> Steps[Any]:
         raise another_call(show(operation, arguments))
 
-    call = Tallied(turns, operation, arguments, Offer(value, op, signature=signature), bytearray, by_mpi)
+    call = Tallied(
+        turns, operation, arguments, Offer(value.copy(), op, signature=signature), bytearray, by_mpi
+    )
     call.run(value.tobytes, deliver)

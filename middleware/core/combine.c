@@ -25,7 +25,13 @@
     KERNEL(max_##name, type, (a >= b) | (a != a) ? a : b) \
     KERNEL(min_##name, type, (a <= b) | (a != a) ? a : b)
 
+#define COMPLEX_PRODUCT                                                 \
+    __builtin_complex(__real__ a *__real__ b - __imag__ a * __imag__ b, \
+                      __real__ a * __imag__ b + __imag__ a * __real__ b)
+
 // clang-format off
+KERNEL(prod_COMPLEX64, float _Complex, COMPLEX_PRODUCT)
+KERNEL(prod_COMPLEX128, double _Complex, COMPLEX_PRODUCT)
 INTEGER_TYPES(INTEGER_KERNELS)
 REAL_TYPES(REAL_KERNELS)
 KERNEL(bits_and, uint8_t, a & b)
@@ -41,8 +47,8 @@ static Combine *const kernels[][OPERATOR_COUNT] = {
     INTEGER_TYPES(INTEGER_ROW)
     REAL_TYPES(REAL_ROW)
     [CELL_BOOL] = {either, both, either, both, both, either, bits_xor, both, either},
-    [CELL_COMPLEX64] = {sum_FLOAT32},
-    [CELL_COMPLEX128] = {sum_FLOAT64},
+    [CELL_COMPLEX64] = {sum_FLOAT32, prod_COMPLEX64},
+    [CELL_COMPLEX128] = {sum_FLOAT64, prod_COMPLEX128},
 };
 // clang-format on
 

@@ -1,6 +1,7 @@
 /* What the kernels do to one run of bytes, and the runs that get a kernel of their own. */
 #pragma once
 #include "box.h"
+#include "narrow.h"
 
 #include <string.h>
 
@@ -15,6 +16,11 @@ enum { COPY_ROW = -1 /* COPY by `copy_row` */ };
         *(Cell *)(to + at) += *(const Cell *)(from + at);                                    \
         if (operation == DRAIN_FLOAT || operation == DRAIN_DOUBLE) *(Cell *)(from + at) = 0; \
     }                                                                                        \
+    break
+
+#define NARROW_RUN(kind)                                                                       \
+    for (ptrdiff_t at = 0; at < bytes; at += 2)                                                \
+        *(Narrow *)(to + at) = NARROW_SUM(kind, *(Narrow *)(to + at), *(Narrow *)(from + at)); \
     break
 
 #define FILL_RUN(type)                                                                                     \
@@ -47,6 +53,8 @@ INLINE void apply(int operation, char *restrict to, char *restrict from, ptrdiff
     case ADD_16: ADD_RUN(uint16_t);
     case ADD_32: ADD_RUN(uint32_t);
     case ADD_64: ADD_RUN(uint64_t);
+    case ADD_HALF: NARROW_RUN(half);
+    case ADD_BFLOAT: NARROW_RUN(bfloat);
     case ADD_FLOAT: ADD_RUN(float);
     case ADD_DOUBLE: ADD_RUN(double);
     case ADD_LONG_DOUBLE: ADD_RUN(long double);
@@ -61,7 +69,7 @@ INLINE void apply(int operation, char *restrict to, char *restrict from, ptrdiff
     X(COPY, 1) X(COPY, 2) X(COPY, 4) X(COPY, 8) X(COPY, 12) X(COPY, 16) X(COPY, 24) X(COPY, 32)       \
     X(ADD_FLOAT, 4) X(ADD_FLOAT, 8) X(ADD_DOUBLE, 8) X(ADD_DOUBLE, 16)                                \
     X(DRAIN_FLOAT, 4) X(DRAIN_FLOAT, 8) X(DRAIN_DOUBLE, 8) X(DRAIN_DOUBLE, 16)                        \
-    X(TAKE, 4) X(TAKE, 8) X(TAKE, 16) X(TAKE, 0)                                                      \
+    X(TAKE, 4) X(TAKE, 8) X(TAKE, 16) X(TAKE, 0) X(ADD_HALF, 0) X(ADD_BFLOAT, 0)                      \
     X(COPY, 0) X(ADD_8, 0) X(ADD_16, 0) X(ADD_32, 0) X(ADD_64, 0) X(ADD_FLOAT, 0) X(ADD_DOUBLE, 0)    \
     X(ADD_LONG_DOUBLE, 0) X(DRAIN_FLOAT, 0) X(DRAIN_DOUBLE, 0) X(FILL_4, 0) X(FILL_8, 0)
 // clang-format on

@@ -1,4 +1,5 @@
 #include "weighted.h"
+#include "narrow.h"
 
 #define AT(address) (*(Cell *)(address))
 #define EACH_UNROLLED(k, count) _Pragma("GCC unroll 4") for (ptrdiff_t k = 0; k < (count); k++)
@@ -46,7 +47,22 @@ NUMBERS(DEFINE_PLAIN)
 FLOATS(DEFINE_WIDE)
 #endif
 
+#define DEFINE_NARROW(kind)                                                                                         \
+    static void weigh_##kind(const Box *box, char *to, const char *from, const char *with) {                        \
+        const Loop outer = box->loops[box->depth - 2], inner = box->loops[box->depth - 1];                          \
+        const uint16_t a = to_##kind((float)box->from_weight), b = to_##kind((float)box->with_weight);              \
+        for (ptrdiff_t i = 0; i < outer.length; i++)                                                                \
+            for (ptrdiff_t j = 0; j < inner.length; j++)                                                            \
+                for (ptrdiff_t at = 0; at < box->run; at += 2)                                                      \
+                    CELL(to) =                                                                                      \
+                        NARROW_SUM(kind, NARROW_PRODUCT(kind, a, CELL(from)), NARROW_PRODUCT(kind, b, CELL(with))); \
+    }
+#define CELL(side) (*(Narrow *)(side + i * outer.side + j * inner.side + at))
+DEFINE_NARROW(half)
+DEFINE_NARROW(bfloat)
+
 WeightedKernel *choose_weighted_kernel(Operation wanted) {
+    if (wanted == WEIGH_HALF || wanted == WEIGH_BFLOAT) return wanted == WEIGH_HALF ? weigh_half : weigh_bfloat;
 #ifdef __x86_64__
 #define CHOOSE_WIDE(operation, type, Wide) \
     if (wanted == operation && __builtin_cpu_supports("avx2")) return operation##_wide;

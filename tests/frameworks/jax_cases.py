@@ -15,9 +15,12 @@ from mpi4py import MPI
 
 import middleware as mw
 import middleware.jax as mj
+from middleware.compat import jax_lowering
 from middleware.requests.settings import settings
 from support.framework_cases import *  # noqa: F403
 from support.framework_cases import LEFT, RIGHT, close, equal
+from support.gpu import cupy as stand_in
+from support.gpu.torch import Tensor
 from support.random_programs import (
     RANK,
     SIZE,
@@ -304,3 +307,43 @@ def test_a_handler_that_is_rejected_leaves_the_callback(monkeypatch, request):
     with pytest.warns(RuntimeWarning, match="rejects the compiled handler"):
         found = jax.jit(jax.grad(ours))(point[:, RANK])
     close(found, jax.grad(serial)(point)[:, RANK])
+
+
+def test_the_way_of_a_gpu_gives_the_same_on_the_stand_in(monkeypatch):
+    """XLA's buffer callback runs on the CPU, and its buffers are copied to the stand-in and back."""
+    monkeypatch.setitem(sys.modules, "cupy", stand_in)
+    stream, upload, call = stand_in.cuda.Stream(), stand_in.asarray, jax_lowering.buffer_call
+    monkeypatch.setattr(stand_in.cuda, "ExternalStream", lambda *_: stream, raising=False)
+    monkeypatch.setattr(
+        stand_in, "asarray", lambda a, **how: a.array if isinstance(a, Tensor) else upload(a, **how)
+    )
+
+    def on_stand_in(function, _, *sides):
+        with stream:
+            operands, results = ([Tensor(upload(np.asarray(each))) for each in side] for side in sides)
+        function(SimpleNamespace(stream=stream.ptr), operands, results)
+        with stream:
+            for buffer, result in zip(sides[1], results, strict=True):
+                np.asarray(buffer)[...] = result.array.get()
+
+    def on_cpu(context, _, operands, in_place, function):
+        return call(context, "cpu", operands, in_place, partial(on_stand_in, function))
+
+    u, x = mw.zeros(3 * SIZE, shadow=1), np.arange(5.0) + RANK
+
+    def gradient():
+        def loss(x):
+            y = mj.reflect(jnp.sin(x), u, wall=mw.Dirichlet(x[1]))
+            return (mj.allreduce(mj.sendrecv(mj.gmove(x, y, u, u[::-1]), RIGHT, LEFT) * y) ** 2).sum()
+
+        return jax.jit(jax.grad(loss))
+
+    assert (
+        "xla_buffer_python_gpu_callback" in gradient().trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    )
+    expected, launches = np.asarray(gradient()(x)), stand_in.RawKernel.launches
+    monkeypatch.setattr(jax_lowering, "buffer_call", on_cpu)
+    monkeypatch.setattr(mj, "_has_handler", lambda: False)
+    monkeypatch.setattr(mj, "_lower_to_callback", mj._lower_for_cuda)
+    close(gradient()(x), expected)
+    assert stand_in.RawKernel.launches > launches

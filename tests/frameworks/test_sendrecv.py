@@ -7,7 +7,9 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.adjoint import sendrecv_maps
 from middleware.adjoint.maps import REVERSE, TANGENT
+from middleware.binding._core import COUNTS
 from support.derivatives import LEFT, RANK, RIGHT
 from support.interrupts import Alarm, interrupting
 from support.ndarray_functions import ndarray_functions
@@ -32,22 +34,24 @@ def ring(comm, size=3):
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
 @pytest.mark.parametrize("size", [0, 3, 100_000])
-def test_the_other_end_may_be_plain_mpi_with_a_loop_for_vmap(comm, is_wrapped, size):
+def test_the_other_end_may_be_plain_mpi(comm, is_wrapped, size, caplog):
     if is_wrapped:
         mw.Comm(comm)
-    x = np.arange(2.0 * size).reshape(2, size)
+    x = np.arange(1.0 * size)
     if RANK == 0:
-        map = ring(comm, size).stacking(2)
+        map = ring(comm, size)
+        sendrecv_maps._say_unchecked.cache_clear()
         for run in range(RUNS):
             (result,), number = map([x + run])
             equal(result, -x - run)
             for step in TANGENT, REVERSE:
                 equal(map.then(step)([x], number)[0][0], -x)
+        assert caplog.text.count("first wrap the communicator") == (not is_wrapped)
     else:
-        for _ in range(1 + RUNS * 3 * 2):
-            comm.Recv(x[0], 0, status=(status := MPI.Status()))
-            assert status.count == x[0].nbytes
-            comm.Send(-x[0], 0)
+        for _ in range(1 + 3 * RUNS):
+            comm.Recv(x, 0, status=(status := MPI.Status()))
+            assert status.count == x.nbytes
+            comm.Send(-x, 0)
 
 
 def test_adjoints_may_come_in_any_order_but_the_same_on_both_ends(comm):
@@ -64,17 +68,6 @@ def test_adjoints_may_come_in_any_order_but_the_same_on_both_ends(comm):
     equal(map([x + RANK])[0][0], x + LEFT)
 
 
-def test_an_adjoint_out_of_turn_that_cannot_be_checked_warns(comm):
-    map, x = ring(comm), np.arange(3.0)
-    for _ in range(RUNS):
-        numbers = [map([x])[1] for _ in range(2)]
-        for number in numbers[::-1]:
-            map.then(REVERSE)([x], number)
-    first, _ = (map([x])[1] for _ in range(2))
-    with pytest.warns(RuntimeWarning, match=r"use join\(loss, result\)"):
-        map.then(REVERSE)([x], first)
-
-
 @pytest.mark.parametrize("sizes", [(0, 3), (3, 100_000)])
 def test_a_message_of_another_size_is_refused_and_taken_away(comm, sizes):
     sendrecv = partial(ndarray_functions().sendrecv, dest=RIGHT, source=LEFT, comm=comm)
@@ -84,22 +77,18 @@ def test_a_message_of_another_size_is_refused_and_taken_away(comm, sizes):
     equal(sendrecv(np.full(sizes[RANK], 2.0), shape=sizes[LEFT]), np.full(sizes[LEFT], 2))
 
 
-def test_a_batch_resumes_after_the_pieces_that_have_come(comm):
-    single, x = ring(comm), np.arange(6.0).reshape(2, 3)
-    batch = single.stacking(2)
-    batch([x])
+def test_an_interrupted_call_bars_others_until_it_is_repeated(comm):
+    other, map, x = ring(comm, 1), ring(comm), np.arange(3.0)
     if RANK == 0:
-        comm.Probe(1)
         with pytest.raises(Alarm), interrupting(Alarm):
-            batch([x])
-        with pytest.raises(MPI.Exception, match="Repeat that call first"):
-            single([x[0]])
-        comm.Barrier()
-        equal(batch([x])[0][0], -x)
-    else:
-        single([-x[0]])
-        comm.Barrier()
-        single([-x[1]])
+            map([x])
+        for call in partial(other, [x[:1]]), partial(map, [2 * x]):
+            with pytest.raises(MPI.Exception, match="Repeat that call first"):
+                call()
+    comm.Barrier()
+    for count in 3, 4:
+        (result,), number = map([x + RANK])
+        assert (result.tolist(), divmod(number, COUNTS)) == ((x + LEFT).tolist(), (count, count))
 
 
 def test_a_freed_communicator_is_refused(comm):

@@ -7,7 +7,7 @@ import middleware as mw
 from middleware.adjoint.maps import REVERSE
 from middleware.gpu.devices import allocate, assign, to_host
 from support.assignments import numbered
-from support.derivatives import RANK
+from support.derivatives import LEFT, RANK, RIGHT
 from support.ndarray_functions import ndarray_functions
 
 
@@ -18,6 +18,7 @@ def test_maps_and_their_reverses_run_on_a_gpu(cupy):
     functions.reflect(x, u, periodic=(True, False), wall=mw.Dirichlet(3))
     functions.gmove(x, x, u, u[::-1])
     functions.allreduce(x)
+    functions.sendrecv(x, RIGHT, LEFT)
     for map in [*maps, *(each.then(REVERSE) for each in maps)]:
         inputs, outputs = ([allocate(*form, "C", 0) for form in forms] for forms in (map.takes, map.gives))
         for each in inputs + outputs[: map.in_place]:
