@@ -27,6 +27,8 @@ class Kind(IntEnum):
     GOODBYE = 9  # then, for each set of nodes, its digest and how many collective calls the sender began
     PROFILE = 10
     ROUND = 15  # of a nonblocking collective call with derivatives
+    GREETING = 20  # the sender uses a framework's sendrecv with this tag
+    PROBE = 21  # for a deadlock
 
 
 class ControlMessage(NamedTuple):

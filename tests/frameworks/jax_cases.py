@@ -10,13 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 from mpi4py import MPI
 
 import middleware as mw
 import middleware.jax as mj
+from middleware.compat import jax_lowering
 from middleware.requests.settings import settings
 from support.framework_cases import *  # noqa: F403
 from support.framework_cases import LEFT, RIGHT, close, equal
+from support.gpu import cupy as stand_in
+from support.gpu.torch import Tensor
 from support.random_programs import (
     RANK,
     SIZE,
@@ -145,13 +149,10 @@ def test_a_checkpoint_that_is_dead_on_one_rank_still_communicates():
 
 
 @pytest.mark.skipif(SIZE != 2, reason="each rank must hear from the other")
-@pytest.mark.parametrize("name", ["reflect", "allreduce", "sendrecv"])
+@pytest.mark.parametrize("name", ["reflect", "allreduce"])
 def test_an_input_that_is_constant_on_one_rank_raises_and_join_mends_it(name):
     u = mw.zeros(2 * SIZE, shadow=1, periodic=True)
-    call = partial(
-        getattr(mj, name),
-        **{"reflect": {"like": u}, "sendrecv": {"dest": LEFT, "source": RIGHT}}.get(name, {}),
-    )
+    call = partial(mj.reflect, like=u) if name == "reflect" else mj.allreduce
 
     def loss(constant, x):
         return call(x if RANK else constant(x)).sum()
@@ -159,7 +160,36 @@ def test_an_input_that_is_constant_on_one_rank_raises_and_join_mends_it(name):
     with pytest.raises(FAILURES, match=r"pass join\(input, parameters\)"):
         jax.jit(jax.grad(partial(loss, jnp.zeros_like)))(np.ones(4)).block_until_ready()
     found = jax.jit(jax.grad(partial(loss, lambda x: mj.join(jnp.zeros(4), x))))(np.ones(4))
-    equal(found, RANK * np.array({"reflect": [0, 2, 2, 0], "allreduce": 2, "sendrecv": 1}[name]))
+    equal(found, RANK * np.array({"reflect": [0, 2, 2, 0], "allreduce": 2}[name]))
+
+
+@pytest.mark.skipif(SIZE != 2, reason="each rank must hear from the other")
+def test_a_sendrecv_whose_input_is_constant_on_one_rank_raises_and_join_mends_it():
+    comm = mw.Comm(WORLD.Dup())
+
+    def gradient(constant):
+        def loss(x):
+            return mj.sendrecv(x if RANK else constant(x), LEFT, RIGHT, comm=comm).sum()
+
+        return np.asarray(jax.jit(jax.grad(loss))(np.ones(4)))
+
+    equal(gradient(partial(mj.join, jnp.zeros(4))), RANK)
+    with pytest.raises(FAILURES, match=r"pass join\(input, parameters\)"):
+        for _ in range(2):  # rank 0 meets the adjoint only in its next step
+            gradient(jnp.zeros_like)
+    comm.Free()
+
+
+@pytest.mark.skipif(SIZE != 2, reason="one rank is plain MPI")
+def test_the_other_end_of_sendrecv_may_be_plain_mpi():
+    x, seen = np.arange(3.0), np.empty(3)
+    if RANK == 0:
+        gradient = jax.grad(lambda x: (mj.sendrecv(x, 1, 1, tag=7) ** 2).sum())
+        equal(jax.jit(gradient)(x), 18 * x)
+    else:
+        for _ in "forward", "backward":
+            WORLD.Recv(seen, 0)
+            WORLD.Send(3 * seen, 0, 7)
 
 
 def test_a_checkpoint_saves_only_the_shadows():
@@ -200,8 +230,15 @@ def test_cells_that_share_a_byte_are_exchanged():
 def test_a_compiled_loop_runs_no_python():
     u = mw.zeros((4 * SIZE, 4), shadow=1, periodic=(True, False))
 
+    def step(value, x):
+        narrow = [x.astype(each) for each in (jnp.float16, jnp.bfloat16, jnp.float8_e5m2)]
+        fields = mj.reduce_shadow(mj.reflect([x, *narrow], u, wall=mw.Dirichlet(value)), u)
+        fields = mj.allreduce([*fields, x > 0, jnp.tile(x, (100, 1))])
+        fields += [mj.allreduce(x, op) for op in (MPI.MAX, MPI.MIN)] + [mj.allreduce(x + 0j, MPI.PROD).real]
+        return jnp.sin(mj.sendrecv(sum(each[:6].astype(float) for each in fields), RIGHT, LEFT))
+
     def loss(x, value):
-        return mj.allreduce(scan(lambda x: mj.reflect([x, x], u, wall=mw.Dirichlet(value))[0], x).sum())
+        return scan(partial(step, value), x).sum()
 
     run, arguments, calls = jax.jit(jax.grad(loss, (0, 1))), (jnp.ones((6, 6)), jnp.ones(())), []
     for _ in range(2):
@@ -225,6 +262,25 @@ def test_programs_keep_their_order_and_a_barrier_waits_for_them():
         if way is None:
             jax.effects_barrier()
         assert (way(ready) if way else WORLD.sendrecv(1, RIGHT, source=LEFT)) == 1 and first == 0
+
+
+def test_calls_keep_their_places_among_ordered_callbacks():
+    """On rank 0 the first has to wait for its input, so XLA would take the second first."""
+    large = jnp.ones((500, 500))
+
+    def by_hand(x):
+        return io_callback(lambda x: WORLD.sendrecv(np.asarray(x), RIGHT, source=LEFT), x, x, ordered=True)
+
+    def shift(x):
+        return mj.sendrecv(x, RIGHT, LEFT)
+
+    def both(first, second, large):
+        slow, ready = (large @ large)[0, :1] * 0, jnp.zeros(1)
+        return first(ready if RANK else slow), second(1 + (slow if RANK else ready))
+
+    for pair in (by_hand, shift), (partial(scan, shift), partial(scan, by_hand)):
+        equal(jax.jit(partial(both, *pair))(large), [[0], [1]])
+        equal(both(*map(jax.jit, pair), large), [[0], [1]])
 
 
 @pytest.mark.skipif(SIZE != 2, reason="one rank is late")
@@ -251,3 +307,43 @@ def test_a_handler_that_is_rejected_leaves_the_callback(monkeypatch, request):
     with pytest.warns(RuntimeWarning, match="rejects the compiled handler"):
         found = jax.jit(jax.grad(ours))(point[:, RANK])
     close(found, jax.grad(serial)(point)[:, RANK])
+
+
+def test_the_way_of_a_gpu_gives_the_same_on_the_stand_in(monkeypatch):
+    """XLA's buffer callback runs on the CPU, and its buffers are copied to the stand-in and back."""
+    monkeypatch.setitem(sys.modules, "cupy", stand_in)
+    stream, upload, call = stand_in.cuda.Stream(), stand_in.asarray, jax_lowering.buffer_call
+    monkeypatch.setattr(stand_in.cuda, "ExternalStream", lambda *_: stream, raising=False)
+    monkeypatch.setattr(
+        stand_in, "asarray", lambda a, **how: a.array if isinstance(a, Tensor) else upload(a, **how)
+    )
+
+    def on_stand_in(function, _, *sides):
+        with stream:
+            operands, results = ([Tensor(upload(np.asarray(each))) for each in side] for side in sides)
+        function(SimpleNamespace(stream=stream.ptr), operands, results)
+        with stream:
+            for buffer, result in zip(sides[1], results, strict=True):
+                np.asarray(buffer)[...] = result.array.get()
+
+    def on_cpu(context, _, operands, in_place, function):
+        return call(context, "cpu", operands, in_place, partial(on_stand_in, function))
+
+    u, x = mw.zeros(3 * SIZE, shadow=1), np.arange(5.0) + RANK
+
+    def gradient():
+        def loss(x):
+            y = mj.reflect(jnp.sin(x), u, wall=mw.Dirichlet(x[1]))
+            return (mj.allreduce(mj.sendrecv(mj.gmove(x, y, u, u[::-1]), RIGHT, LEFT) * y) ** 2).sum()
+
+        return jax.jit(jax.grad(loss))
+
+    assert (
+        "xla_buffer_python_gpu_callback" in gradient().trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    )
+    expected, launches = np.asarray(gradient()(x)), stand_in.RawKernel.launches
+    monkeypatch.setattr(jax_lowering, "buffer_call", on_cpu)
+    monkeypatch.setattr(mj, "_has_handler", lambda: False)
+    monkeypatch.setattr(mj, "_lower_to_callback", mj._lower_for_cuda)
+    close(gradient()(x), expected)
+    assert stand_in.RawKernel.launches > launches
