@@ -16,6 +16,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from ..binding import _core
+from ..compat.world import world
 from ..requests.errors import Error
 from ..requests.lifetime import require_mpi
 
@@ -131,7 +132,7 @@ class Runner(_core.Runner):
     def run(self, buffers: Arrays, number: int) -> int:
         """As `run_at`, with outputs that have their first values. They may be on a GPU."""
         require_mpi(self.name)
-        if MPI.Query_thread() < MPI.THREAD_SERIALIZED and not MPI.Is_thread_main():
+        if world.thread_level() < MPI.THREAD_SERIALIZED and not world.is_main_thread():
             raise Error(
                 MPI.ERR_OTHER,
                 f"{self.name} runs on another thread, as JAX's programs and PyTorch's backward passes on a "
@@ -182,7 +183,7 @@ class Runner(_core.Runner):
 
 def only_thread() -> int:
     """The one that may call MPI, which has just done so; or 0 for any."""
-    return threading.get_ident() if MPI.Query_thread() < MPI.THREAD_SERIALIZED else 0
+    return threading.get_ident() if world.thread_level() < MPI.THREAD_SERIALIZED else 0
 
 
 def _array_at(address: int, form: Form, owner: object) -> NDArray[Any]:

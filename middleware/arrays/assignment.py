@@ -8,10 +8,12 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..compat.world import world
 from ..geometry.assignment import Side, plan_assignment
 from ..geometry.grid import Grid, as_ranks
 from ..geometry.layout import Layout
 from ..geometry.selection import Selection
+from ..requests.lifetime import require_mpi
 from ..transfer.binding import Planner
 from ..transfer.cache import cache
 from ..transfer.exchange import Label
@@ -109,7 +111,8 @@ def parties(operation: str, target: object, source: object) -> Nodes:
     """The nodes that take part in a gmove. They must all be executing."""
     node_sets = [share.nodes for share in shares_among(target, source)]
     if not node_sets:
-        return Nodes(comm=MPI.COMM_SELF)
+        require_mpi(operation)
+        return Nodes(comm=world.alone)
     for nodes in node_sets:
         require_members(operation, nodes)
     first, last = node_sets[0], node_sets[-1]

@@ -9,6 +9,7 @@ from mpi4py import MPI
 from ..context.comparisons import Call, Comparison
 from ..requests.async_ids import join_async
 from ..requests.composite import OwnWait, PersistentComposite, Steps
+from ..requests.engine import engine
 from ..requests.request import Prequest, Request
 from ..transfer.exchange import Label
 from ..transfer.holding import end_quietly, hold, resume, run
@@ -78,7 +79,7 @@ def _checking(
     request.Wait()
     if watched and before != watched.values_read():
         raise RuntimeError(
-            f"{request}: rank {MPI.COMM_WORLD.rank} wrote to a source cell before the wait; "
+            f"{request}: rank {engine.world_rank} wrote to a source cell before the wait; "
             "until then, write only to cells that fill no shadow, or to another array"
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from .overlong_messages import LARGEST_SILENT_CUT
+from .world import world
 
 SMALLEST_ROOM = 8 * MPI.BSEND_OVERHEAD  # once MPICH has refused a tiny buffer, it refuses all
 LARGEST_ROOM = 2**31 - 1  # of an MPI without the large-count calls
@@ -60,7 +61,8 @@ class NativeRoom:
         return MPI.Request()
 
     def _offer(self, buffer: Any) -> bool:
-        if self._owner is MPI and _program_holds_attach():
+        # Without COMM_SELF, a place that is taken would be a fatal error.
+        if self._owner is MPI and (world.session or _program_holds_attach()):
             return False
         with self._may_fail():
             (_attach_to_process if self._owner is MPI else self._owner.Attach_buffer)(buffer)

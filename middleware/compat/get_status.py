@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
+from .world import world
+
 PENDING, IDLE = object(), object()
 
 COLLECTIVES_STAY_ACTIVE = MPI.get_vendor()[0] == "MPICH" and MPI.get_vendor()[1] < (4, 2)
@@ -69,7 +71,7 @@ def _fields(status: MPI.Status) -> tuple[int, int, int, bool]:
 
 @cache
 def _fields_when_inactive() -> tuple[int, int, int, bool]:
-    request, status = MPI.COMM_SELF.Recv_init(bytearray(), 0), _marked_status()
+    request, status = world.alone.Recv_init(bytearray(), 0), _marked_status()
     request.Get_status(status)
     request.Free()
     return _fields(status)

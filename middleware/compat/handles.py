@@ -4,6 +4,8 @@ import gc
 
 from mpi4py import MPI
 
+from .world import world
+
 address_of = MPI._addressof
 """Where the C handle, or the C status, lies inside one of mpi4py's objects."""
 
@@ -40,7 +42,7 @@ def holding(request: MPI.Request, arguments: object) -> MPI.Request:
         return request
     holder = _Holder()
     holder.held = arguments
-    carrier = MPI.COMM_SELF.Send_init(holder, 0)
+    carrier = world.alone.Send_init(holder, 0)
     carrier.Free()
     overwrite_handle(carrier, request)
     return carrier

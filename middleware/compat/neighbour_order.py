@@ -11,6 +11,8 @@ from functools import cache
 import numpy as np
 from mpi4py import MPI
 
+from .world import world
+
 _tori: dict[int, MPI.Cartcomm] = {}  # of only this rank, by their number of axes
 _lock = threading.RLock()
 
@@ -38,7 +40,7 @@ def torus(axes: int) -> MPI.Cartcomm:
     """Where the calls are tried. Once it is made, `block_order` needs no new communicator. Local."""
     with _lock:
         if axes not in _tori:
-            _tori[axes] = MPI.COMM_SELF.Create_cart([1] * axes, [True] * axes)
+            _tori[axes] = world.alone.Create_cart([1] * axes, [True] * axes)
         return _tori[axes]
 
 

@@ -1,6 +1,6 @@
 """Makes MPI move its messages and serve one-sided accesses, for which it has no call."""
 
-from mpi4py import MPI
+from .world import world
 
 
 class Poker:
@@ -10,7 +10,7 @@ class Poker:
     """
 
     def __init__(self) -> None:
-        self._silent = MPI.COMM_SELF.Dup()
+        self._silent = world.alone.Dup()
         self._receive = self._silent.Irecv(bytearray(), 0)
         self.poke = self._receive.Get_status
 

@@ -14,6 +14,7 @@ from ..binding import _core
 from ..binding.replay import shortcut
 from ..requests.composite import Steps
 from ..requests.diagnosis import name_ranks
+from ..requests.engine import engine
 from ..requests.request import Request
 from ..requests.settings import settings
 from .interrupts import Offer, Turns, run_step, turns_of
@@ -91,13 +92,13 @@ def comparison(
     if comm.size > 1:
         yield comm.Iallreduce(MPI.IN_PLACE, largest, MPI.MAX)
     if largest[2]:
-        errors = yield from gathering(comm, (MPI.COMM_WORLD.rank, portable(error)))
+        errors = yield from gathering(comm, (engine.world_rank, portable(error)))
         if error is not None:
             raise error
         rank, first = next((rank, other) for rank, other in errors if other is not None)
         raise blame(first, operation, rank)
     if largest[0] != -largest[1]:
-        raise difference(operation, (yield from gathering(comm, (MPI.COMM_WORLD.rank, shown))))
+        raise difference(operation, (yield from gathering(comm, (engine.world_rank, shown))))
     return int(largest[3])
 
 

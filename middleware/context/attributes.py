@@ -9,10 +9,10 @@ from mpi4py import MPI
 T = TypeVar("T")
 
 
-def attached(comm: MPI.Comm, make: Callable[[MPI.Intracomm], T]) -> T:
+def attached(comm: MPI.Comm, make: Callable[[MPI.Comm], T]) -> T:
     """`make(comm)`, made once. A duplicate gets its own. Local."""
     if (made := comm.Get_attr(_keyval(make))) is None:
-        comm.Set_attr(_keyval(make), made := make(MPI.Intracomm(comm)))
+        comm.Set_attr(_keyval(make), made := make(MPI.Comm(comm)))
     return made  # type: ignore[return-value]
 
 

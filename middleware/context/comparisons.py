@@ -11,10 +11,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from mpi4py import MPI
-
 from ..binding import _core
 from ..requests.diagnosis import indispensable, name_ranks
+from ..requests.engine import engine
 from ..requests.request import Request
 from .agreement import blame, difference, digest, portable, show
 from .channel import Channel
@@ -48,7 +47,7 @@ class Comparer:
     """Matches the calls that the ranks of one context announce. Local."""
 
     def __init__(self, channel: Channel) -> None:
-        self.channel, self.rank, self.world_rank = channel, channel.comm.rank, MPI.COMM_WORLD.rank
+        self.channel, self.rank, self.world_rank = channel, channel.comm.rank, engine.world_rank
         self.serials = count()
         self._peers: dict[int, Unmatched] = {}
 

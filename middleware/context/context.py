@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
+from ..compat.world import world
 from ..requests.composite import Steps
 from ..requests.diagnosis import name_ranks
 from ..requests.engine import engine
 from ..requests.errors import Error
 from ..requests.failures import SURVIVABLE, Lifeline, failed_ranks, revoke
-from ..requests.lifetime import require_mpi
+from ..requests.lifetime import require_mpi, require_mpi_for
 from ..requests.shutdown import on_drop
 from .agreement import digest
 from .channel import Channel, free_all_channels
@@ -31,17 +32,25 @@ class Context:
     carries control messages, partitioned transfers and derivatives. Arrays add a second, `comm`, because an
     exchange that meets a failed rank revokes it, while partitioned transfers between live ranks must go on;
     and because a tape's collective calls and those on arrays are interrupted and resumed independently.
+
+    An intercommunicator's duplicate holds both of its groups, one after the other, and serves no arrays.
     """
 
     comm: MPI.Intracomm
     """Only after `service(connect_arrays)`, which the first `Nodes` calls."""
 
-    def __init__(self, user_comm: MPI.Intracomm, private: MPI.Intracomm) -> None:
+    def __init__(self, user_comm: MPI.Comm, private: MPI.Intracomm) -> None:
         private.Set_errhandler(MPI.ERRORS_RETURN)
         self.rank, self.size = private.rank, private.size
+        self.peers = range(self.size)
+        """For each rank that a message on the user's communicator can name, its rank here."""
+        if user_comm.Is_inter():
+            local = user_comm.size
+            self.peers = self.peers[local:] if self.rank == user_comm.rank else self.peers[:-local]
+        self.user_rank = user_comm.rank
         self.channel = Channel(private)
         self.comparer = Comparer(self.channel)
-        self.tag_ub: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
+        self.tag_ub: int = world.tag_ub
         self.number = next(engine.context_numbers)
         """Unlike its id, never that of a later context."""
         self.form_team: Callable[[Context, MPI.Intracomm, Sequence[int]], object] | None = None
@@ -104,22 +113,37 @@ def connect_arrays(context: Context) -> None:
     context.enrol(context.comm, range(context.size))
 
 
-def duplicate(comm: MPI.Intracomm) -> MPI.Intracomm:
-    """`comm.Dup()` in our wait loop, with errors raised as exceptions. Collective over `comm`."""
-    copy = with_room(partial(_idup, comm), comm)
+def duplicate(comm: MPI.Comm) -> MPI.Intracomm:
+    """`comm.Dup()`, or `comm.Merge()`, in our wait loop, with errors raised as exceptions. Collective."""
+    if comm.Is_inter():
+        copy = with_room(partial(_merge, MPI.Intercomm(comm)), None)
+    else:
+        copy = with_room(partial(_idup, MPI.Intracomm(comm)), MPI.Intracomm(comm))
     copy.Set_errhandler(MPI.ERRORS_RETURN)
     return copy
 
 
 def _idup(comm: MPI.Intracomm) -> MPI.Intracomm:
     def steps() -> Steps[MPI.Intracomm]:
-        copy, request = MPI.Intracomm(comm).Idup()
+        copy, request = comm.Idup()
         yield request
         return copy
 
     description = f"first use of a communicator waiting for all of its {comm.size} ranks"
     made: MPI.Intracomm = run_step(comm, description, steps(), description)
     return made
+
+
+def _merge(comm: MPI.Intercomm) -> MPI.Intracomm:
+    """`Merge` has no nonblocking form, so the ranks first meet. One barrier shows only the other group."""
+
+    def steps() -> Steps[None]:
+        yield comm.Ibarrier()
+        yield comm.Ibarrier()
+
+    description = f"wrapping an intercommunicator waiting for all {comm.size} + {comm.remote_size} ranks"
+    run_step(comm, description, steps(), f"{description} of its two groups")
+    return comm.Merge()
 
 
 @cache
@@ -134,21 +158,28 @@ def _let_go(holder: list[Context]) -> None:
     engine.released_contexts.append(holder.pop())
 
 
-def context_of(comm: MPI.Comm, private: MPI.Intracomm | None = None) -> Context:
-    """Collective over `comm` the first time, unless given a `private` duplicate of it; local afterwards."""
-    require_mpi("use of a communicator", in_child_too=True)
+def context_of(comm: MPI.Comm) -> Context:
+    """That of an intracommunicator of the user's. Collective over `comm` the first time; local afterwards."""
     if not isinstance(comm, MPI.Comm):
         raise TypeError(f"comm={comm!r}: pass an mpi4py communicator, such as MPI.COMM_WORLD")
     if not comm:
         raise ValueError(
             "comm=MPI.COMM_NULL: it is freed, or this rank is not in it; pass a live communicator"
         )
+    require_mpi_for(comm, "use of a communicator", in_child_too=True)
     if comm.Is_inter():
         raise ValueError(f"comm={comm!r} is an intercommunicator: pass comm.Merge() instead")
+    return existing_context(comm) or make_context(comm)
+
+
+def existing_context(comm: MPI.Comm) -> Context | None:
     holder = comm.Get_attr(_keyval())
-    if not isinstance(holder, list):
-        require_mpi("first use of a communicator")
-        holder = [Context(MPI.Intracomm(comm), private or duplicate(MPI.Intracomm(comm)))]
-        comm.Set_attr(_keyval(), holder)
-    context: Context = holder[0]
+    return holder[0] if isinstance(holder, list) else None
+
+
+def make_context(comm: MPI.Comm, private: MPI.Intracomm | None = None) -> Context:
+    """Collective over `comm`, unless given a `private` duplicate of it."""
+    require_mpi("first use of a communicator")
+    context = Context(comm, private or duplicate(comm))
+    comm.Set_attr(_keyval(), [context])
     return context

@@ -86,8 +86,8 @@ class Turns(_core.Turns):
 
     _pending: _Pending | None
 
-    def __init__(self, comm: MPI.Intracomm | None = None) -> None:
-        self.comm = MPI.Intracomm(comm)
+    def __init__(self, comm: MPI.Comm | None = None) -> None:
+        self.comm = MPI.Intracomm(comm if comm and comm.Is_intra() else None)
         self.name: object = "its ranks"
         self.start_tally: Callable[[Offer, bool], tuple[_core.Tally, bool]] | None = None
         """Set while the ranks are a team."""

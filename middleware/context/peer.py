@@ -25,6 +25,9 @@ class Kind(IntEnum):
     ASK = 7  # only makes the sender a peer, who will be told when this rank leaves
     LEAVING = 8
     GOODBYE = 9  # then, for each set of nodes, its digest and how many collective calls the sender began
+    OFFER = 10  # to wrap the intercommunicator that two leaders have just made
+    ACCEPTANCE = 11
+    LAST_WORD = 12
 
 
 class ControlMessage(NamedTuple):

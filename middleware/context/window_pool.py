@@ -35,7 +35,7 @@ class Slot:
         free_dropped_windows(comm, operation)
         crowded = Error(
             MPI.ERR_NO_MEM,
-            f"{operation}: rank {MPI.COMM_WORLD.rank} has {MOST_WINDOWS} coarrays and exposed arrays, "
+            f"{operation}: rank {engine.world_rank} has {MOST_WINDOWS} coarrays and exposed arrays, "
             "which is the limit; "
             "free some, or join small ones into one with an axis more",
         )

@@ -12,6 +12,7 @@ from mpi4py import MPI
 
 from ..binding import _core
 from ..compat.bsend_room import NativeRoom
+from ..compat.world import world
 from ..context.attributes import attached
 from ..requests.composite import Composite, each_of
 from ..requests.errors import Error
@@ -23,6 +24,8 @@ from .buffers import Buffer, parse_buffer
 from .envelope import describe_message, require_comm
 from .native_buffer import HOW_TO_ATTACH, native_bsend, on_private_self
 from .persistent import PersistentMessage
+
+_SESSIONS_HAVE_BUFFERS = MPI.Get_version() >= (4, 1)
 
 
 class Pool:
@@ -124,13 +127,20 @@ def pool_of(comm: MPI.Comm) -> Pool:
 
 
 def bsend(lease: Any, pool: Pool, buffer: Buffer, dest: int, tag: int, place: str) -> None:
-    """Use the communicator's buffer, else the one of `Attach_buffer`, else that of `MPI.Attach_buffer`."""
+    """Use the communicator's buffer, else its session's, else the process's: ours, and then MPI's."""
     if dest == MPI.PROC_NULL:
         return
-    for candidate in pool, _process_pool:
-        if candidate.attached is not None:
-            return candidate.send(lease, buffer, dest, tag, place)
-    native_bsend(lease.comm, buffer, dest, tag)
+    if pool.attached is not None:
+        return pool.send(lease, buffer, dest, tag, place)
+    if _process_pool.attached is None:
+        return native_bsend(lease.comm, buffer, dest, tag)
+    if _SESSIONS_HAVE_BUFFERS and world.session:  # only a send can tell if this one has
+        try:
+            return native_bsend(lease.comm, buffer, dest, tag)
+        except Error as error:
+            if error.Get_error_class() != MPI.ERR_BUFFER:
+                raise
+    _process_pool.send(lease, buffer, dest, tag, place)
 
 
 def deliver_copies(comm: MPI.Comm, operation: str) -> None:

@@ -1,14 +1,15 @@
 """The public communicator: one of mpi4py's, whose requests are ours."""
 
+from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, partialmethod, wraps
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
-from ..context.context import Context, context_of
+from ..context.context import Context, context_of, existing_context, make_context
 from ..context.interrupts import turns_of
 from ..context.journal import Journal, once
 from ..context.reclaiming import LimitError, naming_the_limit
@@ -16,16 +17,20 @@ from ..geometry.arguments import flag
 from ..requests.composite import Composite, OwnWait, Steps
 from ..requests.engine import engine
 from ..requests.errors import Error
-from ..requests.lifetime import require_mpi
+from ..requests.lifetime import require_mpi, require_mpi_for
 from ..requests.request import Request
 from ..requests.when_all import ending
-from .envelope import describe_place
+from .coupling import create_intercomm
+from .envelope import describe_place, require_comm
 from .messaging import Lease, Messaging, unless_plain
 from .neighbours import make_tori, make_tori_together, mend_all_to_alls
-from .nonblocking import track_neighbourhoods
+from .nonblocking import track_collectives, track_neighbourhoods
 from .partitioned.init import precv_init, psend_init
-from .partitioned.receive import Receive
-from .partitioned.send import Send
+from .partitioned.marking import Marking
+from .partitioned.receive import Arriving
+
+Made = tuple[MPI.Comm, bool]
+"""A new communicator, and whether all its ranks wrap it together."""
 
 
 @contextmanager
@@ -47,8 +52,8 @@ def _plain(args: Any, kwargs: Any) -> object:
     return [repr(each) for each in (*args, *kwargs.values()) if not hasattr(each, "handle")]
 
 
-def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
-    """A method like mpi4py's `make`, whose new communicator is wrapped."""
+def _wrapping_result(make: Callable[..., MPI.Comm], joining: Callable[..., Made] | None = None) -> Any:
+    """A method like mpi4py's `make`, whose new communicator is wrapped. `joining` stands in for `make`."""
 
     @wraps(make)
     def method(*args: Any, **kwargs: Any) -> MPI.Comm:
@@ -56,66 +61,55 @@ def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
         lane = getattr(args[0], "handle", 0) if args else 0
         return _making.run(make.__name__, partial(_plain, args, kwargs), partial(stages, args, kwargs), lane)
 
+    def among_members(*args: Any, **kwargs: Any) -> Made:
+        parent = args[0] if args else None
+        return make(*args, **kwargs), getattr(parent, "_is_joined", not isinstance(parent, MPI.Intercomm))
+
     def stages(args: Any, kwargs: Any) -> MPI.Comm:
         with naming_the_limit():
-            made = once(partial(make, *args, **kwargs))
-        local = bool(args) and getattr(args[0], "_local", False)
+            made, is_joined = once(partial(joining or among_members, *args, **kwargs))
         with _freed_at_the_limit(made):
-            if isinstance(made, Comm):  # mpi4py keeps the class of a duplicate, but does not initialise it
-                made._local = local
-                made._connect()
-                return made
-            return made if isinstance(made, MPI.Intercomm) else Comm(made, local=local)
+            if isinstance(made, Wrapper):  # mpi4py keeps the class of a duplicate, but does not initialise it
+                wrapper = made
+            else:
+                wrapper = Comm.__new__(Comm, made, local=True)  # it is connected below
+                wrapper._wrapped = made
+            wrapper._local, wrapper._is_joined = bool(args) and getattr(args[0], "_local", False), is_joined
+            wrapper._connect()
+            return wrapper
 
     method.__doc__ = f"As mpi4py's `{make.__name__}`, but the result is wrapped. Collective over the members."
     return method
 
 
-class Comm(Messaging):
-    """Wraps an mpi4py intracommunicator, and is one: same handle, same messages, same topology methods.
+def _reaching_out(make: Callable[..., MPI.Comm]) -> Any:
+    """For a call whose other group may be any MPI program, so that nothing is asked of it."""
+    method = _wrapping_result(make, lambda *args, **kwargs: (make(*args, **kwargs), False))
+    method.__doc__ = (
+        f"As mpi4py's `{make.__name__}`, but the result is wrapped, with no step that the other group must "
+        "join. For partitioned calls that are not MPI's own, both groups pass it to `mw.Comm`."
+    )
+    return method
 
-    Collective over `comm`. Wrapping `MPI.COMM_NULL` is local, and gives a null communicator.
 
-    Parameters
-    ----------
-    comm : MPI.Intracomm, optional
-        The communicator to wrap. None gives a null one.
-    local : bool
-        Makes wrapping local, so other ranks may be C or Fortran programs. Such a communicator, and those made
-        from it, have no partitioned calls.
-
-    Examples
-    --------
-    >>> comm = mw.Comm(MPI.COMM_WORLD)
-    >>> comm.allreduce(1) == MPI.COMM_WORLD.size
-    True
-    """
-
-    def __new__(cls, comm: MPI.Comm | None = None, *, local: bool = False) -> Self:
-        if comm is not None and not isinstance(comm, MPI.Comm):
-            raise TypeError(f"comm={comm!r}: pass an mpi4py communicator, such as MPI.COMM_WORLD")
-        if comm:
-            require_mpi("Comm")
-            if comm.Is_inter():
-                raise ValueError("comm is an intercommunicator: wrap comm.Merge(), or use it unwrapped")
-            if cls is Comm and (kind := _TOPOLOGIES.get(comm.Get_topology())):
-                made: Self = kind.__new__(kind, comm)
-                return made
-        return super().__new__(cls, comm)
+class Wrapper(Messaging):
+    """What wrapped intracommunicators and intercommunicators have in common."""
 
     def __init__(self, comm: MPI.Comm | None = None, *, local: bool = False) -> None:
         self._wrapped, self._local = comm, flag("local", local)
+        self._is_joined = not local
         self._connect()
 
     def _connect(self) -> None:
         """All the set-up that is collective, so that every `*_init` call can be local."""
         if self:
             self._place = describe_place(self)
-            if not self._local:
-                self._context.channel.is_wrapped = True
+            if self._is_joined:
+                (existing_context(self) or make_context(self)).channel.is_wrapped = True
 
     @property
     def _context(self) -> Context:
+        """For a tape or a tangent, so it refuses an intercommunicator."""
         if self._local:
             raise Error(MPI.ERR_COMM, "this call needs a communicator that was wrapped without local=True")
         return context_of(self)
@@ -125,10 +119,12 @@ class Comm(Messaging):
         """As mpi4py's; the duplicate is wrapped once the request is complete. Collective over the members."""
         if info is not None and not isinstance(info, MPI.Info):
             raise TypeError(f"info={info!r}: pass an MPI.Info, or None")
+        require_comm(self)
         # Of the private communicator, since Open MPI mixes up two Idups of one.
-        ahead = [] if self._local else [turns_of(self._context.channel.comm).start_duplicate()]
+        context = existing_context(self) if self._is_joined else None
+        ahead = [turns_of(context.channel.comm).start_duplicate()] if context else []
         made, request = super().Idup(info)
-        made._local = self._local
+        made._local, made._is_joined = self._local, self._is_joined
         steps = _duplication(self._lend(), made, request, ahead)
         return made, Composite(steps, f"Idup waiting for all of its {self.size} ranks")._launch()
 
@@ -143,7 +139,7 @@ class Comm(Messaging):
     @unless_plain
     def Psend_init(  # type: ignore[override]
         self, buf: Any, partitions: int, dest: int, tag: int = 0, info: MPI.Info = MPI.INFO_NULL
-    ) -> Send:
+    ) -> Marking:
         """A persistent send of `buf` in equal `partitions`, each released by `Pready`. Local.
 
         It pairs with the `Precv_init` on `dest` that has the same tag and place in the order of inits.
@@ -151,7 +147,7 @@ class Comm(Messaging):
         Parameters
         ----------
         buf : buffer
-            Host memory, given as in mpi4py. In `[array, count, datatype]`, `count` is that of one partition.
+            Host or GPU memory, as in mpi4py. In `[array, count, datatype]`, `count` is that of one partition.
         partitions : int
             How many equal parts it has: at least 1.
         dest : int
@@ -187,7 +183,7 @@ class Comm(Messaging):
         source: int = MPI.ANY_SOURCE,
         tag: int = MPI.ANY_TAG,
         info: MPI.Info = MPI.INFO_NULL,
-    ) -> Receive:
+    ) -> Arriving:
         """A persistent receive whose `partitions` can be read as they arrive. Local.
 
         The defaults are mpi4py's, but wildcards are refused: pass `source` and `tag`.
@@ -195,7 +191,7 @@ class Comm(Messaging):
         Parameters
         ----------
         buf : buffer
-            Writable host memory, given as for `Psend_init`. Its total size must be the sender's.
+            Writable memory, given as for `Psend_init`. Its total size must be the sender's.
         partitions : int
             How many equal parts it has, which may differ from the sender's number.
         source : int
@@ -224,23 +220,78 @@ class Comm(Messaging):
         """
         return precv_init(self, buf, partitions, source, tag, info)
 
-    Clone = _wrapping_result(MPI.Intracomm.Clone)
-    Dup = _wrapping_result(MPI.Intracomm.Dup)
-    Dup_with_info = _wrapping_result(MPI.Intracomm.Dup_with_info)
-    Split = _wrapping_result(MPI.Intracomm.Split)
-    Split_type = _wrapping_result(MPI.Intracomm.Split_type)
-    Create = _wrapping_result(MPI.Intracomm.Create)
+    Clone = _wrapping_result(MPI.Comm.Clone)
+    Dup = _wrapping_result(MPI.Comm.Dup)
+    Dup_with_info = _wrapping_result(MPI.Comm.Dup_with_info)
+    Split = _wrapping_result(MPI.Comm.Split)
+    Split_type = _wrapping_result(MPI.Comm.Split_type)
+    Create = _wrapping_result(MPI.Comm.Create)
+    Shrink = _wrapping_result(MPI.Comm.Shrink)
+    Get_parent = staticmethod(_reaching_out(MPI.Comm.Get_parent))
+    Join = staticmethod(_reaching_out(MPI.Comm.Join))
+
+
+# In these classes mpi4py's comes first, as it decides the memory layout. `Wrapper` still precedes `MPI.Comm`.
+class Comm(MPI.Intracomm, Wrapper, metaclass=ABCMeta):
+    """Wraps an mpi4py communicator, and is one: same handle, same messages, same topology methods.
+
+    Collective over `comm`, and over both groups of an intercommunicator. Wrapping `MPI.COMM_NULL` is local,
+    and gives a null communicator.
+
+    Parameters
+    ----------
+    comm : MPI.Intracomm or MPI.Intercomm, optional
+        The communicator to wrap. None gives a null one.
+    local : bool
+        Makes wrapping local, so other ranks may be C or Fortran programs. The partitioned calls of such a
+        communicator, and of those made from it, are MPI's own.
+
+    Examples
+    --------
+    >>> comm = mw.Comm(MPI.COMM_WORLD)
+    >>> comm.allreduce(1) == MPI.COMM_WORLD.size
+    True
+    """
+
+    def __new__(cls, comm: MPI.Comm | None = None, *, local: bool = False) -> Self:
+        if comm is not None and not isinstance(comm, MPI.Comm):
+            raise TypeError(f"comm={comm!r}: pass an mpi4py communicator, such as MPI.COMM_WORLD")
+        if comm:
+            require_mpi_for(comm, "Comm")
+        if cls is Comm and (comm.Is_inter() if comm else isinstance(comm, MPI.Intercomm)):
+            return cast(Self, Intercomm(comm, local=local))
+        if comm and comm.Is_inter():
+            raise ValueError(f"comm is an intercommunicator, which {cls.__name__} cannot be: use mw.Comm")
+        if cls is Comm and comm and (kind := _TOPOLOGIES.get(comm.Get_topology())):
+            return cast(Self, kind.__new__(kind, comm))
+        return super().__new__(cls, comm)
+
     Create_group = _wrapping_result(MPI.Intracomm.Create_group)
     Create_from_group = staticmethod(_wrapping_result(MPI.Intracomm.Create_from_group))
     Create_cart = _wrapping_result(MPI.Intracomm.Create_cart)
     Create_graph = _wrapping_result(MPI.Intracomm.Create_graph)
     Create_dist_graph = _wrapping_result(MPI.Intracomm.Create_dist_graph)
     Create_dist_graph_adjacent = _wrapping_result(MPI.Intracomm.Create_dist_graph_adjacent)
-    Shrink = _wrapping_result(MPI.Intracomm.Shrink)
+    Create_intercomm = _wrapping_result(MPI.Intracomm.Create_intercomm, create_intercomm)
+    Spawn = _reaching_out(MPI.Intracomm.Spawn)
+    Spawn_multiple = _reaching_out(MPI.Intracomm.Spawn_multiple)
+    Accept = _reaching_out(MPI.Intracomm.Accept)
+    Connect = _reaching_out(MPI.Intracomm.Connect)
+
+
+@Comm.register
+class Intercomm(MPI.Intercomm, Wrapper):
+    """A wrapped intercommunicator. It counts as a `Comm`, though it is no `MPI.Intracomm`."""
+
+    def __new__(cls, comm: MPI.Comm | None = None, *, local: bool = False) -> Self:
+        return super().__new__(cls, comm)
+
+    Merge = _wrapping_result(MPI.Intercomm.Merge)
+    Create_from_groups = staticmethod(_reaching_out(MPI.Intercomm.Create_from_groups))
 
 
 def _duplication(
-    original: Lease, made: Comm, request: MPI.Request, ahead: list[tuple[MPI.Intracomm, MPI.Request]]
+    original: Lease, made: Wrapper, request: MPI.Request, ahead: list[tuple[MPI.Intracomm, MPI.Request]]
 ) -> Steps[None]:
     """An `Idup`, with a second that lets the new communicator be connected without waiting for any rank.
 
@@ -256,11 +307,10 @@ def _duplication(
                 if outcome.error:  # MPI has taken it back
                     overwrite_handle(copy, MPI.COMM_NULL)
     for private in ready:
-        context_of(made, private)
-    Comm._connect(made)  # not a Cartcomm's, which waits, and which the original has done
+        make_context(made, private)
+    Wrapper._connect(made)  # not a Cartcomm's, which waits, and which the original has done
 
 
-# mpi4py's class comes first, as it decides the memory layout. `Comm` still precedes `MPI.Intracomm`.
 class Cartcomm(MPI.Cartcomm, Comm):
     """A wrapped communicator with a Cartesian topology."""
 
@@ -268,7 +318,7 @@ class Cartcomm(MPI.Cartcomm, Comm):
 
     def _connect(self) -> None:
         super()._connect()
-        if self and self._local:
+        if self and not self._is_joined:
             make_tori(self)
         elif self:
             self._context.service(make_tori_together)
@@ -284,6 +334,7 @@ class Distgraphcomm(MPI.Distgraphcomm, Comm):
 
 _TOPOLOGIES: dict[int, Any] = {MPI.CART: Cartcomm, MPI.GRAPH: Graphcomm, MPI.DIST_GRAPH: Distgraphcomm}
 
+track_collectives(Comm, "Scan", "Exscan")
 mend_all_to_alls(Cartcomm)
 for _kind in _TOPOLOGIES.values():
     track_neighbourhoods(_kind)
@@ -291,7 +342,7 @@ for _kind in _TOPOLOGIES.values():
 
 def _refuse_inherited_calls() -> None:
     """mpi4py's blocking calls cost nothing extra in a rank, so only a forked child gets this guard."""
-    for kind in Comm, *_TOPOLOGIES.values():
+    for kind in Comm, Intercomm, *_TOPOLOGIES.values():
         for name in dir(kind):
             if name.lower().startswith(_COMMUNICATING):
                 setattr(kind, name, partialmethod(lambda _, action, *__, **___: require_mpi(action), name))

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from mpi4py import MPI
 
+from ..compat.world import world
 from ..geometry.arguments import integer
 from ..requests.errors import ArgumentError, Error
 from ..requests.lifetime import require_mpi
@@ -21,11 +22,12 @@ def checked_message(
 ) -> tuple[Buffer, int, int]:
     """The arguments of a send or a receive on a wrapped communicator. Local."""
     require_comm(comm)
-    name, upper_bound = "source" if receive else "dest", MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
+    name, upper_bound = "source" if receive else "dest", world.tag_ub
     peer, tag = integer(name, peer), integer("tag", tag)
-    if not (0 <= peer < comm.size or peer == MPI.PROC_NULL or (receive and peer == MPI.ANY_SOURCE)):
+    size, kind = (comm.remote_size, "remote rank") if isinstance(comm, MPI.Intercomm) else (comm.size, "rank")
+    if not (0 <= peer < size or peer == MPI.PROC_NULL or (receive and peer == MPI.ANY_SOURCE)):
         others = "MPI.ANY_SOURCE or MPI.PROC_NULL" if receive else "or MPI.PROC_NULL"
-        raise ArgumentError(MPI.ERR_RANK, f"{name}={peer}: pass a rank from 0 to {comm.size - 1}, {others}")
+        raise ArgumentError(MPI.ERR_RANK, f"{name}={peer}: pass a {kind} from 0 to {size - 1}, {others}")
     if not (0 <= tag <= upper_bound or (receive and tag == MPI.ANY_TAG)):
         raise ArgumentError(MPI.ERR_TAG, f"tag={tag}: pass 0 to {upper_bound}{', or MPI.ANY_TAG' * receive}")
     if peer == MPI.PROC_NULL:  # as in mpi4py, the buffer is ignored
@@ -49,8 +51,11 @@ def describe_collective(operation: str, place: str) -> str:
     return f"{operation} waiting for the other ranks{place}"
 
 
-def describe_place(comm: MPI.Intracomm) -> str:
+def describe_place(comm: MPI.Comm) -> str:
     """What to add to a rank of `comm`, so that nobody takes it for one of COMM_WORLD. Local."""
-    if comm.Compare(MPI.COMM_WORLD) in (MPI.IDENT, MPI.CONGRUENT):
-        return ""
-    return f" of a communicator in which this is rank {comm.rank} of {comm.size}"
+    if comm.Is_inter():
+        return f" of an intercommunicator in whose other group this is rank {comm.rank} of {comm.size}"
+    group = comm.Get_group()
+    is_world = group.Compare(world.group) == MPI.IDENT
+    group.Free()
+    return "" if is_world else f" of a communicator in which this is rank {comm.rank} of {comm.size}"

@@ -1,17 +1,19 @@
 """The point-to-point calls in which a wrapped communicator differs from mpi4py's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
+from ..compat.world import is_predefined
 from ..context.reclaiming import reclaim
 from ..requests.lifetime import require_mpi
 from ..requests.request import Prequest, Request
 from ..requests.shutdown import on_drop
 from .buffered import bsend, bsend_init, deliver_copies, pool_of
+from .coupling import joins_other_jobs, part_from_other_jobs
 from .envelope import checked_message
 from .nonblocking import track_requests
 from .persistent import recv_init, send_init
@@ -39,14 +41,18 @@ class Lease:
     """Lets buffered sends, their requests and an `Idup` outlive the `Free` of their communicator."""
 
     def __init__(self, comm: "Messaging") -> None:
-        self.comm, self.is_local = MPI.Intracomm(comm), comm._local
+        self.comm, self.is_local = MPI.Comm(comm), not comm._is_joined
         """Ranks that do not meet at exit cannot tell if a receive will come, so their sends are owed."""
+        self.outer: Lease | None = None
+        """That of a wrapper around this one's, which has been freed."""
 
 
-class Messaging(MPI.Intracomm):
+class Messaging(MPI.Comm):
     """The part of `Comm` that sends and receives."""
 
     _place, _local = "", False
+    _is_joined = False
+    """All its ranks have wrapped it together. Not so if `_local`, or if some may not use this library."""
     _lease: Lease | None = None
     _wrapped: MPI.Comm | None = None
 
@@ -57,7 +63,10 @@ class Messaging(MPI.Intracomm):
     @unless_plain
     def Free(self) -> None:
         """Free the communicator, which also makes the one it wraps null. Collective over it."""
-        if self._lease is None or not self or self in (MPI.COMM_WORLD, MPI.COMM_SELF):
+        for inner in self._layers():
+            if isinstance(inner, Messaging) and inner._lease:
+                inner._lease.outer, inner._lease = self._lend(), None
+        if self._lease is None or not self or is_predefined(self):
             super().Free()
         else:
             on_drop(self._lease, self._lease.comm.Free)  # it waits for no other rank, in any MPI
@@ -70,18 +79,28 @@ class Messaging(MPI.Intracomm):
     def Disconnect(self) -> None:
         """`Free`, once all communication is complete. Collective over the communicator."""
         deliver_copies(self, "Disconnect")  # MPICH would wait for ever for someone to test them
+        parts_jobs = joins_other_jobs(self)
         super().Disconnect()
         self._nullify_copies()
+        if parts_jobs:
+            part_from_other_jobs()
+
+    def _layers(self) -> Iterator[MPI.Comm]:
+        """The communicator that it wraps, the one that this wraps, and so on."""
+        inner: Any = self
+        while (inner := getattr(inner, "_wrapped", None)) is not None:
+            yield inner
 
     def _nullify_copies(self) -> None:
-        for copy in self._wrapped, self._lease.comm if self._lease else None:
-            if copy is not None:
-                overwrite_handle(copy, MPI.COMM_NULL)
+        for copy in self, *self._layers():
+            overwrite_handle(copy, MPI.COMM_NULL)
+            if isinstance(copy, Messaging) and copy._lease:
+                overwrite_handle(copy._lease.comm, MPI.COMM_NULL)
 
     @unless_plain
     def free(self) -> None:
         """Call `Free`, unless the communicator is null or predefined. Collective over it."""
-        if self and not MPI.Is_finalized() and self not in (MPI.COMM_WORLD, MPI.COMM_SELF):
+        if self and not MPI.Is_finalized() and not is_predefined(self):
             self.Free()
 
     @unless_plain

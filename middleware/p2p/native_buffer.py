@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 from ..compat.bsend_room import rehearse_bsend
 from ..compat.vendor import IS_OPEN_MPI
+from ..compat.world import world
 from ..context.reclaiming import with_room
 from ..requests.errors import Error
 from ..requests.shutdown import Stage, at_shutdown
@@ -25,7 +26,7 @@ def on_private_self() -> Iterator[MPI.Intracomm]:
     """A communicator of this rank alone. It is replaced after an error, which may have spoiled it."""
     with _lock:
         if not _private_self:
-            _private_self.append(with_room(MPI.COMM_SELF.Dup, None))
+            _private_self.append(with_room(world.alone.Dup, None))
             _private_self[0].Set_errhandler(MPI.ERRORS_RETURN)
         try:
             yield _private_self[0]

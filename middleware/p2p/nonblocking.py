@@ -18,7 +18,6 @@ Start = Callable[..., Any]
 _COLLECTIVES = (
     *("Barrier", "Bcast", "Gather", "Gatherv", "Scatter", "Scatterv", "Allgather", "Allgatherv"),
     *("Alltoall", "Alltoallv", "Alltoallw", "Reduce", "Allreduce", "Reduce_scatter", "Reduce_scatter_block"),
-    *("Scan", "Exscan"),
 )
 _NEIGHBOURHOODS = ("allgather", "allgatherv", "alltoall", "alltoallv", "alltoallw")
 
@@ -120,7 +119,11 @@ def track_requests(cls: type) -> None:
     _replace(cls, _tracked_receive, "Irecv", "irecv")
     _replace(cls, _tracked_other, "Isendrecv", "Isendrecv_replace", "Iagree")
     _replace(cls, _tracked_probe, "Mprobe", "Improbe", "mprobe", "improbe")
-    for name in _COLLECTIVES:
+    track_collectives(cls, *_COLLECTIVES)
+
+
+def track_collectives(cls: type, *names: str) -> None:
+    for name in names:
         _replace(cls, _tracked_other, f"I{name.lower()}", f"{name}_init")
 
 

@@ -106,7 +106,7 @@ class Receive(PersistentMessage):
         self._status, self._nbytes = MPI.Status(), buffer.nbytes
         self._arguments: tuple[Any, ...] = comm, buffer, source, tag
         may_be_cut = source == comm.rank or (source == MPI.ANY_SOURCE and self._nbytes <= LARGEST_SILENT_CUT)
-        self._keeps_guard = may_be_cut or settings().check
+        self._keeps_guard = (may_be_cut and comm.Is_intra()) or settings().check
         super().__init__("Recv_init", comm, source, tag)
         self._plain = self._make(MPI.Comm.Recv_init, *self._arguments)
         self._use(self._plain)

@@ -13,6 +13,7 @@ from mpi4py import MPI
 
 from ..binding import _core
 from ..compat.finalize import on_abort_request, set_abort_status
+from ..compat.world import world
 from .engine import engine
 
 SECONDS_BEFORE_ABORT, SECONDS_FOR_OUTPUT = 2.0, 0.5
@@ -35,7 +36,7 @@ def _abort_job_at_exit(
     """After an uncaught exception, `Finalize` would wait forever for ranks that wait for this one."""
     report(kind, error, trace)
     interactive = hasattr(sys, "ps1") or sys.flags.interactive
-    if interactive or not _is_a_live_rank() or MPI.COMM_WORLD.size == 1:
+    if interactive or not _is_a_live_rank() or world.place()[1] == 1:
         return
     set_abort_status(error)
     engine.skip_shutdown()
@@ -53,12 +54,17 @@ def _abort_job_after_exit_hook(report: Callable[[Any], object], lost: Any) -> No
     is_ours = any(name.startswith("middleware.") for name in modules)
     unfinished = is_ours and isinstance(lost.exc_value, TimeoutError | MPI.Exception)
     if unfinished and "atexit" in (lost.err_msg or "") and _is_a_live_rank():
-        set_abort_status(1)
+        abort_at_exit()
         engine.skip_shutdown()
 
 
 def _is_a_live_rank() -> bool:
-    return MPI.Is_initialized() and not MPI.Is_finalized() and not _core.engine.closed  # as in a forked child
+    return world.is_running() and not _core.engine.closed  # as in a forked child
+
+
+def abort_at_exit() -> None:
+    """mpi4py does that only for a program that has `COMM_WORLD`."""
+    set_abort_status(1) if MPI.Is_initialized() else abort_now()
 
 
 def abort_now() -> None:
@@ -66,4 +72,4 @@ def abort_now() -> None:
         sys.stdout.flush()
         time.sleep(SECONDS_FOR_OUTPUT)  # a launcher drops what it has not read by the abort
     finally:
-        MPI.COMM_WORLD.Abort(1)
+        (MPI.COMM_WORLD if MPI.Is_initialized() else world.alone).Abort(1)

@@ -26,14 +26,18 @@ _programs = {os.getpid(): _outermost_frame()}  # a forked child finds none
 @atexit.register
 def note_an_early_exit() -> None:
     """Python tells an exit hook nothing of `SystemExit`, but then the program did not end on its `return`."""
-    frame, mpi = _programs.pop(os.getpid(), None), sys.modules.get("mpi4py.MPI")
+    frame = _programs.pop(os.getpid(), None)
     if not frame or dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
         return
-    if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
-        from ..binding import _core
+    if not sys.modules.get("mpi4py.MPI"):
+        return
+    from ..binding import _core
+    from ..compat.world import world
 
+    rank, size = world.place()
+    if size > 1:
         _core.print_later(
             SECONDS_BEFORE_NOTE,
-            f"middleware: rank {mpi.COMM_WORLD.rank}: left by sys.exit or an exception, and waits for the "
+            f"middleware: rank {rank}: left by sys.exit or an exception, and waits for the "
             "others. That is fine if they are still at work; if they wait for this rank, the job hangs.\n",
         )

@@ -17,8 +17,8 @@ SURVIVABLE = MPI.ERR_PROC_FAILED != MPI.ERR_REVOKED
 class Lifeline:
     """Ties our private channels to a communicator of the user's, so that its `Revoke` reaches them."""
 
-    def __init__(self, user_comm: MPI.Intracomm) -> None:
-        self._user_comm: MPI.Intracomm | None = MPI.Intracomm(user_comm)
+    def __init__(self, user_comm: MPI.Comm) -> None:
+        self._user_comm: MPI.Comm | None = MPI.Comm(user_comm)
         self._revokers: list[Callable[[], object]] = []
         self._was_revoked = False
         if SURVIVABLE:
@@ -70,10 +70,15 @@ def failed_ranks(comm: MPI.Intracomm) -> list[int]:
         everyone.free()
 
 
+def any_rank_has_failed() -> bool:
+    has_world = MPI.Is_initialized() and not MPI.Is_finalized()
+    return SURVIVABLE and has_world and bool(failed_ranks(MPI.COMM_WORLD))
+
+
 def clarified(error: MPI.Exception, subject: object) -> MPI.Exception:
     """Open MPI's nonblocking collectives may report a failure or a revocation as `ERR_OTHER`."""
     if SURVIVABLE and error.Get_error_class() == MPI.ERR_OTHER:
-        if failed_ranks(MPI.COMM_WORLD):
+        if any_rank_has_failed():
             return Error(MPI.ERR_PROC_FAILED, f"{subject}: a rank failed")
         if any(lifeline.is_revoked() for lifeline in list(engine.lifelines)):
             return Error(MPI.ERR_REVOKED, f"{subject}: the communicator was revoked")

@@ -9,12 +9,13 @@ from enum import Enum, auto
 from mpi4py import MPI
 
 from ..binding import _core
-from ..compat.finalize import set_abort_status, skip_meeting_in_finalize
-from .aborting import abort_job_on_failure, abort_now
+from ..compat.finalize import skip_meeting_in_finalize
+from ..compat.world import world
+from .aborting import abort_at_exit, abort_job_on_failure, abort_now
 from .diagnosis import report_left_active
 from .early_exit import note_an_early_exit
 from .engine import Action, engine
-from .failures import SURVIVABLE, failed_ranks
+from .failures import any_rank_has_failed
 
 
 class Stage(Enum):
@@ -59,17 +60,19 @@ def stay_until(condition: Action, subject: object) -> None:
 
 def shut_down_with_mpi() -> None:
     """MPI deletes this attribute first in an explicit `Finalize`; mpi4py's own comes too late for Python."""
-    engine.finalize_keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: _shut_down(abort_now))
-    MPI.COMM_SELF.Set_attr(engine.finalize_keyval, True)
+    if engine.finalize_keyval == -1 and MPI.Is_initialized():
+        engine.finalize_keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: _shut_down(abort_now))
+        MPI.COMM_SELF.Set_attr(engine.finalize_keyval, True)
 
 
 @atexit.register
 def _exit() -> None:
-    if engine.is_forked or not MPI.Is_initialized() or MPI.Is_finalized():
+    if engine.is_forked or not world.is_running():
         return
     note_an_early_exit()  # its own hook comes after this one, which may wait
     if engine.started:
-        _shut_down(lambda: set_abort_status(1))
+        _shut_down(abort_at_exit)
+    if engine.finalize_keyval != -1 and not MPI.Is_finalized():
         MPI.COMM_SELF.Delete_attr(engine.finalize_keyval)
         MPI.Comm.Free_keyval(engine.finalize_keyval)
 
@@ -90,7 +93,7 @@ def _shut_down(abort: Action) -> None:
         engine.skip_shutdown()
         abort()
     _core.engine.closed = True
-    if SURVIVABLE and failed_ranks(MPI.COMM_WORLD):
+    if any_rank_has_failed():
         skip_meeting_in_finalize()
     while engine.cleanups:
         engine.cleanups.popitem()[1]()

@@ -52,12 +52,6 @@ def test_ranks_left_out_get_a_null_communicator():
     assert not mw.Comm(MPI.COMM_NULL)
 
 
-def test_only_intracommunicators_are_wrapped():
+def test_only_communicators_are_wrapped():
     with pytest.raises(TypeError, match="comm=3"):
         mw.Comm(3)
-    world = MPI.COMM_WORLD
-    if world.size == 2:
-        between = MPI.COMM_SELF.Create_intercomm(0, world, 1 - world.rank)
-        with pytest.raises(ValueError, match="intercommunicator"):
-            mw.Comm(between)
-        between.Free()

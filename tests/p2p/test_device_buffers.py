@@ -72,9 +72,6 @@ def test_calls_that_copy_on_the_host_refuse_device_memory(comm, export, strided)
     data = export(cupy.zeros([6]))
     for spec in data, [data, 1, strided], [data, (1, 1), strided], [data, (2, 2), MPI.DOUBLE]:
         assert not parse_buffer(spec, writable=True).on_host
-        for init in comm.Psend_init, comm.Precv_init:
-            with pytest.raises(TypeError, match="on a device"):
-                init(spec, 1, 0, 0)
         with pytest.raises(TypeError, match="on a device"):
             mw.Tape(comm).Sendrecv_replace(spec, 0)
 

@@ -234,7 +234,6 @@ def exception_beside_a_thread():
 
 def beside_c():
     comm = mw.Comm(MPI.COMM_WORLD, local=True).Dup()
-    assert "local=True" in raised_by(MPI.Exception, lambda: comm.Psend_init(b"a", 1, 1))
     comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
     column = MPI.DOUBLE.Create_vector(3, 1, 2).Commit()
     sent, received = np.arange(5.0), np.zeros(3)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
+from ...compat.world import world
 from ...requests.shutdown import Stage, at_shutdown
 
 TICK_SECONDS = 0.002
@@ -18,7 +19,7 @@ _starting = threading.Lock()
 
 def watch(task: Callable[[], bool]) -> None:
     """Call `task` at every tick until it returns False. Does nothing below `THREAD_MULTIPLE`."""
-    if MPI.Query_thread() < MPI.THREAD_MULTIPLE or _stopped.is_set():
+    if world.thread_level() < MPI.THREAD_MULTIPLE or _stopped.is_set():
         return
     _tasks.add(task)
     _wake.set()

@@ -3,22 +3,41 @@
 import weakref
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
 from ...context.agreement import digest
+from ...context.context import Context
 from ...geometry.arguments import integer
 from ...requests.request import Prequest
 from ...requests.settings import settings
 from ..buffers import Buffer
-from ..envelope import checked_message, describe_message
+from ..envelope import describe_message
 from .link import link_to
 from .pairing import Pairing, Terms
 from .staging import Staging
 
 # A lane copies twice, which pays while the buffer is small, or the copies overlap with its filling.
 LARGEST_LANE, LARGEST_UNDIVIDED_LANE = 16 << 20, 1 << 20
+
+
+class Transfer(NamedTuple):
+    """The checked arguments of one side."""
+
+    comm: Any
+    context: Context | None
+    is_native: bool
+    staging: Staging
+    partitions: int
+    peer: int
+    tag: int
+
+
+def checked_partitions(partitions: int, most: int) -> int:
+    if (number := integer("partitions", partitions, 1)) > most:
+        raise ValueError(f"partitions={partitions}: pass at most {most}")
+    return number
 
 
 class Partitioned(Prequest):
@@ -29,10 +48,12 @@ class Partitioned(Prequest):
     _use_groups: Any
 
     def _take_partitions(self, partitions: int, most: int) -> int:
-        self._partitions = integer("partitions", partitions, 1)
-        if self._partitions > most:
-            raise ValueError(f"partitions={partitions}: pass at most {most}")
+        self._partitions = checked_partitions(partitions, most)
         return self._partitions
+
+    def _take(self, transfer: Transfer) -> None:
+        _, _, _, self._staging, self._partitions, self._peer, self._tag = transfer
+        self._nbytes, self._place = len(self._staging.data), transfer.comm._place
 
     def Free(self) -> None:
         """Make the request null. It must be inactive. Local."""
@@ -63,31 +84,22 @@ class Side(Partitioned):
     _pairing: Pairing
     _is_linked = False
 
-    def _take_arguments(self, comm: Any, buf: Any, partitions: int, peer: int, tag: int, sends: bool) -> None:
-        partitions = self._take_partitions(partitions, 2**31 - 1)
-        for name, value, wildcard in (
-            ("dest" if sends else "source", peer, MPI.ANY_SOURCE),
-            ("tag", tag, MPI.ANY_TAG),
-        ):
-            if integer(name, value) == wildcard:
-                raise ValueError(
-                    f"{name}={value} is a wildcard, which partitioned calls do not take: pass a {name}"
-                )
-        buffer, self._peer, tag = checked_message(comm, buf, peer, tag, not sends, partitions)
-        self._staging = Staging(buffer, partitions)
-        nbytes = len(self._staging.data)
+    def _take_terms(self, transfer: Transfer, sends: bool) -> None:
+        self._take(transfer)
+        nbytes, partitions = self._nbytes, self._partitions
         largest = LARGEST_UNDIVIDED_LANE if sends and partitions == 1 else LARGEST_LANE
         shares = settings().shared_memory and 0 < nbytes <= largest and not self._staging.packs
-        self._terms = Terms(sends, tag, partitions, nbytes, _host() if shares else 0)
+        self._terms = Terms(sends, self._tag, partitions, nbytes, _host() if shares else 0)
 
     @property
     def _pair_number(self) -> int:
         """The same at both ends, once a round is over, and unique among the sender's to this receiver."""
         return self._pairing.serial if self._terms.sends else self._pairing.their_serial
 
-    def _connect(self, comm: Any, wanted_groups: int = 0) -> None:
-        self._context = comm._context  # keeps this rank from leaving the channel
-        self._link, self._place = link_to(self._context, self._peer), comm._place
+    def _connect(self, context: Context | None, wanted_groups: int = 0) -> None:
+        assert context is not None
+        self._context = context  # keeps this rank from leaving the channel
+        self._link = link_to(context, self._peer)
         self._pairing = self._link.open(self._terms, wanted_groups)
         self._pairing.request = weakref.ref(self)
         self._pairing.datatypes += self._staging.datatypes
@@ -95,9 +107,9 @@ class Side(Partitioned):
 
     def _make_groups(self, sender: Terms, init: Callable[[Any, int, int], MPI.Prequest]) -> None:
         for tag, begin, end in sender.groups():
-            group = Buffer(self._staging.data[begin:end], end - begin, MPI.BYTE).with_own_datatype()
+            group = Buffer(self._staging.whole[begin:end], end - begin, MPI.BYTE).with_own_datatype()
             self._pairing.datatypes.append(group.datatype)
-            self._pairing.groups.append(init(group.spec, self._peer, tag))
+            self._pairing.groups.append(init(group.spec, self._link.peer.rank, tag))
 
     def _check_peer(self) -> None:
         try:
@@ -132,6 +144,11 @@ class Side(Partitioned):
     def __del__(self) -> None:
         if self and self._is_linked:
             self._link.dropped.append((self._pairing, self._round))
+
+
+def in_order(*steps: Callable[[], object]) -> None:
+    for step in steps:
+        step()
 
 
 @cache

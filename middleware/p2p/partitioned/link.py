@@ -29,15 +29,17 @@ class Topic(IntEnum):
 
 
 def link_to(context: Context, rank: int) -> "Link":
+    """`rank` is as the user names it: of the remote group, on an intercommunicator."""
     with context.channel.lock:
-        link = context.channel.peer(rank).listener
+        link = context.channel.peer(context.peers[rank]).listener
         return link if isinstance(link, Link) else Link(context, rank)
 
 
 class Link:
     def __init__(self, context: Context, rank: int) -> None:
         self._channel, self._lock = context.channel, context.channel.lock
-        self.peer = context.channel.peer(rank)
+        self.peer = context.channel.peer(context.peers[rank])
+        self._user_ranks = context.user_rank, rank
         self.dropped: deque[tuple[Pairing, int]] = deque()  # by finalizers, which must not take the lock
         self._tags = self._fresh_tags = tag_ranges(context.tag_ub).groups
         self._returned_tags: list[int] = []
@@ -46,7 +48,7 @@ class Link:
         self._unmatched: dict[tuple[bool, int], deque[Pairing]] = {}
         self._by_their_serial: dict[int, Pairing] = {}
         self._memory_in_doubt: list[object] = []
-        context.channel.listen(rank, self)
+        context.channel.listen(self.peer.rank, self)
 
     @property
     def tags_left(self) -> int:
@@ -111,7 +113,9 @@ class Link:
             reason = "is done with this communicator, and made no matching partitioned request"
         else:
             return None
-        return Error(MPI.ERR_REQUEST, f"rank {self.peer.rank} {reason}, so round {round_number} cannot end")
+        return Error(
+            MPI.ERR_REQUEST, f"rank {self._user_ranks[1]} {reason}, so round {round_number} cannot end"
+        )
 
     def end_messages(self, pairing: Pairing, memory: object) -> None:
         if pairing.end_messages():
@@ -160,8 +164,7 @@ class Link:
 
     def _unequal_totals(self, we_send: bool, one: Terms, other: Terms) -> Error:
         sender, receiver = (one, other) if one.sends else (other, one)
-        ranks = self.peer.comm.rank, self.peer.rank
-        source, dest = ranks if we_send else reversed(ranks)
+        source, dest = self._user_ranks if we_send else reversed(self._user_ranks)
         return Error(
             MPI.ERR_TRUNCATE,
             f"partitioned transfer with tag {one.tag}: rank {source} sends {sender.nbytes} bytes, but "

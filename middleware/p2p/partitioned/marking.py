@@ -1,11 +1,14 @@
 """Requests whose parts are released by `Pready`."""
 
+import inspect
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 from mpi4py import MPI
 
 from ...binding import _core
+from ...compat.world import world
 from ...requests.errors import Error
 from ...requests.lifetime import require_mpi
 from .base import Partitioned
@@ -19,10 +22,11 @@ class Marking(_core.Psend, Partitioned):
     def __init_subclass__(cls) -> None:
         """Python takes its fast path to a compiled method only if the object's very class defines it."""
         super().__init_subclass__()
-        setattr(cls, "Pready", _core.own_method(cls, "Pready"))  # noqa: B010
+        if inspect.ismethoddescriptor(cls.Pready):
+            setattr(cls, "Pready", _core.own_method(cls, "Pready"))  # noqa: B010
 
     def _open_with(self, data: memoryview, per_group: int, aggregates: bool) -> None:
-        only_thread = threading.get_ident() if MPI.Query_thread() < MPI.THREAD_SERIALIZED else 0
+        only_thread = threading.get_ident() if world.thread_level() < MPI.THREAD_SERIALIZED else 0
         self._divide(data, self._partitions, per_group, aggregates, only_thread)
         self._open(persistent=True, driven=True)
 
@@ -52,3 +56,21 @@ class Marking(_core.Psend, Partitioned):
         self._require_round()
         if not self._ended_early:
             raise Error(MPI.ERR_REQUEST, f"Pready of partition {index} twice in one round: mark each once")
+
+    def _describe_unready(self) -> str:
+        return f", with {self._unready} of {self._partitions} partitions not ready" * bool(self._unready)
+
+
+class AfterGpu(Marking):
+    """A partition is ready only when the GPU has done the work that was queued before it was marked."""
+
+    _staging: Any
+
+    def Pready(self, partition: int) -> None:
+        """Wait for the current CUDA stream, and mark a partition ready to be sent. Local."""
+        self._ready_all((partition,))
+
+    def _ready_all(self, partitions: tuple[int, ...], /) -> None:
+        if self._is_active:
+            self._staging.await_stream()
+        super()._ready_all(partitions)

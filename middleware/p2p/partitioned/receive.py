@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from mpi4py import MPI
 
@@ -10,20 +9,12 @@ from ...binding import _core
 from ...context.tags import CONTROL_TAG
 from ...requests.errors import Error
 from ...requests.lifetime import require_mpi
-from .base import Side
+from .base import Partitioned, Side, Transfer, in_order
 from .pairing import Terms
 
 
-class Receive(_core.Precv, Side):
-    """A partitioned receive."""
-
-    def __init__(self, comm: Any, buf: Any, partitions: int, source: int, tag: int) -> None:
-        self._take_arguments(comm, buf, partitions, source, tag, sends=False)
-        self._divide(self._staging.data, self._partitions, self._staging.packs)
-        self._empty_ready = bytearray()
-        if self._peer != MPI.PROC_NULL:
-            self._connect(comm)
-        self._open(persistent=True, driven=True)
+class Arriving(_core.Precv, Partitioned):
+    """`Parrived` and `arrivals`, and the end of a round."""
 
     def Parrived(self, partition: int) -> bool:
         """Whether that partition may be read. True if the request is inactive or null. Local."""
@@ -79,11 +70,27 @@ class Receive(_core.Precv, Side):
             self._report_nothing(status)
             status.source = self._peer
             if self._peer != MPI.PROC_NULL:
-                status.tag = self._terms.tag
-                status.Set_elements(MPI.BYTE, self._terms.nbytes)
+                status.tag = self._tag
+                status.Set_elements(MPI.BYTE, self._nbytes)
+
+    def _unpack(self, first: int, stop: int) -> None:
+        self._staging.unpack(first, stop)
+
+
+class Receive(Arriving, Side):
+    """A partitioned receive."""
+
+    def __init__(self, transfer: Transfer) -> None:
+        self._take_terms(transfer, sends=False)
+        self._divide(self._staging.data, self._partitions, self._staging.packs_whole)
+        self._empty_ready = bytearray()
+        if self._peer != MPI.PROC_NULL:
+            self._connect(transfer.context)
+        self._open(persistent=True, driven=True)
 
     def _begin(self) -> None:
         """From the second round on, we know the sender's groups, and MPI can receive them by itself."""
+        self._staging.expect()
         if self._round == 0 or not self._is_linked:
             return
         pairing, sender, peer = self._pairing, self._pairing.theirs, self._link.peer
@@ -91,8 +98,10 @@ class Receive(_core.Precv, Side):
             return
         self._make_groups(sender, peer.comm.Recv_init)
         start_all = partial(MPI.Prequest.Startall, pairing.groups)
+        if self._staging.packs:  # once it has its tools, the compiled part calls only them
+            start_all = partial(in_order, self._staging.expect, start_all)
         test_any = partial(MPI.Request.Testany, pairing.groups, status := MPI.Status())
-        probe = partial(peer.comm.Iprobe, self._peer, CONTROL_TAG)
+        probe = partial(peer.comm.Iprobe, peer.rank, CONTROL_TAG)
         tools = start_all, test_any, status, probe, pairing.pieces, peer.incoming
         self._use_groups(len(pairing.groups), sender.group_bytes, tools)
 
@@ -109,12 +118,13 @@ class Receive(_core.Precv, Side):
         return False
 
     def _collect_pieces(self, sender: Terms) -> None:
-        pieces, data = self._pairing.pieces, self._staging.data
+        pieces, store = self._pairing.pieces, self._staging.store
         while pieces and pieces[0][0][0] == self._round:
             words, payload = pieces.popleft()
             for begin, end in zip(words[1::2], words[2::2], strict=True):
                 if sender.nbytes:
-                    data[begin:end], payload = payload[: end - begin], payload[end - begin :]
+                    store(begin, end, payload[: end - begin])
+                    payload = payload[end - begin :]
                     self._arrive(begin, end)
                 else:
                     self._arrive_empty(begin, end, sender.partitions)
@@ -134,9 +144,6 @@ class Receive(_core.Precv, Side):
         (secret, segment), self._pairing.lane = self._pairing.lane, ()
         if lane := _core.open_lane(sender.nbytes, sender.partitions, secret, segment):
             self._join_lane(lane)
-
-    def _unpack(self, first: int, stop: int) -> None:
-        self._staging.unpack(first, stop)
 
     def _describe(self) -> str:
         missing = f"{self._partitions - self._arrived} of {self._partitions} partitions missing"

@@ -10,16 +10,16 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from mpi4py import MPI
 
 from ...binding import _core
 from ...context.channel import LARGE_MESSAGE, NOTHING
+from ...context.context import Context
 from . import background
-from .base import Side
+from .base import Side, Transfer, in_order
 from .link import Topic
-from .marking import Marking
+from .marking import AfterGpu, Marking
 
 MOST_GROUPS = 1024  # MPI searches posted receives one by one
 MOST_OUTGOING = 1024  # beyond that the receiver is not reading, so partitions may as well gather here
@@ -28,17 +28,17 @@ MOST_OUTGOING = 1024  # beyond that the receiver is not reading, so partitions m
 class Send(Marking, Side):
     """A partitioned send."""
 
-    def __init__(self, comm: Any, buf: Any, partitions: int, dest: int, tag: int, aggregate: int) -> None:
-        self._take_arguments(comm, buf, partitions, dest, tag, sends=True)
+    def __init__(self, transfer: Transfer, aggregate: int) -> None:
+        self._take_terms(transfer, sends=True)
         if self._peer != MPI.PROC_NULL:
-            self._prepare(comm, aggregate)
+            self._prepare(transfer.context, aggregate)
         self._open_with(self._staging.data, self._terms.per_group or self._partitions, aggregate > 0)
 
-    def _prepare(self, comm: Any, aggregate: int) -> None:
+    def _prepare(self, context: Context | None, aggregate: int) -> None:
         partitions, each = self._partitions, self._terms.nbytes // self._partitions
         per_group = min(partitions, max(1, -(-aggregate // each))) if each else partitions
         self._terms = self._terms._replace(per_group=per_group)
-        self._connect(comm, min(MOST_GROUPS, -(-partitions // per_group)))
+        self._connect(context, min(MOST_GROUPS, -(-partitions // per_group)))
         self._each = each
         self._lock = threading.RLock()
         self._holds_seen = 0
@@ -53,10 +53,10 @@ class Send(Marking, Side):
         self._make_groups(self._terms, self._link.peer.comm.Send_init)
         groups, size = self._pairing.groups, self._terms.per_group
         starts: list[Callable[[], object]] = [group.Start for group in groups]
-        if self._staging.packs:
+        if self._staging.packs_whole:
             for k, first in enumerate(range(0, self._partitions, size)):
                 pack = partial(self._staging.pack, first, min(first + size, self._partitions))
-                starts[k] = partial(_in_turn, pack, starts[k])
+                starts[k] = partial(in_order, pack, starts[k])
         self._use_groups(
             tuple(starts), groups[0].Test if len(groups) == 1 else partial(_test_all, groups, [])
         )
@@ -106,7 +106,7 @@ class Send(Marking, Side):
         It is synchronous, so that a sender cannot pile up copies by running rounds ahead.
         """
         send, tags = self._link.peer.comm.Issend, self._terms.group_tags
-        self._pairing.closers += [send(NOTHING, self._peer, tags[group]) for group in groups]
+        self._pairing.closers += [send(NOTHING, self._link.peer.rank, tags[group]) for group in groups]
 
     def _poll(self) -> bool:
         """Whether the handshake and the round's pieces are done with."""
@@ -146,8 +146,11 @@ class Send(Marking, Side):
             super()._leave_messages()
 
     def _describe(self) -> str:
-        unready = f", with {self._unready} of {self._partitions} partitions not ready" * bool(self._unready)
-        return self._describe_with(unready)
+        return self._describe_with(self._describe_unready())
+
+
+class GpuSend(AfterGpu, Send):
+    """A partitioned send from a GPU."""
 
 
 def _test_all(requests: Sequence[MPI.Request], statuses: list[MPI.Status]) -> bool:
@@ -159,11 +162,6 @@ def _test_all(requests: Sequence[MPI.Request], statuses: list[MPI.Status]) -> bo
             if status.error not in (MPI.SUCCESS, MPI.ERR_PENDING):
                 raise MPI.Exception(status.error) from None
         raise
-
-
-def _in_turn(*steps: Callable[[], object]) -> None:
-    for step in steps:
-        step()
 
 
 def _runs(partitions: list[int]) -> Iterator[tuple[int, int]]:

@@ -1,10 +1,13 @@
 """Every erroneous use raises, and leaves the request usable."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.compat.foreign_arrays import _capsule_name, _capsule_pointer
 from support.partitioned import ROUNDS, UNSET, Transfer
 
 pytestmark = pytest.mark.mpi_ranks(1)
@@ -12,7 +15,18 @@ DATA = np.zeros(8)
 
 
 class OnDevice:
-    __cuda_array_interface__ = {"shape": (8,), "typestr": "<f8", "data": (4096, False), "version": 3}  # noqa: RUF012
+    """One of ROCm's, which is DLPack's type 10."""
+
+    def __dlpack_device__(self):
+        return 10, 0
+
+    def __dlpack__(self, stream=None, **options):
+        capsule = DATA.__dlpack__(**options)
+        name = _capsule_name(capsule)
+        ctypes.c_int.from_address(
+            _capsule_pointer(capsule, name) + (8 if name == b"dltensor" else 40)
+        ).value = 10
+        return capsule
 
 
 @pytest.mark.parametrize("init", ["Psend_init", "Precv_init"])
@@ -26,7 +40,7 @@ class OnDevice:
         ((DATA, 3, 0, 0), ValueError, "3 equal partitions"),
         (([DATA, 5, MPI.DOUBLE], 2, 0, 0), ValueError, "reaches"),
         ((DATA[::2], 2, 0, 0), ValueError, "contiguous"),
-        ((OnDevice(), 2, 0, 0), TypeError, "host memory"),
+        ((OnDevice(), 2, 0, 0), TypeError, "host or CUDA memory"),
         ((DATA, 2, MPI.ANY_SOURCE, 0), ValueError, "wildcard"),
         ((DATA, 2, 0, MPI.ANY_TAG), ValueError, "wildcard"),
         ((DATA, 2, 1, 0), ValueError, "=1: pass a rank"),

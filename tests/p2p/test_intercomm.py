@@ -1,0 +1,171 @@
+"""Wrapped intercommunicators. Rank 0 is one group, and the other ranks, in reverse, are the other."""
+
+import inspect
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import middleware as mw
+from middleware.p2p import coupling
+from support.coupled import exchange_in_every_mode, exchange_partitions
+from support.requests import raises_mpi
+
+in_job = pytest.mark.mpi_ranks(2, 3)
+
+
+@pytest.fixture
+def half(comm):
+    made = comm.Split(min(comm.rank, 1), -comm.rank)
+    yield made
+    made.Free()
+
+
+def couple(half, comm):
+    return half.Create_intercomm(0, comm, 0 if comm.rank else comm.size - 1, tag=3)
+
+
+@pytest.fixture
+def between(half, comm):
+    made = couple(half, comm)
+    yield made
+    made.free()
+
+
+def completed(made, request):
+    request.Wait()
+    return made
+
+
+MAKERS = {
+    "Create_intercomm": lambda between: between,
+    "Dup": lambda between: between.Dup(),
+    "Clone": lambda between: between.Clone(),
+    "Idup": lambda between: completed(*between.Idup()),
+    "Split": lambda between: between.Split(0, -between.rank),
+    "wrapping": lambda between: mw.Comm(MPI.Intercomm(between).Dup()),
+    "wrapping a bare handle": lambda between: mw.Comm(MPI.Comm(between).Dup()),
+}
+
+
+@in_job
+@pytest.mark.parametrize("name", MAKERS)
+def test_every_mode_and_partitions_reach_each_remote_rank(between, comm, name):
+    made = MAKERS[name](between)
+    assert isinstance(made, mw.Comm) and isinstance(made, MPI.Intercomm)
+    assert not isinstance(made, MPI.Intracomm) and made._is_joined
+    exchange_in_every_mode(made, side=min(comm.rank, 1))
+    exchange_partitions(made, side=min(comm.rank, 1), seed=len(name))
+    made.Free()
+    assert made == MPI.COMM_NULL
+
+
+@in_job
+def test_a_merge_is_wrapped_and_takes_arrays(between, comm):
+    merged = between.Merge(high=comm.rank == 0)
+    assert type(merged) is mw.Comm and merged._is_joined and merged.rank == comm.size - 1 - comm.rank
+    assert mw.reduction(1, on=mw.Nodes(comm=merged)) == comm.size
+    merged.Free()
+
+
+@in_job
+def test_collectives_are_tracked_and_no_member_is_left_unwrapped(between, comm):
+    total = np.zeros(1)
+    request = between.Iallreduce(np.ones(1), total)
+    assert "Iallreduce waiting for the other ranks of an intercommunicator" in str(request)
+    request.Wait()
+    assert total[0] == between.remote_size
+    for name, native in inspect.getmembers(MPI.Intercomm, inspect.isroutine):
+        if name[0] != "_" and name not in ("Ishrink", "fromhandle", "f2py", "fromint"):
+            result = str(inspect.signature(native).return_annotation).lower()
+            if any(word in result for word in ("request", "comm", "self", "message")):
+                assert getattr(type(between), name).__code__, name
+
+
+@in_job
+def test_ranks_left_out_of_a_split_get_a_null_communicator(between):
+    made = between.Split(MPI.UNDEFINED if between.rank else 0)
+    assert isinstance(made, mw.Comm) and bool(made) == (between.rank == 0)
+    made.free()
+    assert isinstance(parent := mw.Comm.Get_parent(), mw.Comm) and parent == MPI.COMM_NULL
+
+
+@in_job
+def test_bad_input_names_the_remote_group(between, comm):
+    beyond = between.remote_size
+    for call in between.Send_init, between.Bsend, lambda buf, peer: between.Psend_init(buf, 1, peer):
+        with raises_mpi(MPI.ERR_RANK, f"dest={beyond}: pass a remote rank from 0 to {beyond - 1}"):
+            call(b"a", beyond)
+    for use in mw.Tape, mw.Tangent, lambda between: mw.Nodes(comm=between):
+        with pytest.raises(ValueError, match=r"is an intercommunicator: pass comm.Merge\(\)"):
+            use(between)
+    with pytest.raises(ValueError, match="which Mine cannot be"):
+        type("Mine", (mw.Comm,), {})(between)
+
+    data, last = np.zeros(4 if comm.rank else 8), comm.size - 2
+    if comm.rank <= 1:
+        request = between.Precv_init(data, 2, 0, 1) if comm.rank else between.Psend_init(data + 1, 2, last, 1)
+        request.Start()
+        with raises_mpi(MPI.ERR_TRUNCATE, f"rank 0 sends 64 bytes, but rank {last} receives 32"):
+            request.Wait()
+        request.Free()
+    assert not data.any()
+
+
+@in_job
+@pytest.mark.parametrize("plain_side", [0, 1])
+def test_a_plain_group_is_asked_for_nothing_and_a_later_coupling_is_not_misled(
+    half, comm, plain_side, monkeypatch
+):
+    side = min(comm.rank, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(coupling, "SECONDS_FOR_OTHER_GROUP", 0.02)
+        made = couple(MPI.Intracomm(half) if side == plain_side else half, comm)
+    again = couple(half, comm)
+    assert again._is_joined
+    copy = made.Dup()
+    merged = copy.Merge()
+    assert isinstance(merged, mw.Comm) == (side != plain_side)
+    assert copy.allreduce(1) == copy.remote_size and merged.allreduce(1) == comm.size
+    joined = mw.Comm(made)
+    for each in joined, again:
+        exchange_partitions(each, side, seed=0)
+    assert mw.Tape(merged).comm == merged
+    for each in merged, copy, joined, again:
+        each.Free()
+    assert not made
+
+
+@in_job
+def test_a_request_outlives_the_free_of_a_later_wrapper(between, comm):
+    inner, received = between.Dup(), np.zeros(2)
+    ends = between.rank == 0
+    request = inner.Recv_init(received, 0) if comm.rank else inner.Bsend_init(np.ones(2), 0)
+    mw.Comm(inner).Free()
+    assert not inner
+    mw.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    if ends:
+        request.Start()
+        request.Wait()
+    mw.Detach_buffer()
+    request.Free()
+    assert received.all() == (ends and comm.rank > 0)
+
+
+@in_job
+def test_local_wrapping_is_inherited(between, comm):
+    if comm.rank == 0:
+        made = mw.Comm(between, local=True).Dup()
+        assert made._local and not made._is_joined
+    else:
+        made = MPI.Intercomm(between).Dup()
+    exchange_in_every_mode(mw.Comm(made, local=True), side=min(comm.rank, 1))
+    made.Free()
+
+
+@pytest.mark.skipif(MPI.get_vendor()[0] == "Intel MPI", reason="it needs a fabric for that")
+def test_spawned_and_connected_jobs(mpiexec):
+    over_loopback = {"OMPI_MCA_btl": "self,vader,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    job = mpiexec(2, "-m", "support.coupled", env=over_loopback, cwd=Path(__file__).parents[1])
+    assert (job.returncode, job.stderr) == (0, ""), job.stdout
