@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from enum import IntEnum
+from enum import IntEnum, unique
 from typing import Any, NamedTuple, Protocol
 
 from mpi4py import MPI
@@ -14,6 +14,7 @@ from ..binding import _core
 from .tags import CONTROL_TAG
 
 
+@unique
 class Kind(IntEnum):
     POST = 0
     SYNC = 1
@@ -26,9 +27,12 @@ class Kind(IntEnum):
     LEAVING = 8
     GOODBYE = 9  # then, for each set of nodes, its digest and how many collective calls the sender began
     PROFILE = 10
-    ROUND = 15  # of a nonblocking collective call with derivatives
-    GREETING = 20  # the sender uses a framework's sendrecv with this tag
-    PROBE = 21  # for a deadlock
+    ROUND = 11  # of a nonblocking collective call with derivatives
+    GREETING = 12  # the sender uses a framework's sendrecv with this tag
+    PROBE = 13  # for a deadlock
+    OFFER = 14  # to wrap the intercommunicator that two leaders have just made
+    ACCEPTANCE = 15
+    LAST_WORD = 16
 
 
 class ControlMessage(NamedTuple):
