@@ -20,7 +20,7 @@ from ..geometry.halo_options import HaloOptions
 from ..gpu.devices import allocate, device_of
 from ..p2p.comm import Comm
 from ..requests.async_ids import checked_async_id
-from ..requests.lifetime import require_mpi
+from ..requests.lifetime import require_mpi_for
 from ..requests.request import Prequest
 from .active import Active, value_of
 from .buffers import require_owner
@@ -60,7 +60,7 @@ class Calls(Messaging, NodeCollectives):
         self._activations = 0
 
     def _connect(self, comm: MPI.Comm) -> None:
-        require_mpi(type(self).__name__)
+        require_mpi_for(comm, type(self).__name__)
         if isinstance(comm, MPI.Comm) and comm and comm.Is_inter():
             raise ValueError("comm is an intercommunicator, which carries no derivatives: pass comm.Merge()")
         self._comm = comm if isinstance(comm, Comm) else Comm(comm)

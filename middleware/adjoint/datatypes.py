@@ -9,6 +9,8 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..compat.world import world
+
 Offsets = NDArray[np.intp]
 Run = tuple[int, int]
 """The flat indices at which some cells begin and end."""
@@ -104,6 +106,6 @@ def _distributed(given: dict[str, Any]) -> Offsets:
     twin = MPI.AINT.Create_darray(**given).Commit()
     indices = np.empty(twin.size // MPI.AINT.size, np.intp)
     if indices.size:
-        twin.Pack(np.arange(prod(given["gsizes"])), indices, 0, MPI.COMM_SELF)
+        twin.Pack(np.arange(prod(given["gsizes"])), indices, 0, world.alone)
     twin.Free()
     return indices

@@ -13,7 +13,7 @@ from ..context.subsets import subcomm
 from ..geometry.arguments import is_sequence
 from ..geometry.grid import Grid, Ranks, as_ranks
 from ..geometry.selection import subscripts
-from ..requests.lifetime import require_mpi
+from ..requests.lifetime import require_mpi, require_mpi_for
 from ..transfer.hosts import Host, connect
 from ..transfer.sparse_exchange import SparseExchange
 
@@ -235,6 +235,6 @@ def as_nodes(name: str, value: object) -> Nodes:
         return value
     if not isinstance(value, MPI.Comm):
         raise TypeError(f"{name}={value!r}: pass mw.Nodes or an mpi4py communicator")
-    require_mpi("use of a communicator", in_child_too=True)
+    require_mpi_for(value, "use of a communicator", in_child_too=True)
     cartesian = value and value.Get_topology() == MPI.CART
     return Nodes((cartesian and MPI.Cartcomm(value).dims) or -1, value)

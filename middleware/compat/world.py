@@ -26,6 +26,8 @@ class World:
         """A communicator of this rank alone."""
         self.group = MPI.Group()
         self.tag_ub = 32767
+        self.has_met_others = False
+        """We were given a communicator with other processes, which need not be of this job."""
         self._session_level = MPI.THREAD_SINGLE
 
     def open(self) -> None:
@@ -51,19 +53,26 @@ class World:
     def is_running(self) -> bool:
         return bool(self.session) or (MPI.Is_initialized() and not MPI.Is_finalized())
 
-    def place(self) -> tuple[int, int]:
-        """This process's rank and the number of ranks, also before `open`; (0, 1) if MPI is not running."""
-        if not self.is_running():
-            return 0, 1
-        everyone = self.group or MPI.COMM_WORLD
-        return everyone.rank, everyone.size
+    @property
+    def everyone(self) -> MPI.Group | MPI.Intracomm:
+        """The ranks of this job, also before `open`. MPI must be running."""
+        return self.group or MPI.COMM_WORLD
 
-    def holds(self, group: MPI.Group) -> bool:
-        """Whether none of `group` is of another job, such as a spawned one. It frees `group`."""
-        try:
-            return MPI.UNDEFINED not in group.Translate_ranks(None, self.group)
-        finally:
+    def has_company(self) -> bool:
+        """Whether another process may wait for this one. A job of one rank may be coupled to another job."""
+        if not self.is_running():
+            return False
+        is_spawned = MPI.Is_initialized() and bool(MPI.Comm.Get_parent())
+        return self.has_met_others or is_spawned or self.everyone.size > 1
+
+    def holds(self, comm: MPI.Comm) -> bool:
+        """Whether no rank of `comm` is of another job, such as a spawned one."""
+        ranks: list[int] = []
+        for group in comm.Get_group(), *([MPI.Intercomm(comm).Get_remote_group()] if comm.Is_inter() else []):
+            ranks += group.Translate_ranks(None, self.group)
             group.Free()
+        # MPICH 4.0 takes the ranks of another job for ours, so that some come twice.
+        return MPI.UNDEFINED not in ranks and len(set(ranks)) == len(ranks)
 
     def thread_level(self) -> int:
         """Open MPI's `Query_thread` knows nothing of sessions."""

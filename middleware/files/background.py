@@ -12,6 +12,7 @@ from functools import partial
 from mpi4py import MPI
 
 from ..binding import _core
+from ..compat.world import world
 from ..context.agreement import comparison
 from ..context.context import Context, duplicate
 from ..geometry.grid import Ranks
@@ -94,7 +95,7 @@ class Line:
 
     def start(self, async_id: int, job: Job, path: str, stages: Sequence[Action], discard: Action) -> None:
         course = self._course(job, self._last, stages, discard)
-        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+        if world.thread_level() == MPI.THREAD_MULTIPLE:
             outcome = in_thread(partial(_follow, course))
         else:
             outcome, subject = Outcome(), f"{job.operation} of {path!r}"

@@ -9,12 +9,12 @@ from typing import Any
 
 
 @contextmanager
-def current_device(device: int) -> Iterator[None]:
+def current_device(device: int, cuda: Any = None) -> Iterator[None]:
     """As `cupy.cuda.Device`, but it does not go back to a GPU that this thread has never used.
 
     That is GPU 0 by default, and since CUDA 12 choosing a GPU takes its memory for a context.
     """
-    cuda = sys.modules["cupy"].cuda
+    cuda = cuda or sys.modules["cupy"].cuda
     earlier = cuda.runtime.getDevice()
     goes_back = earlier != device and cuda.driver.ctxGetCurrent()
     if earlier != device:
@@ -60,9 +60,10 @@ class Queue:
         self.device = device
         self.memory: list[object] = []
         """What the work uses. A pool would hand it out again at once, so it outlives the last turn."""
+        cuda = sys.modules["cupy"].cuda  # which may have left `sys.modules` by the time of the finalizer
         with on_current_stream(device):
-            self._last_turn = sys.modules["cupy"].cuda.Event(disable_timing=True)
-        weakref.finalize(self, _outlive, device, self._last_turn, self.memory).atexit = False
+            self._last_turn = cuda.Event(disable_timing=True)
+        weakref.finalize(self, _outlive, cuda, device, self._last_turn, self.memory).atexit = False
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -77,8 +78,8 @@ class Queue:
             self._last_turn.synchronize()
 
 
-def _outlive(device: int, event: Any, memory: list[object]) -> None:
-    with current_device(device):  # any thread may collect a request
+def _outlive(cuda: Any, device: int, event: Any, memory: list[object]) -> None:
+    with current_device(device, cuda):  # any thread may collect a request
         event.synchronize()
     memory.clear()
 

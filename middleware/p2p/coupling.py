@@ -64,11 +64,6 @@ def _accept(channel: Channel, rank: int) -> bool:
     return _poll(holds)
 
 
-def joins_other_jobs(comm: MPI.Comm) -> bool:
-    groups = [comm.Get_group(), *([MPI.Intercomm(comm).Get_remote_group()] if comm.Is_inter() else [])]
-    return not all(list(map(world.holds, groups)))
-
-
 def part_from_other_jobs() -> None:
     """After a `Disconnect`, each job may end without the other, so their private communicators go now.
 
@@ -77,7 +72,7 @@ def part_from_other_jobs() -> None:
 
     def have_parted() -> bool:
         reclaim()
-        return not any(joins_other_jobs(channel.comm) for channel in list(engine.retiring_channels))
+        return all(world.holds(channel.comm) for channel in list(engine.retiring_channels))
 
     _poll(have_parted)
 

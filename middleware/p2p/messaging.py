@@ -7,13 +7,13 @@ from typing import Any, TypeVar, cast
 from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
-from ..compat.world import is_predefined
+from ..compat.world import is_predefined, world
 from ..context.reclaiming import reclaim
 from ..requests.lifetime import require_mpi
 from ..requests.request import Prequest, Request
 from ..requests.shutdown import on_drop
 from .buffered import bsend, bsend_init, deliver_copies, pool_of
-from .coupling import joins_other_jobs, part_from_other_jobs
+from .coupling import part_from_other_jobs
 from .envelope import checked_message
 from .nonblocking import track_requests
 from .persistent import recv_init, send_init
@@ -79,7 +79,7 @@ class Messaging(MPI.Comm):
     def Disconnect(self) -> None:
         """`Free`, once all communication is complete. Collective over the communicator."""
         deliver_copies(self, "Disconnect")  # MPICH would wait for ever for someone to test them
-        parts_jobs = joins_other_jobs(self)
+        parts_jobs = not world.holds(self)
         super().Disconnect()
         self._nullify_copies()
         if parts_jobs:

@@ -11,6 +11,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..compat.world import world
 from ..context.context import Context
 from ..context.peer import Kind
 from ..requests.engine import engine
@@ -37,7 +38,8 @@ class Profile:
         at_shutdown(Stage.REPORT, self._report)
 
     def _consider(self, context: Context) -> None:
-        if self._widest is None or context.size > self._widest.size:
+        is_wider = self._widest is None or context.size > self._widest.size
+        if is_wider and world.holds(context.channel.comm):  # each job reports for itself
             self._widest = context
             self._recorder.most_events = min(self._recorder.most_events, MOST_EVENTS // context.size)
 
@@ -67,8 +69,6 @@ class Profile:
             write_trace(path, records)
         except OSError as error:
             return f"middleware: could not write the trace to {path}: {error}\n"
-        is_cut = any(
-            len(each.events) < sum(cost.count for cost in each.costs.values()) for each in records
-        )
+        is_cut = any(len(each.events) < sum(cost.count for cost in each.costs.values()) for each in records)
         cut = f"; it ends after {max(len(each.events) for each in records):,} calls of a rank" * is_cut
         return f"middleware: the trace is in {path}{cut}\n"

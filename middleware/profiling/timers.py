@@ -18,6 +18,7 @@ from ..adjoint.resuming import is_ours
 from ..arrays.sections import ArraySection
 from ..binding import _core
 from ..onesided.coarrays import Image
+from ..p2p.comm import Intercomm
 from ..requests.list_calls import ListCalls
 from ..requests.tracked import Tracked
 from ..transfer.sparse_exchange import SparseExchange
@@ -36,7 +37,7 @@ _METHODS = {
     "Tape": "__init__|on",
 }
 _MESSAGES = "(?i)(?!_).*(send|recv|probe|barrier|bcast|gather|scatter|alltoall|reduc|scan|flush).*"
-_MAKERS_OF_COMMS = "__init__|Clone|Dup.*|Idup.*|Split.*|Sub|Create(_group|_cart|.*graph.*)?"
+_MAKERS_OF_COMMS = "__init__|Clone|Dup.*|Idup.*|Split.*|Sub|Merge|Create(_group|_cart|_intercomm|.*graph.*)?"
 _WITH_DERIVATIVES = f"{_MESSAGES}|reflect.*|gmove.*|reverse"
 _OTHER_CALLS_OF_REQUESTS = "(?i)(wait|test|get_status|pready|parrived).*"
 
@@ -54,8 +55,9 @@ def add_timers(recorder: Recorder, api: dict[str, Any]) -> None:
     _time_methods(recorder, [ArraySection], "gather|save|load", "ArraySection")
     _time_methods(recorder, [Image], "__[gs]etitem__", "Image", _selected_bytes)
     _time_methods(recorder, [Image], "atomic_.*|lock|unlock", "Image")
-    _time_methods(recorder, _family(api["Comm"]), _MAKERS_OF_COMMS, "Comm")
-    _time_methods(recorder, _family(api["Comm"]), _MESSAGES, "Comm", _first_buffer)
+    comms = [*_family(api["Comm"]), Intercomm]
+    _time_methods(recorder, comms, _MAKERS_OF_COMMS, "Comm")
+    _time_methods(recorder, comms, _MESSAGES, "Comm", _first_buffer)
     for name in "Tape", "Tangent":
         _time_methods(recorder, [api[name]], _WITH_DERIVATIVES, name, _first_buffer)
     requests = {ListCalls, *_family(_core.Request), *_family(Tracked)}

@@ -36,9 +36,9 @@ def _abort_job_at_exit(
     """After an uncaught exception, `Finalize` would wait forever for ranks that wait for this one."""
     report(kind, error, trace)
     interactive = hasattr(sys, "ps1") or sys.flags.interactive
-    if interactive or not _is_a_live_rank() or world.place()[1] == 1:
+    if interactive or not _is_a_live_rank() or not world.has_company():
         return
-    set_abort_status(error)
+    abort_at_exit(error)
     engine.skip_shutdown()
     if any(thread is not threading.main_thread() and not thread.daemon for thread in threading.enumerate()):
         # Python joins these before it exits, and they too may be waiting for other ranks.
@@ -62,9 +62,9 @@ def _is_a_live_rank() -> bool:
     return world.is_running() and not _core.engine.closed  # as in a forked child
 
 
-def abort_at_exit() -> None:
-    """mpi4py does that only for a program that has `COMM_WORLD`."""
-    set_abort_status(1) if MPI.Is_initialized() else abort_now()
+def abort_at_exit(status: object = 1) -> None:
+    """mpi4py does that only for a program that has `COMM_WORLD`, so any other is aborted at once."""
+    set_abort_status(status) if MPI.Is_initialized() else abort_now()
 
 
 def abort_now() -> None:

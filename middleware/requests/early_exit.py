@@ -34,8 +34,8 @@ def note_an_early_exit() -> None:
     from ..binding import _core
     from ..compat.world import world
 
-    rank, size = world.place()
-    if size > 1:
+    if world.has_company():
+        rank = world.everyone.rank
         _core.print_later(
             SECONDS_BEFORE_NOTE,
             f"middleware: rank {rank}: left by sys.exit or an exception, and waits for the "

@@ -32,8 +32,10 @@ def require_mpi(action: str, in_child_too: bool = False) -> None:
     _start_once()
 
 
-def require_mpi_for(comm: MPI.Comm, action: str, in_child_too: bool = False) -> None:
-    """`require_mpi` for a communicator of the user's that is not null. It may be a session's."""
+def require_mpi_for(comm: object, action: str, in_child_too: bool = False) -> None:
+    """`require_mpi`, before any MPI call on what the user gave as a communicator. It may be a session's."""
+    if not (isinstance(comm, MPI.Comm) and comm):
+        return require_mpi(action, in_child_too)
     if not MPI.Is_initialized():
         if is_predefined(comm):
             raise Error(
@@ -45,6 +47,8 @@ def require_mpi_for(comm: MPI.Comm, action: str, in_child_too: bool = False) -> 
             _start_once()
     require_mpi(action, in_child_too)
     shut_down_with_mpi()  # the program may have started the world after its session
+    if not world.has_met_others:
+        world.has_met_others = comm.size > 1 or comm.Is_inter()
 
 
 def _start_once() -> None:

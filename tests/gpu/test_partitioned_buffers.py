@@ -1,5 +1,6 @@
 """Partitioned transfers whose buffers are on a GPU."""
 
+import gc
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -131,3 +132,13 @@ def test_bad_input_writes_nothing(comm, cupy, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(ImportError, match="need CuPy"):
         comm.Precv_init(received, 2, 0, 0)
+
+
+@pytest.mark.mpi_ranks(1)
+def test_a_request_may_be_collected_after_cupy_has_left_the_modules(comm, cupy, monkeypatch):
+    send, lost = comm.Psend_init(cupy.zeros((4,)), 2, 0), []
+    monkeypatch.delitem(sys.modules, "cupy")
+    monkeypatch.setattr(sys, "unraisablehook", lost.append)
+    del send
+    gc.collect()
+    assert not lost

@@ -1,6 +1,7 @@
 """Wrapped intercommunicators. Rank 0 is one group, and the other ranks, in reverse, are the other."""
 
 import inspect
+import re
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,18 @@ from middleware.p2p import coupling
 from support.coupled import exchange_in_every_mode, exchange_partitions
 from support.requests import raises_mpi
 
-in_job = pytest.mark.mpi_ranks(2, 3)
+NAME, VERSION = MPI.get_vendor()
+
+pytestmark = pytest.mark.skipif(
+    NAME == "MPICH" and VERSION < (4,), reason="it crashes on a large message between two groups"
+)
+in_job = pytest.mark.mpi_ranks(2, 4)
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """Or a rank that a busy machine holds up would pass for one that does not use the library."""
+    monkeypatch.setattr(coupling, "SECONDS_FOR_OTHER_GROUP", 60)
 
 
 @pytest.fixture
@@ -98,7 +110,7 @@ def test_bad_input_names_the_remote_group(between, comm):
         with raises_mpi(MPI.ERR_RANK, f"dest={beyond}: pass a remote rank from 0 to {beyond - 1}"):
             call(b"a", beyond)
     for use in mw.Tape, mw.Tangent, lambda between: mw.Nodes(comm=between):
-        with pytest.raises(ValueError, match=r"is an intercommunicator: pass comm.Merge\(\)"):
+        with pytest.raises(ValueError, match=r"is an intercommunicator.*: pass comm.Merge\(\)"):
             use(between)
     with pytest.raises(ValueError, match="which Mine cannot be"):
         type("Mine", (mw.Comm,), {})(between)
@@ -164,8 +176,23 @@ def test_local_wrapping_is_inherited(between, comm):
     made.Free()
 
 
-@pytest.mark.skipif(MPI.get_vendor()[0] == "Intel MPI", reason="it needs a fabric for that")
-def test_spawned_and_connected_jobs(mpiexec):
+@pytest.fixture
+def job(mpiexec):
+    if NAME == "Intel MPI":
+        pytest.skip("it needs a fabric to join two jobs")
     over_loopback = {"OMPI_MCA_btl": "self,vader,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
-    job = mpiexec(2, "-m", "support.coupled", env=over_loopback, cwd=Path(__file__).parents[1])
-    assert (job.returncode, job.stderr) == (0, ""), job.stdout
+    return lambda ranks, name, **env: mpiexec(
+        ranks, "-m", "support.coupled", name, env=over_loopback | env, cwd=Path(__file__).parents[1]
+    )
+
+
+def test_spawned_and_connected_jobs_work_part_and_have_a_profile_each(job):
+    result = job(2, "parent", MIDDLEWARE_PROFILE="1")
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert re.findall(r"middleware: (.{12})", result.stderr) == ["profile of 1", "profile of 2"]
+    assert result.stderr.count("Comm.Merge") == 2
+
+
+def test_an_exception_in_a_job_of_one_rank_ends_the_job_that_waits_for_it(job):
+    result = job(1, "failing_parent")
+    assert result.returncode != 0 and "KeyError: 'only in the parent'" in result.stderr

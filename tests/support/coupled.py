@@ -1,4 +1,4 @@
-"""Exchanges between all ranks of two groups. As a program, it spawns a job and connects its own ranks."""
+"""Exchanges between all ranks of two groups. `python -m support.coupled NAME` runs one of the jobs."""
 
 import sys
 import tempfile
@@ -8,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.p2p import coupling
 
 from .partitioned import ROUNDS, poll_until
 from .requests import SIZES, envelope, payload, raises_mpi
@@ -92,7 +93,7 @@ def _work_together(between, side):
     between.Disconnect()
 
 
-def _parent():
+def parent():
     world = mw.Comm(MPI.COMM_WORLD)
     port = world.bcast(MPI.Open_port() if world.rank == 0 else None)
     alone = mw.Comm(MPI.COMM_SELF)
@@ -109,18 +110,27 @@ def _parent():
 
     with tempfile.TemporaryDirectory() as folder:
         farewell = Path(world.bcast(folder), "ended")
-        _work_together(world.Spawn(sys.executable, ["-m", __spec__.name, str(farewell)], 1), side=0)
+        _work_together(world.Spawn(sys.executable, ["-m", __spec__.name, "child", str(farewell)], 1), side=0)
         poll_until(farewell.exists)  # the child ends while its parents make no call
         world.Barrier()
 
 
-def _child(parent):
-    assert isinstance(parent, mw.Comm)
-    _work_together(parent, side=1)
+def child(farewell):
+    assert isinstance(parents := mw.Comm.Get_parent(), mw.Comm)
+    _work_together(parents, side=1)
     assert not mw.Comm.Get_parent()
     MPI.Finalize()
-    Path(sys.argv[1]).touch()
+    Path(farewell).touch()
+
+
+def failing_parent():
+    waiting = "from mpi4py import MPI; MPI.Comm.Get_parent().recv(tag=0)"
+    children = mw.Comm(MPI.COMM_WORLD).Spawn(sys.executable, ["-c", waiting], 1)
+    children.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    children.Bsend(np.ones(SIZES[1]), 0, tag=1)  # which an orderly exit would stay to deliver
+    raise KeyError("only in the parent")
 
 
 if __name__ == "__main__":
-    _child(parent) if (parent := mw.Comm.Get_parent()) else _parent()
+    coupling.SECONDS_FOR_OTHER_GROUP = 60  # however busy the machine
+    globals()[sys.argv[1]](*sys.argv[2:])

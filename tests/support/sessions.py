@@ -1,6 +1,7 @@
 """Programs with no world: `MPI4PY_RC_INITIALIZE=0 mpiexec -n 2 python -m support.sessions NAME`."""
 
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -10,8 +11,10 @@ import numpy as np
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.p2p import coupling
 
 from .coupled import exchange_in_every_mode, exchange_partitions
+from .ndarray_functions import ndarray_functions
 from .partitioned import Transfer
 from .requests import raises_mpi, ring
 
@@ -32,13 +35,20 @@ def everything():
     session, plain = open_session()
     assert mw.Grequest.Start(poll_fn=lambda request: request.complete(3)).wait() == 3
     comm = mw.Comm(plain)
-    for needs_world in mw.Nodes, mw.barrier, mw.Tape, lambda: mw.zeros(4), lambda: mw.Comm(MPI.COMM_SELF):
+    for needs_world in (
+        *(mw.Nodes, mw.barrier, mw.Tape, mw.Tangent),
+        lambda: mw.zeros(4),
+        lambda: mw.Comm(MPI.COMM_SELF),
+        lambda: mw.Template(4, onto=MPI.COMM_WORLD),
+        lambda: ndarray_functions([]).sendrecv(np.ones(1), 0, 0),
+    ):
         with raises_mpi(MPI.ERR_COMM, "With a session alone"):
             needs_world()
     _messages(comm)
     _threads(comm)
     _buffers(session, comm)
     _arrays(comm)
+    _derivatives(comm)
     if not (child := os.fork()):
         with raises_mpi(MPI.ERR_OTHER, "after a fork"):
             comm.Send_init(b"a", 0)
@@ -131,6 +141,8 @@ def _arrays(comm):
 
     with mw.task(nodes):
         folder = mw.bcast(tempfile.mkdtemp() if comm.rank == 0 else None)
+        mw.save(f"{folder}/state", {"u": u}, async_id=1)
+        mw.wait_async(1)
         u.save(path := f"{folder}/u.npy")
         assert np.array_equal(np.load(path), whole)
         coarray = mw.Coarray(1)
@@ -139,14 +151,26 @@ def _arrays(comm):
         assert coarray.local[0] == 3
         coarray.free()
     if comm.rank == 0:
-        os.unlink(path)
-        os.rmdir(folder)
+        shutil.rmtree(folder)
     try:
         mw.zeros(mw.Template(4 + comm.rank, onto=nodes))
     except ValueError as error:
         assert "on rank 1" in str(error)
     else:
         raise AssertionError("the ranks differed unnoticed")
+
+
+def _derivatives(comm):
+    tape, other = mw.Tape(comm), 1 - comm.rank
+    x, y = tape.active(np.arange(4.0)), tape.active(np.zeros(2))
+    second_half = MPI.DOUBLE.Create_darray(
+        2, 1, [4], [MPI.DISTRIBUTE_BLOCK], [MPI.DISTRIBUTE_DFLT_DARG], [2]
+    ).Commit()
+    tape.Sendrecv([x, 1, second_half], other, 0, y, other)
+    y.adjoint = 1
+    tape.reverse()
+    second_half.Free()
+    assert y.value.tolist() == [2, 3] and x.adjoint.tolist() == [0, 0, 1, 1]
 
 
 def _leave_data_behind(comm):
@@ -184,4 +208,5 @@ def world_later():
 
 
 if __name__ == "__main__":
+    coupling.SECONDS_FOR_OTHER_GROUP = 60  # however busy the machine
     globals()[sys.argv[1]]()

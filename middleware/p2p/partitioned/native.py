@@ -102,9 +102,9 @@ def _require_support(transfer: Transfer, call: str) -> None:
         raise _unsupported(call, "Open MPI's need MPI.COMM_WORLD")
     comm = transfer.comm
     peers = comm.Get_remote_group() if comm.Is_inter() else comm.Get_group()
-    is_near = world.holds(peers.Incl([transfer.peer]))
+    (world_rank,) = peers.Translate_ranks([transfer.peer], world.group)
     peers.Free()
-    if not is_near:
+    if world_rank == MPI.UNDEFINED:
         raise _unsupported(call, f"Open MPI's cannot reach rank {transfer.peer}, which is of another job")
     if len(transfer.staging.data) // transfer.partitions > LARGEST_COUNT:
         raise _unsupported(call, "Open MPI's take no partition of 2 GiB")

@@ -41,7 +41,7 @@ def test_what_the_libraries_get_wrong_is_right_or_refused(mpiexec):
 
 
 @pytest.mark.skipif(HAS_THEM, reason="this MPI has partitioned calls")
-@pytest.mark.mpi_ranks(1)
+@pytest.mark.mpi_ranks(2)
 def test_an_mpi_without_them_refuses():
     comm = mw.Comm(MPI.COMM_WORLD, local=True)
     for init in comm.Psend_init, comm.Precv_init:
