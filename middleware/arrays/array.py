@@ -547,7 +547,14 @@ class Array(Distributed, Subscriptable):
 def _store(cells: NDArray[Any], values: object) -> None:
     refuse_wrapped_gpu_memory("the value", values)
     is_plain = isinstance(values, np.ndarray) or not is_array(values)
-    assign(cells, values if is_plain else as_array("the value", values))
+    try:
+        assign(cells, values if is_plain else as_array("the value", values))
+    except ValueError as error:
+        if getattr(values, "shape", cells.shape) != cells.shape:
+            error.add_note(
+                "These are one rank's cells. Of a whole array, take whole[u.indices()], or scatter it."
+            )
+        raise
 
 
 def zeros(

@@ -250,7 +250,9 @@ class Distributed:
 
 def _cell(name: str, index: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     entries = tuple(index) if is_sequence(index) else (index,)
+    many = ", or a tuple with an array per axis" * (name == "index")
+    if any(map(is_sequence, entries)):
+        raise TypeError(f"{name} has the entry {next(filter(is_sequence, entries))!r}; give an integer{many}")
     if len(entries) != len(shape):
-        many = ", or a tuple with an array per axis" * (name == "index")
         raise IndexError(f"{name} {index!r} does not fit the shape {shape}; give one integer per axis{many}")
     return tuple(position(name, entry, size) for entry, size in zip(entries, shape, strict=True))

@@ -46,9 +46,9 @@ def save(path: Path, state: Mapping[str, Any], *, async_id: int | None = None) -
         async_id = None if async_id is None else checked_async_id(async_id)
         fields = fields_in(_checked_names("state", state), nodes, shown)
         values = {name: value for name, value in state.items() if name not in fields}
-        shown.update(
-            {f"the value {name!r}": states.fingerprint(name, values[name]) for name in sorted(values)}
-        )
+        for name in sorted(values):
+            subject = f"the value {name!r} (only an mw.Array, such as one by from_local, may differ)"
+            shown[subject] = states.fingerprint(name, values[name])
     with ctrl_c_held_back():
         states.save(job, checked_path(path), known_to_all(job, fields), values, async_id)
 

@@ -25,7 +25,7 @@ class Encoded(NamedTuple):
     decode: Callable[[Values], Values] = np.asarray
 
 
-class Operator(NamedTuple):
+class Encoding(NamedTuple):
     kinds: str
     """The `dtype.kind`s that it takes."""
     encode: Callable[[Values, MPI.Op], Encoded]
@@ -73,17 +73,17 @@ def _equivalence(values: Values, op: MPI.Op) -> Encoded:
 
 
 OPERATORS = {
-    "sum": Operator("biufc", _arithmetic, MPI.SUM),
-    "prod": Operator("biufc", _arithmetic, MPI.PROD),
-    "max": Operator("biuf", _extreme, MPI.MAX),
-    "min": Operator("biuf", _extreme, MPI.MIN),
-    "&": Operator("biu", _bitwise, MPI.BAND),
-    "|": Operator("biu", _bitwise, MPI.BOR),
-    "^": Operator("biu", _bitwise, MPI.BXOR),
-    "and": Operator("biufc", _logical, MPI.BAND),
-    "or": Operator("biufc", _logical, MPI.BOR),
-    "eqv": Operator("biufc", _equivalence, MPI.BXOR),
-    "neqv": Operator("biufc", _logical, MPI.BXOR),
+    "sum": Encoding("biufc", _arithmetic, MPI.SUM),
+    "prod": Encoding("biufc", _arithmetic, MPI.PROD),
+    "max": Encoding("biuf", _extreme, MPI.MAX),
+    "min": Encoding("biuf", _extreme, MPI.MIN),
+    "&": Encoding("biu", _bitwise, MPI.BAND),
+    "|": Encoding("biu", _bitwise, MPI.BOR),
+    "^": Encoding("biu", _bitwise, MPI.BXOR),
+    "and": Encoding("biufc", _logical, MPI.BAND),
+    "or": Encoding("biufc", _logical, MPI.BOR),
+    "eqv": Encoding("biufc", _equivalence, MPI.BXOR),
+    "neqv": Encoding("biufc", _logical, MPI.BXOR),
 }
 LOGICAL = ("and", "or", "eqv", "neqv")
 LOCATING = ("firstmax", "firstmin", "lastmax", "lastmin")

@@ -179,7 +179,9 @@ def _checked_operator(call: Call, value: object, op: object, indices: list[Any])
         for k, entry in enumerate(value):
             _check_number(f"value[{k}]", entry, name, "pass a tuple of numbers")
     else:
-        _check_number("value", value, name, "pass a number or a NumPy array, such as u.local")
+        _check_number(
+            "value", value, name, "pass a number or a NumPy array; an mw.Array has sum(), min() and max()"
+        )
     if name in LOCATING and not indices:
         raise TypeError(f"op={name!r} needs location=, the global index of the value or a tuple of indices")
     if indices and name not in LOCATING:

@@ -8,6 +8,7 @@ from numba.core import cgutils
 from numba.extending import (
     NativeValue,
     box,
+    lower_setattr_generic,
     make_attribute_wrapper,
     models,
     register_model,
@@ -87,5 +88,20 @@ for _class in ArrayType, RequestType:
     register_model(_class)(_Model)
     unbox(_class)(_unboxed)
     box(_class)(_boxed)
+
+
+def _store(cells: Any, values: Any) -> None:
+    """After `u.local += 1`, the values are the cells themselves."""
+    if (values.ctypes.data, values.shape, values.strides) != (cells.ctypes.data, cells.shape, cells.strides):
+        cells[...] = values
+
+
+@lower_setattr_generic(ArrayType)
+def _assigned(context: Any, builder: Any, signature: Any, values: Any, name: str) -> None:
+    kind, given = signature.args
+    cells = getattr(cgutils.create_struct_proxy(kind)(context, builder, value=values[0]), name)
+    context.compile_internal(builder, _store, types.none(kind.views[name], given), [cells, values[1]])
+
+
 make_attribute_wrapper(ArrayType, "padded", "padded")
 make_attribute_wrapper(ArrayType, "local", "_local_view")

@@ -33,7 +33,10 @@ def naming(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+        cause, folder = error.strerror, os.path.dirname(os.path.normpath(path))
+        if error.errno == errno.ENOENT and not os.path.exists(folder or "."):
+            cause = f"{cause} (there is no folder {folder!r})"
+        raise OSError(error.errno, cause, path) from None
 
 
 def not_ours(path: str, kind: str, cause: object) -> OSError:

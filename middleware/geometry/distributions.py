@@ -265,5 +265,5 @@ def split(distribution: object, size: int, parts: int) -> Split:
     kind = ValueError if isinstance(distribution, str) else TypeError
     raise kind(
         f"dist: {distribution!r} is no distribution; "
-        "use 'balanced', 'block', 'cyclic', '*', Block(n), Cyclic(n) or GBlock(sizes)"
+        "use 'balanced', 'block', 'cyclic', '*', Block(n), Cyclic(n) or GBlock(sizes), and pass nodes as onto="
     )

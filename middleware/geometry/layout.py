@@ -25,6 +25,8 @@ def _width(name: str, entry: Any) -> Width:
         if entry != "full":
             raise ValueError(f"{name} has the entry {entry!r}; give an integer, a (lo, hi) pair or 'full'")
         return "full"
+    if isinstance(entry, bool):
+        raise TypeError(f"{name} must be an integer, not {entry}; to wrap, pass periodic= by its name")
     lo, hi = per_side(name, entry)
     return integer(name, lo, 0), integer(name, hi, 0)
 

@@ -67,8 +67,6 @@ class Profile:
             write_trace(path, records)
         except OSError as error:
             return f"middleware: could not write the trace to {path}: {error}\n"
-        is_cut = any(
-            len(each.events) < sum(cost.count for cost in each.costs.values()) for each in records
-        )
+        is_cut = any(len(each.events) < sum(cost.count for cost in each.costs.values()) for each in records)
         cut = f"; it ends after {max(len(each.events) for each in records):,} calls of a rank" * is_cut
         return f"middleware: the trace is in {path}{cut}\n"

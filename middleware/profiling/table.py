@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from .recording import Record, Site, Cost
+from .recording import Cost, Record, Site
 
 # Ranks that wait about equally long have no late one among them.
 _LEAST_LEAD_SECONDS, _LEAST_LEAD_SHARE = 1e-3, 0.25
@@ -31,7 +31,15 @@ def table_of(records: Sequence[Record]) -> str:
     ranks = f"{len(records)} ranks" if len(records) > 1 else f"rank {records[0].rank}"
     seconds = max(record.seconds for record in records)
     title = f"middleware: profile of {ranks} over {seconds:.3f} s; a..b is the least and the most of any rank"
-    return "".join(f"{line.rstrip()}\n" for line in (title, *lines))
+    return "".join(f"{line.rstrip()}\n" for line in (title, *lines, _between_calls(records)))
+
+
+def _between_calls(records: Sequence[Record]) -> str:
+    """Calls in several threads overlap, and can add up to more than all the time."""
+    costs = [(record, _sum_of(record)) for record in records]
+    rest = sorted((max(0.0, each.seconds - cost.moving - cost.waiting), each.rank) for each, cost in costs)
+    ends = dict.fromkeys(f"{1e3 * seconds:,.1f} ms on rank {rank}" for seconds, rank in (rest[0], rest[-1]))
+    return f"middleware: outside these calls, {' to '.join(ends)}"
 
 
 def place_of(site: Site) -> str:

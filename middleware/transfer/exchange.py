@@ -128,8 +128,11 @@ class Exchange(_core.Exchange, Prequest):
                     f"{label} shares its tag with {other._label}, "
                     f"as this MPI has only {self._context.tag_ub + 1}; start both in one order on all ranks",
                 )
+        ours = label.arguments
+        if isinstance(ours, dict):
+            ours = ", ".join(f"{name}={value}" for name, value in ours.items())
         return ValueError(
-            f"{label}: rank {peer} made another call than this one, {label.arguments}. "
+            f"{label}: rank {peer} made another call than this one, {ours}. "
             "Every rank must make the same calls on an array, in the same order; "
             "MIDDLEWARE_CHECK=1 names the argument that differs"
         )

@@ -179,3 +179,17 @@ def test_from_local_on_a_cartcomm():
 def test_from_local_refuses_blocks_that_do_not_fit_together(odd, words):
     with pytest.raises(ValueError, match=words):
         mw.Array.from_local(np.zeros(odd if WORLD.rank == LAST else (4, 4)), 1)
+
+
+def test_a_newcomers_mistakes_name_their_fix():
+    u = mw.zeros((8, 6), shadow=1)
+    for error, fix, mistake in [
+        (TypeError, r"has sum\(\), min\(\) and max\(\)", lambda: mw.reduction(u, "max")),
+        (TypeError, "periodic=", lambda: u.reflect((True, False))),
+        (TypeError, "onto=", lambda: mw.Template((8, 6), u.nodes)),
+        (TypeError, "a tuple with an array per axis", lambda: u.owner(np.zeros((2, 5), int))),
+        (ValueError, "scatter", lambda: setattr(u, "local", np.ones((9, 6)))),
+        (FileNotFoundError, "there is no folder 'no/such'", lambda: u.save("no/such/u.npy")),
+    ]:
+        with pytest.raises(error, match=fix):
+            mistake()

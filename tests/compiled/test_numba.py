@@ -27,8 +27,9 @@ def smooth(u, steps):
         u.reflect()
         means = (cells[:-2] + cells[2:]) / 2
         largest = mw.reduction(means[0], "max")
-        for k in range(len(means)):
-            u.local[k] = means[k]
+        u.local = means
+        u.local += 1
+        u.padded *= 0.5
     u.reduce_shadow()
     return largest, u.sum(), u.dot(u), u.min(), u.max()
 

@@ -133,7 +133,7 @@ def test_bad_arguments_on_one_rank(path):
 def test_ranks_that_differ(path):
     u, v, odd = mw.zeros(4), mw.zeros(4), RANK == 1
     for state, message in [
-        ({"u": u, "step": RANK}, "the value 'step': '0' on rank 0; '1' on rank 1"),
+        ({"u": u, "step": RANK}, "the value 'step' .*from_local.*: '0' on rank 0; '1' on rank 1"),
         ({"step": 1.0 if odd else 1}, "the value 'step'"),
         ({"x": np.r_[np.zeros(2000), odd, np.zeros(2000)]}, "the value 'x'"),
         ({"rng": np.random.default_rng(RANK).bit_generator.state}, "the value 'rng'"),

@@ -1,5 +1,6 @@
 """A program whose calls, bytes and late rank are known. The test finds each line by its comment."""
 
+import contextlib
 import copy
 import sys
 import time
@@ -35,7 +36,8 @@ with locks[right].locked(0):  # lock
     locks[right][1:] = 7  # write
     locks[right][1:]  # read
 locks.free()
-copy.copy(comm)
+with contextlib.suppress(ValueError):
+    copy.copy(comm)  # its __reduce__ is no reduction
 comm.Split().Free()  # split
 if comm.rank == 0:
     comm.Iprobe()  # alone

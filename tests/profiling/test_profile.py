@@ -22,7 +22,9 @@ def tables_in(output):
         names = re.split(" {2,}", heads)
         rows = {"title": title}
         for line in lines:
-            if not line.startswith("middleware:"):
+            if line.startswith("middleware: outside"):
+                rows["rest"] = line
+            elif not line.startswith("middleware:"):
                 cells = re.split(" {2,}", line.replace("All calls", "All calls  -"))
                 rows[cells[0], cells[1]] = dict(zip(names, [*cells, ""], strict=False))
         tables.append(rows)
@@ -71,8 +73,12 @@ def test_each_site_has_its_count_and_bytes(run):
 
 
 def test_a_row_is_named_after_the_programs_call_that_communicates(run):
-    rows = [key for key in run[1] if key != "title"]
-    for label, calls in {"lock": {"Image.lock", "Image.unlock"}, "split": {"Comm.Split"}, "tape": {"Tape"}}.items():
+    rows = [key for key in run[1] if key not in ("title", "rest")]
+    for label, calls in {
+        "lock": {"Image.lock", "Image.unlock"},
+        "split": {"Comm.Split"},
+        "tape": {"Tape"},
+    }.items():
         assert {call for call, site in rows if site == f"profiled.py:{LINES[label]}"} == calls
     assert not [call for call, _ in rows if "__reduce" in call]
 
@@ -84,6 +90,14 @@ def test_the_rank_that_sleeps_is_late_and_the_others_wait(run):
     assert row("Comm.Iprobe", "alone")["Late"] == ""
     halo = row("Array.reflect", "halo")
     assert extremes(halo["Waiting (ms)"])[1] > max(100, extremes(halo["Moving (ms)"])[1])
+
+
+def test_the_time_outside_the_calls_is_the_rest(run):
+    table = run[1]
+    whole = 1e3 * float(re.search("over (.*) s;", table["title"])[1])
+    least, most = (extremes(each)[0] for each in re.findall(r"([\d,.]+) ms on rank", table["rest"]))
+    assert 100 < most < whole  # a rank sleeps
+    assert least <= min(most, whole + 1 - extremes(table["All calls", "-"]["Waiting (ms)"])[1])
 
 
 def test_the_programs_own_adjoints_are_no_part_of_a_reverse(run):
