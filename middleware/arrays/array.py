@@ -552,7 +552,7 @@ def _store(cells: NDArray[Any], values: object) -> None:
     except ValueError as error:
         if getattr(values, "shape", cells.shape) != cells.shape:
             error.add_note(
-                "These are one rank's cells. Of a whole array, take whole[u.indices()], or scatter it."
+                "These are one rank's cells. Take whole[u.indices()], or use u.scatter(whole)."
             )
         raise
 
