@@ -264,6 +264,6 @@ def split(distribution: object, size: int, parts: int) -> Split:
             return Cycles(size, parts, 1)
     kind = ValueError if isinstance(distribution, str) else TypeError
     raise kind(
-        f"dist: {distribution!r} is no distribution; "
-        "use 'balanced', 'block', 'cyclic', '*', Block(n), Cyclic(n) or GBlock(sizes), and pass nodes as onto="
+        f"dist: {distribution!r} is no distribution; use 'balanced', 'block', 'cyclic', '*', "
+        "Block(n), Cyclic(n) or GBlock(sizes), and pass nodes as onto="
     )
