@@ -93,16 +93,16 @@ def measure(ndim: int, size: int, width: int, split: int) -> bool:
         calls[f"{kind} by hand"]()
         np.testing.assert_array_equal(found, u.padded)
     micros = race({name: repeat(call) for name, call in calls.items()}, batches=21)
-    of_periodic = [micros[kind] / micros["periodic"] for kind in KINDS]
+    of_periodic = [micros["periodic"] / micros[kind] for kind in KINDS]
     gains = [micros[f"{kind} by hand"] / micros[kind] for kind in KINDS] + [
         micros["3 calls"] / micros["1 call"]
     ]
     show(f"{size}^{ndim} w{width}", split, micros["periodic"], *of_periodic, *gains)
-    return max(of_periodic) <= MOST_OF_PERIODIC and min(gains) > 1
+    return 1 / min(of_periodic) <= MOST_OF_PERIODIC and min(gains) > 1
 
 
 def main() -> int:
-    show("", "", "us", *["x periodic"] * len(KINDS), *["speed-up"] * (len(KINDS) + 1))
+    show("", "", "us", *["x periodic"] * len(KINDS), *["x mpi4py"] * len(KINDS), "x 3 calls")
     show("block", "split", "periodic", *KINDS, *KINDS, "3 fields")
     met = [measure(ndim, size, width, split) for ndim, size, width in GRIDS for split in (0, ndim - 1)]
     return int(not all(met))

@@ -104,7 +104,7 @@ def one_layout(name, args, folder):
     baseline = median(seconds for seconds, _ in results["plain"])
     for call, figures in results.items():
         seconds, extra = zip(*figures, strict=True)
-        show(name, call, median(seconds), median(seconds) / baseline, max(extra))
+        show(name, call, median(seconds), baseline / median(seconds), max(extra))
 
 
 def long_series(path, steps):
@@ -116,7 +116,7 @@ def long_series(path, steps):
             series.append(step, u=u)
             seconds.append(MPI.Wtime() - began)
     early, late = median(seconds[4:15]), median(seconds[-11:])
-    show(path.suffix, 1e3 * early, 1e3 * late, late / early, 1e3 * max(seconds))
+    show(path.suffix, 1e3 * early, 1e3 * late, early / late, 1e3 * max(seconds))
 
 
 def main():
@@ -133,7 +133,7 @@ def main():
         for name in args.layouts:
             one_layout(name, args, folder)
         if args.steps:
-            show("series", "step 10, ms", f"step {args.steps}", "ratio", "slowest, ms")
+            show("series", "step 10, ms", f"step {args.steps}", "speed-up", "slowest, ms")
             for suffix in ".zarr", ".pvd":
                 long_series(folder / f"long{suffix}", args.steps)
         mw.barrier()

@@ -77,7 +77,7 @@ def measure_set_up(count: int) -> None:
                 partial(mw.Ghosts, mw.Template(10 * count, [dist]), needed),
             )
             micros = race({"argsort": repeat(sort), "Ghosts": repeat(make)}, batches=3)
-            show(name, dist, *(each / 1e3 for each in micros.values()), micros["Ghosts"] / micros["argsort"])
+            show(name, dist, *(each / 1e3 for each in micros.values()), micros["argsort"] / micros["Ghosts"])
 
 
 def main() -> int:

@@ -38,14 +38,14 @@ def plan_a_middle_rank(side: int, dist: str) -> None:
 
 
 def planning() -> bool:
-    show("us/plan", "64 ranks", "10^6 ranks", "ratio")
+    show("us/plan", "64 ranks", "10^6 ranks", "speed-up")
     ratios = []
     for dist in "balanced", "block":
         runners = {str(side): repeat(partial(plan_a_middle_rank, side, dist)) for side in (4, 100)}
         few, many = race(runners, batches=15).values()
-        ratios.append(many / few)
+        ratios.append(few / many)
         show(dist, few, many, ratios[-1])
-    return max(ratios) <= 2
+    return min(ratios) >= 0.5
 
 
 def shared_room(nodes: mw.Nodes) -> int:
