@@ -100,7 +100,7 @@ def row(name: str, *cells: float | str) -> None:
 
 
 def compare(name: str, ours: float, baseline: float, target: str = "") -> None:
-    row(name, ours, baseline, ours / baseline, target)
+    row(name, ours, baseline, baseline / ours, target)
 
 
 KEPT: list = []
@@ -108,10 +108,10 @@ CROWD: list = []
 
 if WORLD.size != 2:
     raise SystemExit("run this on 2 ranks")
-row("microseconds", "this", "baseline", "ratio", "target")
+row("microseconds", "this", "baseline", "speed-up", "target")
 ours, native = ping_pong(COMM), ping_pong(WORLD)
 alone = race({"ours": ours, "native": native})
-compare("8-byte ping-pong, against mpi4py", *alone.values(), "<= 1.25")
+compare("8-byte ping-pong, against mpi4py", *alone.values(), ">= 0.8")
 
 # The machine's speed drifts between two races, so each is measured against mpi4py in the same race.
 crowded = race({"ours": among_inactive(ours), "native": native})
@@ -131,7 +131,7 @@ pair = race({"ours": exchange(mw, COMM, 10_000), "native": exchange(MPI, WORLD, 
 compare("Startall and Waitall of 10,000, against mpi4py", *pair.values())
 # In turns, since the machine's speed drifts.
 turns = [(waitall_each(10_000, 5), waitall_each(100, 33)) for _ in range(5)]
-compare("each of 10,000 in Waitall, against each of 100", *np.median(turns, axis=0), "<= 2")
+compare("each of 10,000 in Waitall, against each of 100", *np.median(turns, axis=0), ">= 0.5")
 row("kB of growth over a million round trips", str(growth), "", "", "level")
 for request in KEPT + CROWD:
     request.Free()

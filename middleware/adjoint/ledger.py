@@ -177,7 +177,7 @@ class Ledger:
 class _Unfreed:
     """Lives until the user frees the communicator that it is attached to."""
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
+    def __init__(self, comm: MPI.Comm) -> None:
         pass
 
 

@@ -189,7 +189,7 @@ def job(mpiexec):
 def test_spawned_and_connected_jobs_work_part_and_have_a_profile_each(job):
     result = job(2, "parent", MIDDLEWARE_PROFILE="1")
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
-    assert re.findall(r"middleware: (.{12})", result.stderr) == ["profile of 1", "profile of 2"]
+    assert re.findall(r"middleware: profile of (.*) over", result.stderr) == ["rank 0", "2 ranks"]
     assert result.stderr.count("Comm.Merge") == 2
 
 

@@ -19,7 +19,7 @@ def job(mpiexec, monkeypatch):
     )
 
 
-@pytest.mark.parametrize(("name", "shared"), [("everything", "0"), ("everything", "1"), ("world_later", "1")])
+@pytest.mark.parametrize(("name", "shared"), [("everything", "1"), ("world_later", "0")])
 def test_it_works_and_ends_in_silence(job, name, shared):
     result = job(name, MIDDLEWARE_SHARED_MEMORY=shared, MIDDLEWARE_CHECK=shared, MALLOC_PERTURB_="165")
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

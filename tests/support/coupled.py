@@ -28,7 +28,7 @@ def _other(comm, side):
 
 def exchange_in_every_mode(comm, side=0):
     """`side` is 0 in one group and 1 in the other. On an intracommunicator, all ranks are peers."""
-    comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    comm.Attach_buffer(bytearray(2 * len(_peers(comm)) * (8 * sum(SIZES) + 2 * MPI.BSEND_OVERHEAD)))
     for init in comm.Send_init, comm.Ssend_init, comm.Rsend_init, comm.Bsend_init:
         for length in SIZES:
             sent, received = np.zeros((2, len(_peers(comm)), length))
@@ -116,7 +116,8 @@ def parent():
 
 
 def child(farewell):
-    assert isinstance(parents := mw.Comm.Get_parent(), mw.Comm)
+    parents = mw.Comm.Get_parent()
+    assert isinstance(parents, mw.Comm)
     _work_together(parents, side=1)
     assert not mw.Comm.Get_parent()
     MPI.Finalize()
@@ -126,7 +127,7 @@ def child(farewell):
 def failing_parent():
     waiting = "from mpi4py import MPI; MPI.Comm.Get_parent().recv(tag=0)"
     children = mw.Comm(MPI.COMM_WORLD).Spawn(sys.executable, ["-c", waiting], 1)
-    children.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+    children.Attach_buffer(bytearray(10**6))
     children.Bsend(np.ones(SIZES[1]), 0, tag=1)  # which an orderly exit would stay to deliver
     raise KeyError("only in the parent")
 

@@ -177,7 +177,7 @@ def _leave_data_behind(comm):
     """Rank 0 ends its session, and exits, long before rank 1 asks for the data."""
     data = np.full(100_000, 1.0 - comm.rank)
     if comm.rank == 0:
-        comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
+        comm.Attach_buffer(bytearray(10**6))
         comm.Bsend(data, 1)
     else:
         time.sleep(0.2)
