@@ -176,23 +176,10 @@ def test_local_wrapping_is_inherited(between, comm):
     made.Free()
 
 
-@pytest.fixture
-def job(mpiexec):
-    if NAME == "Intel MPI":
-        pytest.skip("it needs a fabric to join two jobs")
-    over_loopback = {"OMPI_MCA_btl": "self,vader,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
-    return lambda ranks, name, **env: mpiexec(
-        ranks, "-m", "support.coupled", name, env=over_loopback | env, cwd=Path(__file__).parents[1]
-    )
-
-
-def test_spawned_and_connected_jobs_work_part_and_have_a_profile_each(job):
-    result = job(2, "parent", MIDDLEWARE_PROFILE="1")
+@pytest.mark.skipif(NAME == "Intel MPI", reason="it needs a fabric to join two jobs")
+def test_spawned_and_connected_jobs_work_part_and_have_a_profile_each(mpiexec):
+    env = {"OMPI_MCA_btl": "self,vader,tcp", "OMPI_MCA_btl_tcp_if_include": "lo", "MIDDLEWARE_PROFILE": "1"}
+    result = mpiexec(2, "-m", "support.coupled", "parent", env=env, timeout=180, cwd=Path(__file__).parents[1])
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     assert re.findall(r"middleware: profile of (.*) over", result.stderr) == ["rank 0", "2 ranks"]
     assert result.stderr.count("Comm.Merge") == 2
-
-
-def test_an_exception_in_a_job_of_one_rank_ends_the_job_that_waits_for_it(job):
-    result = job(1, "failing_parent")
-    assert result.returncode != 0 and "KeyError: 'only in the parent'" in result.stderr

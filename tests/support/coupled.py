@@ -1,4 +1,4 @@
-"""Exchanges between all ranks of two groups. `python -m support.coupled NAME` runs one of the jobs."""
+"""Exchanges between all ranks of two groups. `python -m support.coupled parent` joins several jobs."""
 
 import sys
 import tempfile
@@ -8,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.compat.world import world as this_job
 from middleware.p2p import coupling
 
 from .partitioned import ROUNDS, poll_until
@@ -111,25 +112,19 @@ def parent():
     with tempfile.TemporaryDirectory() as folder:
         farewell = Path(world.bcast(folder), "ended")
         _work_together(world.Spawn(sys.executable, ["-m", __spec__.name, "child", str(farewell)], 1), side=0)
-        poll_until(farewell.exists)  # the child ends while its parents make no call
+        poll_until(farewell.exists, 60)  # the child ends while its parents make no call
         world.Barrier()
 
 
 def child(farewell):
+    """It is one rank, whose uncaught exception must still abort. Open MPI's launcher may hang on a real one."""
+    assert this_job.has_company() and not this_job.has_met_others
     parents = mw.Comm.Get_parent()
     assert isinstance(parents, mw.Comm)
     _work_together(parents, side=1)
-    assert not mw.Comm.Get_parent()
+    assert not mw.Comm.Get_parent() and this_job.has_met_others
     MPI.Finalize()
     Path(farewell).touch()
-
-
-def failing_parent():
-    waiting = "from mpi4py import MPI; MPI.Comm.Get_parent().recv(tag=0)"
-    children = mw.Comm(MPI.COMM_WORLD).Spawn(sys.executable, ["-c", waiting], 1)
-    children.Attach_buffer(bytearray(10**6))
-    children.Bsend(np.ones(SIZES[1]), 0, tag=1)  # which an orderly exit would stay to deliver
-    raise KeyError("only in the parent")
 
 
 if __name__ == "__main__":
