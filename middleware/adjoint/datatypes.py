@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..compat.world import world
+from ..compat.world import free, world
 
 Offsets = NDArray[np.intp]
 Run = tuple[int, int]
@@ -75,7 +75,7 @@ def _offsets(datatype: MPI.Datatype, typechars: set[str]) -> Offsets:
         return np.concatenate([np.zeros(0, np.intp), *each])
     finally:
         for part in parts:
-            part.free()
+            free(part)
 
 
 def _repeated(datatype: MPI.Datatype, starts: Offsets, typechars: set[str]) -> Offsets:

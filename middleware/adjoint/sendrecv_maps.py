@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..binding import _core
 from ..compat.handles import address_of
+from ..compat.world import free
 from ..context.attributes import attached
 from ..context.context import existing_context
 from ..context.journal import Journal, breaks_off
@@ -184,7 +185,7 @@ class _Message(_core.Native, Prequest):
     def __init__(self, name: str, call: Sendrecv, init: Any, buffer: NDArray[np.uint8], peer: int) -> None:
         with bytes_type(len(buffer)) as (count, datatype):
             native = init((buffer, count, datatype), peer, call.tag)
-        on_drop(self, native.free)
+        on_drop(self, partial(free, native))
         self._description, self._comm, self._peer = (
             describe_message(name, peer, call.tag, ""),
             call.comm,

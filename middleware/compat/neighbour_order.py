@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 from mpi4py import MPI
 
-from .world import world
+from .world import free, world
 
 _tori: dict[int, MPI.Cartcomm] = {}  # of only this rank, by their number of axes
 _lock = threading.RLock()
@@ -60,5 +60,5 @@ def _arrivals(call: str, axes: int) -> list[int]:
             if isinstance(request, MPI.Prequest):
                 request.Start()
             request.Wait()
-            request.free()
+            free(request)
     return [int(block) for block in received]

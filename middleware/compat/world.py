@@ -89,6 +89,14 @@ def is_predefined(comm: object) -> bool:
     return comm in (MPI.COMM_WORLD, MPI.COMM_SELF)
 
 
+def free(handle: MPI.Comm | MPI.Datatype | MPI.Group | MPI.Request) -> None:
+    """For mpi4py's `handle.free()`, which with sessions alone makes the handle null, but frees nothing."""
+    if world.session and handle and not getattr(handle, "is_predefined", False):
+        handle.Free()
+    else:
+        handle.free()
+
+
 def live_sessions() -> list[MPI.Session]:
     """MPI has no call to tell, so this searches the heap. The collector lists no session, but its holders."""
     frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]

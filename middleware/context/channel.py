@@ -20,6 +20,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..binding import _core
+from ..compat.world import free
 from ..requests.composite import Composite, each_of
 from ..requests.diagnosis import name_ranks
 from ..requests.engine import engine
@@ -242,7 +243,7 @@ class Channel:
         with suppress(MPI.Exception):
             while (message := self.comm.Improbe(status=self._status)) is not None:
                 NativeOperation(message.Irecv(bytearray(self._status.count)), "an unread message").Free()
-        self.comm.free()
+        free(self.comm)
 
     def retire(self) -> None:
         """The context is gone. Safe in a finalizer."""
@@ -272,7 +273,7 @@ def free_retired_channels() -> None:
 
 def free_all_channels() -> None:
     while engine.channels:
-        engine.channels.pop().comm.free()
+        free(engine.channels.pop().comm)
 
 
 def _leave_all() -> None:

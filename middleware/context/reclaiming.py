@@ -8,6 +8,7 @@ from typing import TypeVar
 from mpi4py import MPI
 
 from ..compat.vendor import means_no_communicator_left
+from ..compat.world import free
 from ..requests.engine import engine
 from ..requests.errors import Error
 from .channel import free_retired_channels
@@ -26,7 +27,7 @@ class LimitError(Error):
 def free_unused_comms() -> None:
     with suppress(IndexError):  # another thread may take the last
         while True:
-            engine.unused_comms.pop().free()
+            free(engine.unused_comms.pop())
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from ..binding import _core
 from ..compat.bsend_room import NativeRoom
-from ..compat.world import world
+from ..compat.world import free, world
 from ..context.attributes import attached
 from ..requests.composite import Composite, each_of
 from ..requests.errors import Error
@@ -154,7 +154,7 @@ def bsend_init(comm: Any, buffer: Buffer, dest: int, tag: int) -> Prequest:
     own = buffer.with_own_datatype()
     start = partial(bsend, comm._lend(), pool_of(comm), own, dest, tag, comm._place)
     request = PersistentMessage("Bsend_init", comm, dest, tag, start)
-    request._frees.append(on_drop(request, own.datatype.free))
+    request._frees.append(on_drop(request, partial(free, own.datatype)))
     return request
 
 

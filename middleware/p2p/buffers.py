@@ -38,7 +38,7 @@ class Buffer:
     def with_own_datatype(self) -> "Buffer":
         """The same items, safe from the user's `Free` and with a count that every MPI takes.
 
-        The caller ends with `datatype.free()`, which leaves a predefined type alone.
+        The caller ends with `free(datatype)`, which leaves a predefined type alone.
         """
         if self.count <= LARGEST_COUNT:
             return self if self.datatype.is_predefined else replace(self, datatype=self.datatype.Dup())

@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 from mpi4py import MPI
 
 from ..compat.handles import overwrite_handle
+from ..compat.world import free
 from ..context.context import Context, context_of, existing_context, make_context
 from ..context.interrupts import turns_of
 from ..context.journal import Journal, once
@@ -40,7 +41,7 @@ def _freed_at_the_limit(*comms: MPI.Comm) -> Iterator[None]:
         yield
     except LimitError:
         for comm in comms:
-            comm.free()
+            free(comm)
         raise
 
 

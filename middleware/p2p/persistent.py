@@ -12,6 +12,7 @@ from ..binding import _core
 from ..compat.handles import address_of
 from ..compat.overlong_messages import LARGEST_SILENT_CUT, guarded_recv_init
 from ..compat.vendor import IS_OPEN_MPI
+from ..compat.world import free
 from ..requests.errors import Error
 from ..requests.failures import is_pending
 from ..requests.polling import IDLE, Mode, attempt, test_native
@@ -46,7 +47,7 @@ class PersistentMessage(_core.Native, Prequest):
     def _make(self, init: Init, comm: Any, buffer: Buffer, peer: int, tag: int) -> MPI.Prequest:
         with buffer.portable() as spec:
             native: MPI.Prequest = init(comm, spec, peer, tag)
-        self._frees.append(on_drop(self, native.free))
+        self._frees.append(on_drop(self, partial(free, native)))
         return native
 
     def _use(self, native: MPI.Prequest) -> None:

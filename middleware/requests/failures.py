@@ -7,6 +7,7 @@ from functools import cache
 from mpi4py import MPI
 
 from ..binding import _core
+from ..compat.world import free
 from .engine import engine
 from .errors import Error
 
@@ -66,8 +67,8 @@ def failed_ranks(comm: MPI.Intracomm) -> list[int]:
     try:
         return failed.Translate_ranks(None, everyone) if failed.size else []
     finally:
-        failed.free()
-        everyone.free()
+        free(failed)
+        free(everyone)
 
 
 def any_rank_has_failed() -> bool:

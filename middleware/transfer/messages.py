@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..compat.handles import address_of
 from ..compat.vendor import IS_OPEN_MPI
+from ..compat.world import free
 from ..context.broadcast import MOST_PER_CALL
 
 SIGNATURE_BYTES = 8
@@ -80,4 +81,4 @@ class Messages:
                 if request and not is_send and not request.Get_status():
                     request.Cancel()
                     request.Test()
-            request.free()
+            free(request)

@@ -179,7 +179,9 @@ def test_local_wrapping_is_inherited(between, comm):
 @pytest.mark.skipif(NAME == "Intel MPI", reason="it needs a fabric to join two jobs")
 def test_spawned_and_connected_jobs_work_part_and_have_a_profile_each(mpiexec):
     env = {"OMPI_MCA_btl": "self,vader,tcp", "OMPI_MCA_btl_tcp_if_include": "lo", "MIDDLEWARE_PROFILE": "1"}
-    result = mpiexec(2, "-m", "support.coupled", "parent", env=env, timeout=180, cwd=Path(__file__).parents[1])
+    result = mpiexec(
+        2, "-m", "support.coupled", "parent", env=env, timeout=180, cwd=Path(__file__).parents[1]
+    )
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     assert re.findall(r"middleware: profile of (.*) over", result.stderr) == ["rank 0", "2 ranks"]
     assert result.stderr.count("Comm.Merge") == 2

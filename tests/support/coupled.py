@@ -117,7 +117,7 @@ def parent():
 
 
 def child(farewell):
-    """It is one rank, whose uncaught exception must still abort. Open MPI's launcher may hang on a real one."""
+    """A lone rank, whose exception must still abort. None is raised, as Open MPI's launcher may then hang."""
     assert this_job.has_company() and not this_job.has_met_others
     parents = mw.Comm.Get_parent()
     assert isinstance(parents, mw.Comm)

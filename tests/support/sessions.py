@@ -49,6 +49,7 @@ def everything():
     _buffers(session, comm)
     _arrays(comm)
     _derivatives(comm)
+    _handles_return(session)
     if not (child := os.fork()):
         with raises_mpi(MPI.ERR_OTHER, "after a fork"):
             comm.Send_init(b"a", 0)
@@ -171,6 +172,20 @@ def _derivatives(comm):
     tape.reverse()
     second_half.Free()
     assert y.value.tolist() == [2, 3] and x.adjoint.tolist() == [0, 0, 1, 1]
+
+
+def _handles_return(session):
+    """MPI hands a freed handle out again, so a cycle that leaked would always get new ones."""
+    group = session.Create_group("mpi://SELF")
+    alone, seen = MPI.Intracomm.Create_from_group(group, "alone"), []
+    for _ in range(30):
+        comm = mw.Comm(alone.Dup())
+        with comm.Send_init(b"a", 0) as send:
+            seen.append((comm._context.channel.comm.py2f(), send.handle))
+        comm.Free()
+    assert all(len(set(handles)) < 20 for handles in zip(*seen, strict=True)), seen
+    alone.Free()
+    group.Free()
 
 
 def _leave_data_behind(comm):

@@ -9,6 +9,7 @@ from itertools import count
 
 from mpi4py import MPI
 
+from ...compat.world import free
 from ...context.context import Context
 from ...context.peer import ControlMessage, Kind
 from ...context.tags import tag_ranges
@@ -129,7 +130,7 @@ class Link:
             self._open.remove(pairing)
             pairing.end_messages()
             while pairing.datatypes:
-                pairing.datatypes.pop().free()
+                free(pairing.datatypes.pop())
             pairing.pieces.clear()
             pairing.my_rounds = rounds or 0
             if rounds is not None:

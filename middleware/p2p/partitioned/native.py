@@ -12,7 +12,7 @@ from mpi4py import MPI
 from ...binding import _core
 from ...compat.partitioned_faults import Landing, ends_with_nothing_ready, means_unequal_totals
 from ...compat.vendor import IS_OPEN_MPI
-from ...compat.world import world
+from ...compat.world import free, world
 from ...requests.errors import Error
 from ...requests.shutdown import on_drop
 from ..buffers import LARGEST_COUNT
@@ -82,12 +82,12 @@ class Carrier:
         if self._is_active or (IS_OPEN_MPI and not self.rounds_ended):
             _core.keep_forever(self)
         else:
-            self.request.free()
+            free(self.request)
             self._free_datatypes()
 
     def _free_datatypes(self) -> None:
         while self._datatypes:
-            self._datatypes.pop().free()
+            free(self._datatypes.pop())
 
 
 def _unsupported(call: str, reason: str) -> Error:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from ...compat.world import free
+
 
 class Terms(NamedTuple):
     """One side's half of the handshake."""
@@ -59,7 +61,7 @@ class Pairing:
                     request.Cancel()
                 if not request.Test():
                     cut_short.append(request)
-                request.free()
+                free(request)
             except MPI.Exception:  # its peer has failed
                 cut_short.append(request)
         self.groups.clear()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from ...compat.world import world
+from ...compat.world import free, world
 from ..buffers import Buffer
 
 LARGEST_PACK = 1 << 30  # MPI_Pack counts bytes in an int
@@ -93,5 +93,5 @@ def _is_plain(datatype: MPI.Datatype) -> bool:
         return False
     (inner,) = datatype.Get_contents()[-1]
     plain = _is_plain(inner)
-    inner.free()
+    free(inner)
     return plain
