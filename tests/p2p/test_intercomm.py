@@ -61,9 +61,19 @@ MAKERS = {
 }
 
 
-@in_job
+@pytest.mark.mpi_ranks(2)
 @pytest.mark.parametrize("name", MAKERS)
+def test_each_way_to_make_one_has_every_mode_and_partitions(between, comm, name):
+    check_maker(between, comm, name)
+
+
+@pytest.mark.mpi_ranks(4)
+@pytest.mark.parametrize("name", ["Create_intercomm", "Split"])
 def test_every_mode_and_partitions_reach_each_remote_rank(between, comm, name):
+    check_maker(between, comm, name)
+
+
+def check_maker(between, comm, name):
     made = MAKERS[name](between)
     assert isinstance(made, mw.Comm) and isinstance(made, MPI.Intercomm)
     assert not isinstance(made, MPI.Intracomm) and made._is_joined

@@ -8,7 +8,7 @@ from mpi4py import MPI
 FIRST_WITH_SESSIONS = {"Open MPI": (5,), "MPICH": (4, 1)}
 NAME, VERSION = MPI.get_vendor()
 
-pytestmark = pytest.mark.skipif(FIRST_WITH_SESSIONS.get(NAME, (10**6,)) > VERSION, reason="has no sessions")
+pytestmark = pytest.mark.skipif(FIRST_WITH_SESSIONS.get(NAME, (10**6,)) > VERSION, reason="no usable sessions")
 
 
 @pytest.fixture
