@@ -8,14 +8,16 @@ from mpi4py import MPI
 FIRST_WITH_SESSIONS = {"Open MPI": (5,), "MPICH": (4, 1)}
 NAME, VERSION = MPI.get_vendor()
 
-pytestmark = pytest.mark.skipif(FIRST_WITH_SESSIONS.get(NAME, (10**6,)) > VERSION, reason="no usable sessions")
+pytestmark = pytest.mark.skipif(
+    FIRST_WITH_SESSIONS.get(NAME, (10**6,)) > VERSION, reason="no usable sessions"
+)
 
 
 @pytest.fixture
 def job(mpiexec, monkeypatch):
     monkeypatch.setenv("MPI4PY_RC_INITIALIZE", "0")
     return lambda name, **env: mpiexec(
-        2, "-m", "support.sessions", name, env=env, cwd=Path(__file__).parents[1]
+        2, "-m", "support.sessions", name, env=env, timeout=180, cwd=Path(__file__).parents[1]
     )
 
 

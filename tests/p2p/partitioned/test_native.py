@@ -20,7 +20,7 @@ needs_them = pytest.mark.skipif(not HAS_THEM, reason="this MPI has no partitione
 
 
 def assert_quiet_success(mpiexec, *arguments):
-    job = mpiexec(2, "-m", "support.native_partitions", *arguments, cwd=HERE.parents[1])
+    job = mpiexec(2, "-m", "support.native_partitions", *arguments, timeout=180, cwd=HERE.parents[1])
     assert (job.returncode, job.stdout, job.stderr) == (0, "", "")
 
 
