@@ -1,12 +1,12 @@
-"""What a tape adds to a reflect: the time to record and reverse it, and the bytes that it keeps.
+"""The speed of a tape and a tangent against two plain calls, one for the values and one for the derivatives.
 
     mpiexec -n 2 python benchmarks/adjoint.py
 
-The ratios are for tapes that take 30 ms and 4 ms to record and reverse, and for a tape of one step. Exits 1
-if the first is over 3, or a record takes 500 bytes.
+First a reflect, on tapes that take 30 ms and 4 ms to record and reverse and on a tape of one step, and the
+bytes that a tape keeps. Exits 1 if the first speed-up is below 2/3, or a record takes 500 bytes.
 
-Then come the other calls of a time loop, in microseconds: plain, which for a reflect or gmove is ours and
-else mpi4py's; recorded and reversed on a tape; and on a bundled tangent. `--calls` measures only those.
+Then the other calls of a time loop, on a tape and on a bundled tangent. The plain call is ours for a reflect
+or gmove, and else mpi4py's. `--calls` measures only those.
 """
 
 import sys
@@ -23,7 +23,7 @@ import middleware as mw
 GRIDS = [(2, 1024, 1), (3, 128, 2)]
 # The cells of the other calls, and the side of each rank's square in those that take one.
 SIDES = {WORLD.size * 8: 16, WORLD.size << 15: 256}
-MOST_TIMES_PLAIN, MOST_BYTES = 3, 500
+LEAST_SPEEDUP, MOST_BYTES = 2 / 3, 500
 
 
 def make(ndim: int, size: int, width: int, axis: int) -> mw.Array:
@@ -64,12 +64,8 @@ def measure(u: mw.Array) -> tuple[float, ...]:
     runners = {"plain": plain, "taped": taped, "one by one": one_by_one}
     long, short = race(runners, batches=15, batch_s=0.03), race(runners)
     verify(tape, x)
-    ratios = (
-        long["taped"] / long["plain"],
-        short["taped"] / short["plain"],
-        long["one by one"] / long["plain"],
-    )
-    return long["plain"], *ratios
+    cases = (long, "taped"), (short, "taped"), (long, "one by one")
+    return long["plain"], *(2 * times["plain"] / times[name] for times, name in cases)
 
 
 def bytes_per_reflect(steps: int, async_id: int | None) -> float:
@@ -138,27 +134,28 @@ def measure_calls(cells: int) -> None:
     plain, taped, tangent = (calls_of(owner, cells, row, column) for owner in (None, tape, mw.Tangent(WORLD)))
     for name in plain:
         runners = repeat(plain[name]), partial(record_and_reverse, tape, taped[name]), repeat(tangent[name])
-        show(name, cells, *race(dict(enumerate(runners)), batches=15, batch_s=0.008).values())
+        once, *others = race(dict(enumerate(runners)), batches=15, batch_s=0.008).values()
+        show(name, cells, once, *(2 * once / each for each in others))
 
 
 def measure_reflects() -> int:
-    ratios, sizes = [], []
-    show("us/reflect", "split", "plain", "x 30ms tape", "x 4 ms tape", "x 1 step")
+    speedups, sizes = [], []
+    show("reflect", "split", "plain us", "x 30ms tape", "x 4 ms tape", "x 1 step")
     for ndim, size, width in GRIDS:
         for axis in 0, ndim - 1:
             row = measure(make(ndim, size, width, axis))
-            ratios.append(row[1])
+            speedups.append(row[1])
             show(f"{size}^{ndim} w{width}", axis, *row)
     show("bytes/record", "blocking", "async")
     for steps in 10**4, 10**5:
         sizes += [bytes_per_reflect(steps, async_id) for async_id in (None, 0)]
         show(steps, *sizes[-2:])
-    return int(max(ratios) > MOST_TIMES_PLAIN or max(sizes) >= MOST_BYTES)
+    return int(min(speedups) < LEAST_SPEEDUP or max(sizes) >= MOST_BYTES)
 
 
 def main() -> int:
     status = 0 if "--calls" in sys.argv else measure_reflects()
-    show("us/call", "cells", "plain", "tape", "tangent")
+    show("call", "cells", "plain us", "x tape", "x tangent")
     for cells in SIDES:
         measure_calls(cells)
     return status

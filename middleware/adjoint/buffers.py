@@ -1,5 +1,6 @@
 """Buffer specifications that name active data."""
 
+from array import array
 from collections.abc import Sequence
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -112,6 +113,28 @@ def active_in(spec: Any) -> Active | None:
 def without_derivative(spec: Any) -> Any:
     active = active_in(spec)
     return spec if active is None else active._value if spec is active else [active._value, *spec[1:]]
+
+
+def is_in_fortran_order(spec: Any) -> bool:
+    """And not in C order too. A derived datatype follows the memory in any case."""
+    data, *rest = _listed(spec)
+    is_derived = rest and isinstance(rest[-1], MPI.Datatype) and rest[-1] and not rest[-1].is_predefined
+    return isinstance(data, np.ndarray) and data.flags.fnc and not is_derived
+
+
+def as_mpi_reads(spec: Any) -> Any:
+    """A passive buffer as an ndarray of its datatype's cells, in the order of its memory. Else `spec`."""
+    data, *rest = _listed(spec)
+    if isinstance(data, bytes | bytearray | memoryview | array):
+        data = np.asarray(memoryview(data))
+    if not isinstance(data, np.ndarray) or not data.flags.forc:
+        return spec
+    data = data.T if data.flags.fnc else data
+    if rest and isinstance(kind := rest[-1], MPI.Datatype) and kind:
+        typechars = {kind.typechar} if kind.is_predefined else type_map(kind).typechars
+        if len(typechars) == 1 and typechars <= set("?bBhHiIlLqQfdgFDG") - {data.dtype.char}:
+            data = data.reshape(-1).view(*typechars)
+    return [data, *rest] if rest else data
 
 
 def parse(owner: object, name: str, spec: Any, writable: bool, blocks: int = 1) -> Buffer:
@@ -243,8 +266,12 @@ def _lie_alike(one: NDArray[Any], other: NDArray[Any] | None) -> bool:
     return any(one.flags[order] and (other is None or other.flags[order]) for order in ("C", "F"))
 
 
+def _listed(spec: Any) -> Sequence[Any]:
+    return spec if isinstance(spec, list | tuple) and spec else (spec,)
+
+
 def _split(owner: object, name: str, spec: Any, writable: bool, vector: bool) -> _Spec:
-    data, *rest = spec if isinstance(spec, list | tuple) and spec else (spec,)
+    data, *rest = _listed(spec)
     value, derivative, derived = data, None, None
     if isinstance(data, Active):
         require_owner(owner, name, data)

@@ -62,7 +62,7 @@ class Calls(Messaging, NodeCollectives):
     def _connect(self, comm: MPI.Comm) -> None:
         require_mpi(type(self).__name__)
         if isinstance(comm, MPI.Comm) and comm and comm.Is_inter():
-            raise ValueError("comm is an intercommunicator, which carries no derivatives: pass comm.Merge()")
+            raise ValueError(f"comm={comm!r} is an intercommunicator: pass comm.Merge() instead")
         self._comm = comm if isinstance(comm, Comm) else Comm(comm)
         self._context, self._all_nodes = self._comm._context, None
         self._votes = self._context.service(Votes)

@@ -177,7 +177,7 @@ class Ledger:
 class _Unfreed:
     """Lives until the user frees the communicator that it is attached to."""
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
+    def __init__(self, comm: MPI.Comm) -> None:
         pass
 
 
@@ -200,10 +200,10 @@ class Ledgers:
     def match(self, error: Exception | None, is_empty: bool = False) -> bool:
         """Whether any has a message. Collective over each in turn.
 
-        The tape's own comes last, so that all of its ranks hear of an error on another communicator.
+        The largest comes last, so that all of its ranks hear of an error on another communicator.
         """
         matched = []
-        for ledger in reversed(once(lambda: [self.own, *self.others.values()])):
+        for ledger in once(self._in_order):
             outcome = ledger.match([] if is_empty else ledger.messages, error)
             if isinstance(outcome, Exception):
                 error = outcome
@@ -217,6 +217,10 @@ class Ledgers:
             ledger.begin()
         self._matched = matched
         return bool(matched)
+
+    def _in_order(self) -> list[Ledger]:
+        """Any two ranks have theirs in the same order, since `on` is collective."""
+        return sorted([*reversed(self.others.values()), self.own], key=lambda ledger: ledger.context.size)
 
     def finish(self) -> None:
         while self._matched:

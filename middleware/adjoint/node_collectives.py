@@ -213,7 +213,7 @@ def _plan_reduction(
         raise ValueError(
             f"op={op!r} has no derivative; pass one of {(*OPERATORS, *LOCATING)}, or an mw.Operator"
         )
-    transfer = planner.reduce(MPI.IN_PLACE, value, OPERATORS.get(name, op))
+    transfer = planner.reduce(MPI.IN_PLACE, value, OPERATORS.get(name, op), name="value")
     return _of_shape(transfer, cells)
 
 
@@ -225,14 +225,14 @@ def _plan_locating(
     name = _checked_operator(call, value_of(value), op, indices)
     if call.async_id is not None:
         raise ValueError(f"op={op!r} has a derivative only in a blocking call; leave async_id out")
-    transfer = planner.reduce(MPI.IN_PLACE, value, OPERATORS[name[-3:]])
+    transfer = planner.reduce(MPI.IN_PLACE, value, OPERATORS[name[-3:]], name="value")
     transfer.agreed.update(op=name, descending=flips)
     return _of_shape(transfer, value_of(value))._replace(op=_Locating(name, indices, descending))
 
 
 def _plan_bcast(call: Call, value: Any, root: object, planner: Planner) -> Transfer:
     cells = _one_array(value)
-    return _of_shape(planner.bcast(value, node_number("root", root, call.nodes)), cells)
+    return _of_shape(planner.bcast(value, node_number("root", root, call.nodes), "value"), cells)
 
 
 def _of_shape(transfer: Transfer, cells: Packed) -> Transfer:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, MutableSet
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ..requests.composite import Steps
 from ..requests.lifetime import require_mpi
 from ..requests.request import Request
 from .active import is_differentiable
-from .buffers import Buffer
+from .buffers import Buffer, as_mpi_reads, is_in_fortran_order
 from .collectives import ACTIVE, PASSIVE, Collectives, Op, require_counts, vote_on
 from .folds import Operator, Table, folded
 from .patterns import OPERATORS, Packed
@@ -22,6 +21,9 @@ from .spreads import Side, Spreads
 from .transfers import PLANS, Planner, Transfer
 
 MOST_BYTES_TO_A_RANK = 2**31 - 2**20
+
+# The flags of a rank's claim. Reordered cells count in the order of their memory, which is not C order.
+IS_ACTIVE, IS_REORDERED = 1, 2
 
 Weights = list[Packed] | None
 """The derivative of this rank's result by the cells from each rank; None for 1."""
@@ -105,10 +107,20 @@ class NonblockingCollectives(Collectives):
 
     def _nonblocking(self, name: str, *given: Any) -> Request:
         require_mpi(name)
-        plan, by_mpi = PLANS[name[1:].capitalize()], partial(getattr(self._comm, name), *given)
-        return self._start_round(
-            name, self._members(), lambda planner: plan(planner, *given), vote_on(given), by_mpi
-        )
+        vote, how = vote_on(given), PLANS[name[1:].capitalize()]
+        is_reordered = vote == PASSIVE and any(map(is_in_fortran_order, given))
+
+        def plan(planner: Planner) -> Transfer:
+            if vote != PASSIVE:
+                return how(planner, *given)
+            try:
+                return how(planner, *map(as_mpi_reads, given))
+            except TypeError as error:
+                raise TypeError(
+                    f"{error}. If no rank has active data, you can also call .comm.{name}"
+                ) from None
+
+        return self._start_round(name, self._members(), plan, vote, is_reordered)
 
     def _start_round(
         self,
@@ -116,33 +128,23 @@ class NonblockingCollectives(Collectives):
         members: Members,
         plan: Callable[[Planner], Transfer],
         vote: int,
-        by_mpi: Callable[[], MPI.Request] | None = None,
+        is_reordered: bool = False,
     ) -> Request:
-        """A passive rank cannot know whether all are, so it leaves to MPI only buffers of other kinds."""
+        """A passive rank cannot know whether all are, so it leaves nothing to MPI's own call."""
         self._journal.require_rest(name)
         spreads, nothing = Spreads(members.turns.comm.rank, len(members.ranks)), [()] * len(members.ranks)
         try:
-            try:
-                transfer = plan(Planner(self._owner if vote == ACTIVE else None, spreads))
-                cells = self._cells_for_each(transfer)
-            except TypeError:
-                if vote != PASSIVE or by_mpi is None:
-                    raise
-                native = by_mpi()
-                round = AgreeingRound(members, name, Claim({"buffers": "MPI's other kinds"}), nothing)
-                return round.launch(_passing_through(round, native), None)
+            transfer = plan(Planner(self._owner if vote == ACTIVE else None, spreads))
+            cells = self._cells_for_each(transfer)
         except Exception as error:
             if not breaks_off(error):
                 round = AgreeingRound(members, name, Claim({}, error=error), nothing)
                 round.launch(_reading_only(round), None).Free()
             raise
-        agreed = {
-            "buffers": "NumPy arrays",
-            "kind": type(self).__name__,
-            "dtype": transfer.source.value.dtype,
-        }
+        agreed = {"kind": type(self).__name__, "dtype": transfer.source.value.dtype} | transfer.agreed
         balance = balance_of(spreads.rank, *transfer.counts) if transfer.counts else 0
-        round = AgreeingRound(members, name, Claim(agreed | transfer.agreed, vote == ACTIVE, balance), cells)
+        flags = IS_ACTIVE * (vote == ACTIVE) | IS_REORDERED * is_reordered
+        round = AgreeingRound(members, name, Claim(agreed, flags, balance), cells)
         completion = self._begun(name, transfer, members, round.label)
         return round.launch(
             _completing(name, round, transfer, spreads.rank, len(cells[0]), completion), self._unfinished
@@ -168,11 +170,6 @@ class NonblockingCollectives(Collectives):
         raise NotImplementedError
 
 
-def _passing_through(round: AgreeingRound, native: MPI.Request) -> Steps[None]:
-    yield from round.hearing()
-    yield native
-
-
 def _reading_only(round: AgreeingRound) -> Steps[None]:
     """For a rank that has raised already."""
     with suppress(Exception):
@@ -185,6 +182,11 @@ def _completing(
     heard = yield from round.hearing()
     target, side, weights = transfer.target, transfer.pattern.received, None
     rows = [np.frombuffer(cells, transfer.source.value.dtype).reshape(layers, -1) for cells in heard.cells]
+    if heard.flags == IS_ACTIVE | IS_REORDERED:
+        raise ValueError(
+            f"{name}: a rank with nothing active has a buffer in Fortran order, whose cells MPI counts in "
+            "another order than those of active data; make it active too, or pass np.ascontiguousarray of it"
+        )
     if not heard.is_balanced:
         require_counts(name, rank, [each.shape[1] for each in rows], side.counts)
         raise ValueError(f"{name}: some rank is sent other counts than it expects; make the counts agree")
@@ -196,7 +198,7 @@ def _completing(
         rows = [each[:, cells] for each, cells in zip(rows, own, strict=True)]
         weights = [each[cells].copy() for each, cells in zip(partials, own, strict=True)]
     target.write(target.value, result)
-    if heard.is_active:
+    if heard.flags & IS_ACTIVE:
         completion(weights, [each[-1] for each in rows])
 
 

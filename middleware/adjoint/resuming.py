@@ -7,6 +7,7 @@ from ..context.interrupts import Turns
 from ..context.journal import Journal
 from ..requests.native import wait_for
 from ..transfer.holding import Held
+from ..transfer.work import Work
 from .collectives import barrier
 from .ledger import Ledgers, Message
 from .manifests import fetch
@@ -19,13 +20,14 @@ _WAITS = {function.__code__ for function in (wait_for, fetch, Reversal.finish, R
 def is_ours(step: Any) -> bool:
     function = getattr(step, "func", step)
     owner = getattr(function, "__self__", None)
-    return function is barrier or isinstance(owner, Reversal | RoundReversal | Message | Ledgers | Journal)
+    is_method = isinstance(owner, Reversal | RoundReversal | Message | Ledgers | Journal)
+    return is_method or function is barrier or isinstance(step, Work)
 
 
 def resumes(step: Any, error: BaseException) -> bool:
     """Only a step of ours that stood in a wait: anywhere else, running it again might add something twice."""
     if not is_ours(step):
         return False
-    if getattr(step, "__func__", None) is Reversal.run:
+    if isinstance(step, Work) or getattr(step, "__func__", None) is Reversal.run:
         return isinstance(getattr(error, "request", None), Held)
     return any(frame.f_code in _WAITS for frame, _ in walk_tb(error.__traceback__))

@@ -7,7 +7,8 @@ must start in one order on all ranks, which their reverses, starting at the plac
 
 import pickle
 from collections.abc import Hashable, Mapping, MutableSet, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +79,7 @@ class Claim(NamedTuple):
     """What a rank tells all the others of its call."""
 
     agreed: Mapping[str, Hashable]
-    is_active: bool = False
+    flags: int = 0
     balance: int = 0
     """Sums to 0 over the ranks if all expect what they are sent."""
     error: Exception | None = None
@@ -87,7 +88,8 @@ class Claim(NamedTuple):
 class Heard(NamedTuple):
     cells: list[memoryview]
     """From each member."""
-    is_active: bool
+    flags: int
+    """Those that any member has."""
     is_balanced: bool
 
 
@@ -107,11 +109,8 @@ class AgreeingRound:
             if claim.error is None
             else pickle.dumps(portable(claim.error))
         )
-        words = (
-            len(self._claim),
-            claim.is_active,
-            claim.balance,
-        )  # with the label, they keep the cells aligned
+        # With the label, they keep the cells aligned.
+        words = len(self._claim), claim.flags, claim.balance
         payloads = [[*map(np.ascontiguousarray, layers), self._claim] for layers in cells]
         self._round = Round(members, self.label, name, words, payloads)
 
@@ -139,7 +138,7 @@ class AgreeingRound:
             )
         return Heard(
             [each.payload[: -each.words[1]] for each in messages],
-            any(each.words[2] for each in messages),
+            reduce(or_, (each.words[2] for each in messages)),
             sum(each.words[3] for each in messages) % _MODULUS == 0,
         )
 

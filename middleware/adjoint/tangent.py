@@ -27,6 +27,7 @@ from .patterns import Packed, Patterns
 from .rounds import Members
 from .tangent_messages import Bundles, Shadows
 from .transfers import Transfer
+from .votes import largest_vote
 
 
 class Tangent(Calls):
@@ -64,7 +65,7 @@ class Tangent(Calls):
         )
 
         def stages() -> Bundles | Shadows:
-            self._votes.agree("Tangent", {"mode": mode}, error)
+            once(largest_vote, self._votes.turns, "Tangent", {"mode": mode}, error)
             return Bundles() if self._bundled else context.service(Shadows)
 
         self._messages = self._journal.run("Tangent", lambda: (context.number, mode), stages)

@@ -228,11 +228,12 @@ class Tape(Calls):
         operation, values, options, adjoints, linear = call
         key = tuple(adjoints), operation, tuple(linear), async_id is not None
         work = partial(halo_adjoint, *key)
-        reversal = cache.get((Reversal, id(array), key), lambda: Reversal(lru_cache(work)), [array])
         forward = halo_action(operation, values, options, async_id)
         if async_id is not None:
+            reversal = cache.get((Reversal, id(array), key), lambda: Reversal(lru_cache(work)), [array])
             return partial(self._record_async, forward, reversal, async_id, f"{operation} of {array._value}")
-        step, append = reversal.run, self._steps.append
+        # The work is itself the step, so that its reverse runs no Python.
+        step, append = cache.get((Work, id(array), key), work, [array]), self._steps.append
         held, pending = self._record.held, self._journal.pending
 
         def run() -> None:

@@ -59,17 +59,19 @@ class Planner:
         nothing = Buffer(np.zeros(0), None, ())
         return Transfer(nothing, nothing, self._patterns.summing(0), {})
 
-    def bcast(self, buf: Any, root: int) -> Transfer:
+    def bcast(self, buf: Any, root: int, name: str = "buf") -> Transfer:
         is_root = self._is_root(root)
-        cells = parse(self._owner, "buf", buf, writable=not is_root)
+        cells = parse(self._owner, name, buf, writable=not is_root)
         pattern = self._patterns.broadcasting(cells.size, root)
         # A root that is only read may be read-only, but its adjoint is summed with the others'.
         target = cells._replace(value=np.empty_like(cells.value)) if is_root else cells
         return Transfer(cells if is_root else cells.nothing(), target, pattern, _rooted(cells.size, root))
 
-    def reduce(self, sendbuf: Any, recvbuf: Any, op: Any, root: int | None = None) -> Transfer:
+    def reduce(
+        self, sendbuf: Any, recvbuf: Any, op: Any, root: int | None = None, name: str = "recvbuf"
+    ) -> Transfer:
         if root is None or self._is_root(root):
-            target = parse(self._owner, "recvbuf", recvbuf, writable=True)
+            target = parse(self._owner, name, recvbuf, writable=True)
             source = self._other("sendbuf", sendbuf, target)
         else:
             source = parse(self._owner, "sendbuf", sendbuf, writable=False)

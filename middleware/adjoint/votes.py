@@ -6,7 +6,6 @@ from functools import lru_cache, partial
 from ..context.agreement import agree, digest, show, vote
 from ..context.context import Context
 from ..context.interrupts import Turns, turns_of
-from ..context.journal import once
 from ..transfer.hosts import Host
 from ..transfer.teams import form_voters
 
@@ -21,16 +20,6 @@ class Votes:
     def prepared(self, operation: str, arguments: Mapping[str, Hashable]) -> Callable[[int], int]:
         """Takes this rank's vote, and gives the largest. Each call is collective."""
         return partial(vote, self.turns, operation, arguments, _signature(operation, *arguments.items()))
-
-    def agree(
-        self,
-        operation: str,
-        arguments: Mapping[str, Hashable],
-        error: Exception | None = None,
-        vote: bool = False,
-    ) -> bool:
-        """`agreement.agree`, as a stage."""
-        return bool(once(largest_vote, self.turns, operation, arguments, error, vote))
 
 
 def largest_vote(

@@ -6,7 +6,6 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.adjoint.reversals import Reversal
 from support.assignments import random_keys
 from support.derivatives import RANK, SIZE, WORLD, Plain, check, mix
 from support.halos import random_options
@@ -150,10 +149,8 @@ def test_a_recorded_reflect_is_small_even_if_its_wall_changes(async_id):
     tracemalloc.stop()
     assert used < 400 * 500
     record([2.0, 3.0])
-    assert (
-        len({step.__self__ for step in tape._steps if isinstance(getattr(step, "__self__", None), Reversal)})
-        == 1
-    )
+    owners = {getattr(step, "__self__", step) for step in tape._steps}
+    assert len(owners) == 1
 
 
 def test_an_unfinished_async_id_is_refused_until_its_wait():

@@ -41,6 +41,20 @@ def test_calls_on_rows_and_columns_share_one_record(row_and_column):
     check(program, [np.zeros(3), np.zeros(3), mw.zeros(6 * SIZE, shadow=1)])
 
 
+def test_a_rank_outside_a_communicator_takes_no_part():
+    others = WORLD.Split(0 if RANK else MPI.UNDEFINED, -RANK)
+
+    def program(calls, x, y):
+        if others:
+            some = calls.on(others)
+            some.Scan(x, y)
+            some.Sendrecv_replace(x, (others.rank + 1) % others.size)
+        calls.Allreduce(IN_PLACE, y)
+
+    check(program, [np.zeros(3), np.zeros(3)])
+    others.free()
+
+
 def test_any_of_them_activates_records_reverses_and_clears(row_and_column):
     tape = mw.Tape(row_and_column[0])
     column = tape.on(row_and_column[1])
@@ -56,9 +70,10 @@ def test_any_of_them_activates_records_reverses_and_clears(row_and_column):
     assert not (x.adjoint or tape._steps)
 
 
-def test_a_mistake_among_some_ranks_raises_on_all(row_and_column):
-    tape = mw.Tape()
-    row, x, y = tape.on(row_and_column[0]), tape.active(np.ones(1)), tape.active(np.zeros(1))
+@pytest.mark.parametrize("first", [WORLD, MPI.COMM_SELF], ids=["world", "self"])
+def test_a_mistake_among_some_ranks_raises_on_all(row_and_column, first):
+    row = mw.Tape(first).on(row_and_column[0])
+    tape, x, y = row.on(WORLD), row.active(np.ones(1)), row.active(np.zeros(1))
     tape.on(row_and_column[1])
     row.Recv(y, paired_with="Ssend" if RANK == 0 else None) if row.comm.rank else row.Send(x, 1)
     tape.Sendrecv(x, RIGHT, 0, y, LEFT)
@@ -159,7 +174,7 @@ def test_passive_values_pass_through_or_are_constants(row_and_column):
 @pytest.mark.parametrize("async_id", [None, 3])
 def test_a_mistake_on_one_node_raises_on_all(async_id):
     tangent, odd = mw.Tangent(), RANK == 1
-    x = tangent.active(np.full((2, 3), 7.0))
+    x, foreign = (calls.active(np.full((2, 3), 7.0)) for calls in (tangent, mw.Tape()))
     for error, text, name, arguments in [
         (ValueError, "differ in shape", "reduction", (x.T if odd else x,)),
         (ValueError, "differ in op", "reduction", (x, "max" if odd else "min")),
@@ -168,6 +183,7 @@ def test_a_mistake_on_one_node_raises_on_all(async_id):
         (TypeError, "pass one NumPy array", "reduction", (1.0 if odd else x,)),
         (TypeError, "pass one NumPy array", "reduction", ((1.0, x),)),
         (TypeError, "pass one NumPy array", "bcast", (None if odd else x,)),
+        (ValueError, "value was made active by another", "reduction", (foreign if odd else x,)),
         (IndexError, "root 99", "bcast", (x, 99 * odd)),
     ]:
         with pytest.raises(error, match=text):

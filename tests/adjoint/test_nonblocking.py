@@ -56,6 +56,18 @@ def test_passive_data_on_all_ranks_or_some():
     assert x.adjoint == 5 * (RANK % 2)
 
 
+def test_passive_buffers_are_read_as_by_mpi4py():
+    found, expected = [], []
+    for calls, results in (mw.Tape(), found), (WORLD, expected):
+        table, text = np.arange(6.0).reshape(2, 3).T + RANK, np.full(2, RANK, "u1")
+        results += np.zeros((SIZE, 6)), np.zeros((6, SIZE), order="F"), text, np.zeros(SIZE, "l")
+        calls.Iallgather(table, results[0]).Wait()
+        calls.Ialltoall([results[0], MPI.BYTE], [results[1], MPI.BYTE]).Wait()
+        calls.Ibcast(text if RANK else bytearray(b"ok")).Wait()
+        calls.Igather(np.array([RANK], "q"), [results[3], MPI.LONG_LONG]).Wait()
+    np.testing.assert_equal(found, expected)
+
+
 @pytest.mark.parametrize("kind", [mw.Tape, mw.Tangent])
 def test_a_mistake_on_one_rank_raises_on_all_and_leaves_them_in_step(kind):
     calls, odd = kind(), RANK == 1
@@ -65,6 +77,9 @@ def test_a_mistake_on_one_rank_raises_on_all_and_leaves_them_in_step(kind):
         (ValueError, "differ in count", lambda: calls.Ibcast([large, 50_000 - 49_000 * odd])),
         (ValueError, "differ in root", lambda: calls.Ibcast(y, int(odd))),
         (ValueError, "differ in dtype", lambda: calls.Ibcast(np.ones(2 * SIZE, int) if odd else y)),
+        (ValueError, "differ in dtype", lambda: calls.Ibcast(bytearray(16 * SIZE) if odd else y)),
+        (TypeError, "call .comm.Ibcast", lambda: calls.Ibcast(np.zeros(2 * SIZE, "f2") if odd else y)),
+        (ValueError, "Fortran order", lambda: calls.Ibcast(np.zeros((2, SIZE), order="F") if odd else y)),
         (ValueError, "differ in operation", lambda: (calls.Iscan if odd else calls.Iallreduce)(x, y[:2])),
         (ValueError, "make the counts agree", lambda: calls.Igatherv([x, 1 + odd], [y, 1])),
         (ValueError, "2 cells where the other has 1", lambda: calls.Igather(x, y[:SIZE])),
@@ -74,7 +89,7 @@ def test_a_mistake_on_one_rank_raises_on_all_and_leaves_them_in_step(kind):
     ]:
         with pytest.raises(error, match=text):
             start().Wait()
-    assert not y.value.any()
+    assert not y.value.any() and calls.comm.bcast(RANK + 5) == 5
     calls.Iallreduce(x, y[:2]).Wait()
     assert y.value[0] == SIZE
     if kind is mw.Tape:

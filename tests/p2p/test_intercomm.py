@@ -97,7 +97,7 @@ def test_bad_input_names_the_remote_group(between, comm):
     for call in between.Send_init, between.Bsend, lambda buf, peer: between.Psend_init(buf, 1, peer):
         with raises_mpi(MPI.ERR_RANK, f"dest={beyond}: pass a remote rank from 0 to {beyond - 1}"):
             call(b"a", beyond)
-    for use in mw.Tape, mw.Tangent, lambda between: mw.Nodes(comm=between):
+    for use in mw.Tape, mw.Tangent, mw.Tape(MPI.COMM_SELF).on, lambda between: mw.Nodes(comm=between):
         with pytest.raises(ValueError, match=r"is an intercommunicator: pass comm.Merge\(\)"):
             use(between)
     with pytest.raises(ValueError, match="which Mine cannot be"):

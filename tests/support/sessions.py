@@ -39,6 +39,7 @@ def everything():
     _threads(comm)
     _buffers(session, comm)
     _arrays(comm)
+    _derivatives(comm)
     if not (child := os.fork()):
         with raises_mpi(MPI.ERR_OTHER, "after a fork"):
             comm.Send_init(b"a", 0)
@@ -147,6 +148,20 @@ def _arrays(comm):
         assert "on rank 1" in str(error)
     else:
         raise AssertionError("the ranks differed unnoticed")
+
+
+def _derivatives(comm):
+    alone, ends = comm.Split(comm.rank), MPI.DOUBLE.Create_vector(2, 1, 2).Commit()
+    tape, tangent = mw.Tape(alone), mw.Tangent(alone, "shadow")
+    x, y = (calls.active(np.ones(3), np.ones(3)) for calls in (tape, tangent))
+    for calls, data in (tape.on(comm), x), (tangent.on(comm), y):
+        calls.reduction(data)
+        calls.Iallreduce(MPI.IN_PLACE, [data, 1, ends]).Wait()
+        calls.Sendrecv_replace(data, 1 - comm.rank)
+    tape.reverse()
+    assert x.adjoint.tolist() == y.tangent.tolist() == [4, 2, 4]
+    ends.Free()
+    alone.Free()
 
 
 def _leave_data_behind(comm):
