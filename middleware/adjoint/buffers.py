@@ -53,7 +53,7 @@ class Buffer(NamedTuple):
         return cells
 
     def write(self, array: NDArray[Any] | None, packed: NDArray[Any], add: bool = False) -> None:
-        if array is None:
+        if array is None or not array.size:
             return
         cells, at = flat(array), 0
         for begin, end in self.runs:
@@ -89,7 +89,7 @@ class Buffer(NamedTuple):
         return self._replace(runs=())
 
     def adjoint_only(self) -> "Buffer":
-        """Lets go of the value, of which only the dtype is needed."""
+        """Lets go of the value, of which only the dtype is needed. Writing it then does nothing."""
         return Buffer(_no_cells(self.value.dtype), self.derivative, self.runs, self.picks)
 
 

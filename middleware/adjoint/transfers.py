@@ -64,7 +64,7 @@ class Planner:
         cells = parse(self._owner, name, buf, writable=not is_root)
         pattern = self._patterns.broadcasting(cells.size, root)
         # A root that is only read may be read-only, but its adjoint is summed with the others'.
-        target = cells._replace(value=np.empty_like(cells.value)) if is_root else cells
+        target = cells.adjoint_only() if is_root else cells
         return Transfer(cells if is_root else cells.nothing(), target, pattern, _rooted(cells.size, root))
 
     def reduce(
@@ -127,7 +127,7 @@ class Planner:
             ("recvbuf", recvbuf), ("sendbuf", sendbuf), root, vector
         )
         if recvbuf is MPI.IN_PLACE:
-            piece = piece._replace(value=np.empty_like(piece.value))
+            piece = piece.adjoint_only()
         return Transfer(whole, piece, pattern.transposed(), agreed, counts and (counts[1], counts[0]))
 
     def allgather(self, sendbuf: Any, recvbuf: Any, vector: bool) -> Transfer:
