@@ -12,12 +12,13 @@ from .transfers import Transfer
 
 
 class Reversal:
-    """The reverse of one call, however often it was recorded. Its work is made when it first runs."""
+    """The reverse of one call, however often it was recorded. Its work is made when it is needed."""
 
-    __slots__ = "_started", "_work"
+    __slots__ = "_keeps", "_make", "_started", "kept"
 
-    def __init__(self, work: Callable[[], Work]) -> None:
-        self._work = work
+    def __init__(self, make: Callable[[], Work], keeps: bool = True) -> None:
+        self._make, self._keeps = make, keeps
+        self.kept: Work | None = None
         self._started: tuple[Request, ...] = ()
 
     @property
@@ -35,6 +36,11 @@ class Reversal:
     def finish(self) -> None:
         self._started[0].Wait()
         self._started = self._started[1:]
+
+    def _work(self) -> Work:
+        work = self.kept or self._make()
+        self.kept = work if self._keeps else None
+        return work
 
 
 class RoundReversal:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -227,13 +227,13 @@ class Tape(Calls):
     def _halo(self, array: Active, call: HaloCall, async_id: int | None) -> Callable[[], object]:
         operation, values, options, adjoints, linear = call
         key = tuple(adjoints), operation, tuple(linear), async_id is not None
-        work = partial(halo_adjoint, *key)
+        reversal = cache.get(
+            (Reversal, id(array), key), lambda: Reversal(partial(halo_adjoint, *key)), [array]
+        )
         forward = halo_action(operation, values, options, async_id)
         if async_id is not None:
-            reversal = cache.get((Reversal, id(array), key), lambda: Reversal(lru_cache(work)), [array])
             return partial(self._record_async, forward, reversal, async_id, f"{operation} of {array._value}")
-        # The work is itself the step, so that its reverse runs no Python.
-        step, append = cache.get((Work, id(array), key), work, [array]), self._steps.append
+        step, append = reversal.run, self._steps.append
         held, pending = self._record.held, self._journal.pending
 
         def run() -> None:
@@ -244,7 +244,7 @@ class Tape(Calls):
             except BaseException as error:
                 self._record.hold(error, step)
                 raise
-            append(step)
+            append(reversal.kept or step)  # a work runs no Python
 
         return run
 
@@ -282,7 +282,7 @@ class Tape(Calls):
             return forward()
         owner = self._record.cache_owner = self._record.cache_owner or CacheOwner()
         reversal = Reversal(
-            partial(_kept_move_adjoint, owner, *self._move(target, source, async_id is not None))
+            partial(_kept_move_adjoint, owner, *self._move(target, source, async_id is not None)), keeps=False
         )
         if async_id is not None:
             return self._record_async(forward, reversal, async_id, f"gmove into {target}")
@@ -302,7 +302,7 @@ class Tape(Calls):
         return nodes, target._derivative, source._derivative if isinstance(source, Active) else None, lane
 
     def _recording(self, plain: Prequest, adjoint: Callable[[], Work]) -> Prequest:
-        reversal, append, journal = Reversal(lru_cache(adjoint)), self._steps.append, self._journal
+        reversal, append, journal = Reversal(adjoint), self._steps.append, self._journal
         start, finish = reversal.start, reversal.finish
 
         @contextmanager

@@ -131,6 +131,9 @@ def test_a_reverse_resumes_where_it_waited(name, comm):
     tape, outcomes = mw.Tape(comm), []
     data, meeting, stack = Data(tape), [], ExitStack()
     (CALLS | NONBLOCKING)[name](tape, data)
+    if name == "reflect":  # once it has been reversed, it is recorded as its work
+        tape.reverse()
+        CALLS[name](tape, data)
     tape.record(lambda: meeting and (WORLD.Barrier() if RANK else stack.enter_context(interrupting(Alarm))))
     for is_interrupted in False, True:
         data.fill(1)
