@@ -30,9 +30,6 @@ class Kind(IntEnum):
     ROUND = 11  # of a nonblocking collective call with derivatives
     GREETING = 12  # the sender uses a framework's sendrecv with this tag
     PROBE = 13  # for a deadlock
-    OFFER = 14  # to wrap the intercommunicator that two leaders have just made
-    ACCEPTANCE = 15
-    LAST_WORD = 16
 
 
 class ControlMessage(NamedTuple):

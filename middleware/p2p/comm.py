@@ -21,7 +21,6 @@ from ..requests.errors import Error
 from ..requests.lifetime import require_mpi, require_mpi_for
 from ..requests.request import Request
 from ..requests.when_all import ending
-from .coupling import create_intercomm
 from .envelope import describe_place, require_comm
 from .messaging import Lease, Messaging, unless_plain
 from .neighbours import make_tori, make_tori_together, mend_all_to_alls
@@ -29,9 +28,6 @@ from .nonblocking import track_collectives, track_neighbourhoods
 from .partitioned.init import precv_init, psend_init
 from .partitioned.marking import Marking
 from .partitioned.receive import Arriving
-
-Made = tuple[MPI.Comm, bool]
-"""A new communicator, and whether all its ranks wrap it together."""
 
 
 @contextmanager
@@ -53,8 +49,8 @@ def _plain(args: Any, kwargs: Any) -> object:
     return [repr(each) for each in (*args, *kwargs.values()) if not hasattr(each, "handle")]
 
 
-def _wrapping_result(make: Callable[..., MPI.Comm], joining: Callable[..., Made] | None = None) -> Any:
-    """A method like mpi4py's `make`, whose new communicator is wrapped. `joining` stands in for `make`."""
+def _wrapping_result(make: Callable[..., MPI.Comm]) -> Any:
+    """A method like mpi4py's `make`, whose new communicator is wrapped."""
 
     @wraps(make)
     def method(*args: Any, **kwargs: Any) -> MPI.Comm:
@@ -62,34 +58,18 @@ def _wrapping_result(make: Callable[..., MPI.Comm], joining: Callable[..., Made]
         lane = getattr(args[0], "handle", 0) if args else 0
         return _making.run(make.__name__, partial(_plain, args, kwargs), partial(stages, args, kwargs), lane)
 
-    def among_members(*args: Any, **kwargs: Any) -> Made:
-        parent = args[0] if args else None
-        return make(*args, **kwargs), getattr(parent, "_is_joined", not isinstance(parent, MPI.Intercomm))
-
     def stages(args: Any, kwargs: Any) -> MPI.Comm:
         with naming_the_limit():
-            made, is_joined = once(partial(joining or among_members, *args, **kwargs))
+            made = once(partial(make, *args, **kwargs))
+        local = bool(args) and getattr(args[0], "_local", False)
         with _freed_at_the_limit(made):
-            if isinstance(made, Wrapper):  # mpi4py keeps the class of a duplicate, but does not initialise it
-                wrapper = made
-            else:
-                wrapper = Comm.__new__(Comm, made, local=True)  # it is connected below
-                wrapper._wrapped = made
-            wrapper._local, wrapper._is_joined = bool(args) and getattr(args[0], "_local", False), is_joined
-            wrapper._connect()
-            return wrapper
+            if not isinstance(made, Wrapper):
+                return Comm(made, local=local)
+            made._local = local  # mpi4py keeps the class of a duplicate, but does not initialise it
+            made._connect()
+            return made
 
     method.__doc__ = f"As mpi4py's `{make.__name__}`, but the result is wrapped. Collective over the members."
-    return method
-
-
-def _reaching_out(make: Callable[..., MPI.Comm]) -> Any:
-    """For a call whose other group may be any MPI program, so that nothing is asked of it."""
-    method = _wrapping_result(make, lambda *args, **kwargs: (make(*args, **kwargs), False))
-    method.__doc__ = (
-        f"As mpi4py's `{make.__name__}`, but the result is wrapped, with no step that the other group must "
-        "join. For partitioned calls that are not MPI's own, both groups pass it to `mw.Comm`."
-    )
     return method
 
 
@@ -98,14 +78,13 @@ class Wrapper(Messaging):
 
     def __init__(self, comm: MPI.Comm | None = None, *, local: bool = False) -> None:
         self._wrapped, self._local = comm, flag("local", local)
-        self._is_joined = not local
         self._connect()
 
     def _connect(self) -> None:
         """All the set-up that is collective, so that every `*_init` call can be local."""
         if self:
             self._place = describe_place(self)
-            if self._is_joined:
+            if not self._local:
                 (existing_context(self) or make_context(self)).channel.is_wrapped = True
 
     @property
@@ -122,10 +101,10 @@ class Wrapper(Messaging):
             raise TypeError(f"info={info!r}: pass an MPI.Info, or None")
         require_comm(self)
         # Of the private communicator, since Open MPI mixes up two Idups of one.
-        context = existing_context(self) if self._is_joined else None
+        context = None if self._local else existing_context(self)
         ahead = [turns_of(context.channel.comm).start_duplicate()] if context else []
         made, request = super().Idup(info)
-        made._local, made._is_joined = self._local, self._is_joined
+        made._local = self._local
         steps = _duplication(self._lend(), made, request, ahead)
         return made, Composite(steps, f"Idup waiting for all of its {self.size} ranks")._launch()
 
@@ -228,8 +207,6 @@ class Wrapper(Messaging):
     Split_type = _wrapping_result(MPI.Comm.Split_type)
     Create = _wrapping_result(MPI.Comm.Create)
     Shrink = _wrapping_result(MPI.Comm.Shrink)
-    Get_parent = staticmethod(_reaching_out(MPI.Comm.Get_parent))
-    Join = staticmethod(_reaching_out(MPI.Comm.Join))
 
 
 # In these classes mpi4py's comes first, as it decides the memory layout. `Wrapper` still precedes `MPI.Comm`.
@@ -273,11 +250,6 @@ class Comm(MPI.Intracomm, Wrapper, metaclass=ABCMeta):
     Create_graph = _wrapping_result(MPI.Intracomm.Create_graph)
     Create_dist_graph = _wrapping_result(MPI.Intracomm.Create_dist_graph)
     Create_dist_graph_adjacent = _wrapping_result(MPI.Intracomm.Create_dist_graph_adjacent)
-    Create_intercomm = _wrapping_result(MPI.Intracomm.Create_intercomm, create_intercomm)
-    Spawn = _reaching_out(MPI.Intracomm.Spawn)
-    Spawn_multiple = _reaching_out(MPI.Intracomm.Spawn_multiple)
-    Accept = _reaching_out(MPI.Intracomm.Accept)
-    Connect = _reaching_out(MPI.Intracomm.Connect)
 
 
 @Comm.register
@@ -288,7 +260,7 @@ class Intercomm(MPI.Intercomm, Wrapper):
         return super().__new__(cls, comm)
 
     Merge = _wrapping_result(MPI.Intercomm.Merge)
-    Create_from_groups = staticmethod(_reaching_out(MPI.Intercomm.Create_from_groups))
+    Create_from_groups = staticmethod(MPI.Intercomm.Create_from_groups)  # unwrapped, as all that join groups
 
 
 def _duplication(
@@ -319,7 +291,7 @@ class Cartcomm(MPI.Cartcomm, Comm):
 
     def _connect(self) -> None:
         super()._connect()
-        if self and not self._is_joined:
+        if self and self._local:
             make_tori(self)
         elif self:
             self._context.service(make_tori_together)

@@ -13,7 +13,7 @@ from ..requests.lifetime import require_mpi
 from ..requests.request import Prequest, Request
 from ..requests.shutdown import on_drop
 from .buffered import bsend, bsend_init, deliver_copies, pool_of
-from .coupling import part_from_other_jobs
+from .parting import part_from_other_jobs
 from .envelope import checked_message
 from .nonblocking import track_requests
 from .persistent import recv_init, send_init
@@ -41,7 +41,7 @@ class Lease:
     """Lets buffered sends, their requests and an `Idup` outlive the `Free` of their communicator."""
 
     def __init__(self, comm: "Messaging") -> None:
-        self.comm, self.is_local = MPI.Comm(comm), not comm._is_joined
+        self.comm, self.is_local = MPI.Comm(comm), comm._local
         """Ranks that do not meet at exit cannot tell if a receive will come, so their sends are owed."""
         self.outer: Lease | None = None
         """That of a wrapper around this one's, which has been freed."""
@@ -51,8 +51,6 @@ class Messaging(MPI.Comm):
     """The part of `Comm` that sends and receives."""
 
     _place, _local = "", False
-    _is_joined = False
-    """All its ranks have wrapped it together. Not so if `_local`, or if some may not use this library."""
     _lease: Lease | None = None
     _wrapped: MPI.Comm | None = None
 

@@ -9,7 +9,6 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.p2p import coupling
 from support.coupled import exchange_in_every_mode, exchange_partitions
 from support.requests import raises_mpi
 
@@ -18,13 +17,8 @@ NAME, VERSION = MPI.get_vendor()
 pytestmark = pytest.mark.skipif(
     NAME == "MPICH" and VERSION < (4,), reason="it crashes on a large message between two groups"
 )
+UNWRAPPED = "Ishrink", "fromhandle", "f2py", "fromint", "Get_parent", "Join", "Create_from_groups"
 in_job = pytest.mark.mpi_ranks(2, 4)
-
-
-@pytest.fixture(autouse=True)
-def patience(monkeypatch):
-    """Or a rank that a busy machine holds up would pass for one that does not use the library."""
-    monkeypatch.setattr(coupling, "SECONDS_FOR_OTHER_GROUP", 60)
 
 
 @pytest.fixture
@@ -40,7 +34,7 @@ def couple(half, comm):
 
 @pytest.fixture
 def between(half, comm):
-    made = couple(half, comm)
+    made = mw.Comm(couple(half, comm))
     yield made
     made.free()
 
@@ -76,7 +70,7 @@ def test_every_mode_and_partitions_reach_each_remote_rank(between, comm, name):
 def check_maker(between, comm, name):
     made = MAKERS[name](between)
     assert isinstance(made, mw.Comm) and isinstance(made, MPI.Intercomm)
-    assert not isinstance(made, MPI.Intracomm) and made._is_joined
+    assert not isinstance(made, MPI.Intracomm) and not made._local
     exchange_in_every_mode(made, side=min(comm.rank, 1))
     exchange_partitions(made, side=min(comm.rank, 1), seed=len(name))
     made.Free()
@@ -86,7 +80,7 @@ def check_maker(between, comm, name):
 @in_job
 def test_a_merge_is_wrapped_and_takes_arrays(between, comm):
     merged = between.Merge(high=comm.rank == 0)
-    assert type(merged) is mw.Comm and merged._is_joined and merged.rank == comm.size - 1 - comm.rank
+    assert type(merged) is mw.Comm and not merged._local and merged.rank == comm.size - 1 - comm.rank
     assert mw.reduction(1, on=mw.Nodes(comm=merged)) == comm.size
     merged.Free()
 
@@ -99,7 +93,7 @@ def test_collectives_are_tracked_and_no_member_is_left_unwrapped(between, comm):
     request.Wait()
     assert total[0] == between.remote_size
     for name, native in inspect.getmembers(MPI.Intercomm, inspect.isroutine):
-        if name[0] != "_" and name not in ("Ishrink", "fromhandle", "f2py", "fromint"):
+        if name[0] != "_" and name not in UNWRAPPED:
             result = str(inspect.signature(native).return_annotation).lower()
             if any(word in result for word in ("request", "comm", "self", "message")):
                 assert getattr(type(between), name).__code__, name
@@ -110,7 +104,7 @@ def test_ranks_left_out_of_a_split_get_a_null_communicator(between):
     made = between.Split(MPI.UNDEFINED if between.rank else 0)
     assert isinstance(made, mw.Comm) and bool(made) == (between.rank == 0)
     made.free()
-    assert isinstance(parent := mw.Comm.Get_parent(), mw.Comm) and parent == MPI.COMM_NULL
+    assert isinstance(parent := mw.Comm(mw.Comm.Get_parent()), mw.Comm) and parent == MPI.COMM_NULL
 
 
 @in_job
@@ -137,25 +131,19 @@ def test_bad_input_names_the_remote_group(between, comm):
 
 @in_job
 @pytest.mark.parametrize("plain_side", [0, 1])
-def test_a_plain_group_is_asked_for_nothing_and_a_later_coupling_is_not_misled(
-    half, comm, plain_side, monkeypatch
-):
-    side = min(comm.rank, 1)
-    with monkeypatch.context() as patch:
-        patch.setattr(coupling, "SECONDS_FOR_OTHER_GROUP", 0.02)
-        made = couple(MPI.Intracomm(half) if side == plain_side else half, comm)
-    again = couple(half, comm)
-    assert again._is_joined
-    copy = made.Dup()
-    merged = copy.Merge()
-    assert isinstance(merged, mw.Comm) == (side != plain_side)
-    assert copy.allreduce(1) == copy.remote_size and merged.allreduce(1) == comm.size
-    joined = mw.Comm(made)
-    for each in joined, again:
-        exchange_partitions(each, side, seed=0)
-    assert mw.Tape(merged).comm == merged
-    for each in merged, copy, joined, again:
-        each.Free()
+def test_a_coupling_is_mpi4pys_own_until_both_groups_wrap_it(half, comm, plain_side):
+    side, received = min(comm.rank, 1), np.zeros(2)
+    made = couple(MPI.Intracomm(half) if side == plain_side else half, comm)
+    assert type(made) is MPI.Intercomm
+    if made.rank == 0:
+        requests = [made.Recv_init(received, 0), made.Send_init(np.ones(2), 0)]
+        MPI.Prequest.Startall(requests)
+        MPI.Request.Waitall(requests)
+        assert received.all()
+        for request in requests:
+            request.Free()
+    exchange_partitions(joined := mw.Comm(made), side, seed=0)
+    joined.Free()
     assert not made
 
 
@@ -179,7 +167,7 @@ def test_a_request_outlives_the_free_of_a_later_wrapper(between, comm):
 def test_local_wrapping_is_inherited(between, comm):
     if comm.rank == 0:
         made = mw.Comm(between, local=True).Dup()
-        assert made._local and not made._is_joined
+        assert made._local
     else:
         made = MPI.Intercomm(between).Dup()
     exchange_in_every_mode(mw.Comm(made, local=True), side=min(comm.rank, 1))

@@ -20,10 +20,9 @@ KINDS = {
     "Distgraphcomm": lambda comm: comm.Create_dist_graph_adjacent(*([each] for each in ring(comm))),
 }
 
-# These give what cannot be wrapped without the other ranks.
-UNWRAPPED = {"Ishrink", "fromhandle", "f2py", "fromint"}
-# These need a second group; see test_intercomm.py.
-COUPLING = {"Create_intercomm", "Spawn", "Spawn_multiple", "Accept", "Connect", "Get_parent", "Join"}
+# These give what is no intracommunicator of our ranks, or what cannot be wrapped without the other ranks.
+UNWRAPPED = {"Create_intercomm", "Spawn", "Spawn_multiple", "Accept", "Connect", "Get_parent", "Join"}
+UNWRAPPED |= {"Ishrink", "fromhandle", "f2py", "fromint"}
 
 
 def finish(request):
@@ -183,8 +182,6 @@ def test_every_member_behaves_as_in_mpi4py(comm, kind):
             continue
         parameters = [list(inspect.signature(each).parameters) for each in (native, getattr(ours, name))]
         assert parameters[0] == parameters[1], name
-        if name in COUPLING:
-            continue
         case = next(case for words, case in CASES if any(word in name.lower() for word in words))
 
         def run(cls, on, name=name, case=case):

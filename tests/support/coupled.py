@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 import middleware as mw
 from middleware.compat.world import world as this_job
-from middleware.p2p import coupling
+from middleware.p2p import parting
 
 from .partitioned import ROUNDS, poll_until
 from .requests import SIZES, envelope, payload, raises_mpi
@@ -81,8 +81,9 @@ def exchange_partitions(comm, side=0, seed=0):
 
 
 def _work_together(between, side):
-    exchange_in_every_mode(between, side)
+    assert type(between) is MPI.Intercomm
     between = mw.Comm(between)
+    exchange_in_every_mode(between, side)
     exchange_partitions(between, side)
     merged = between.Merge(high=bool(side))
     u = mw.zeros(mw.Template(2 * merged.size, onto=mw.Nodes(comm=merged)), shadow=1)
@@ -101,7 +102,7 @@ def parent():
     _work_together((alone.Connect if world.rank else alone.Accept)(port), world.rank)
 
     plain = "from mpi4py import MPI; p = MPI.Comm.Get_parent(); p.send(p.recv() + 1, 0); p.Disconnect()"
-    children = world.Spawn(sys.executable, ["-c", plain], 1)
+    children = mw.Comm(world.Spawn(sys.executable, ["-c", plain], 1), local=True)
     if MPI.get_vendor()[0] == "Open MPI":
         with raises_mpi(MPI.ERR_UNSUPPORTED_OPERATION, "rank 0, which is of another job"):
             children.Psend_init(b"a", 1, 0)
@@ -120,7 +121,6 @@ def child(farewell):
     """A lone rank, whose exception must still abort. None is raised, as Open MPI's launcher may then hang."""
     assert this_job.has_company() and not this_job.has_met_others
     parents = mw.Comm.Get_parent()
-    assert isinstance(parents, mw.Comm)
     _work_together(parents, side=1)
     assert not mw.Comm.Get_parent() and this_job.has_met_others
     MPI.Finalize()
@@ -128,5 +128,5 @@ def child(farewell):
 
 
 if __name__ == "__main__":
-    coupling.SECONDS_FOR_OTHER_GROUP = 60  # however busy the machine
+    parting.SECONDS_FOR_OTHER_JOB = 60  # however busy the machine
     globals()[sys.argv[1]](*sys.argv[2:])

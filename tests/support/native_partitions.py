@@ -51,7 +51,7 @@ def pitfalls():
     for seed in range(3):
         exchange_partitions(COMM, seed=seed)
     alone = mw.Comm(MPI.COMM_SELF, local=True)
-    between = alone.Create_intercomm(0, COMM, 1 - COMM.rank)
+    between = mw.Comm(alone.Create_intercomm(0, COMM, 1 - COMM.rank), local=True)
     exchange_partitions(between, COMM.rank)
     between.Free()
     with Transfer(8, 2, comm=(copy := COMM.Dup())) as t:

@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.p2p import coupling
+from middleware.p2p import parting
 
 from .coupled import exchange_in_every_mode, exchange_partitions
 from .ndarray_functions import ndarray_functions
@@ -68,7 +68,7 @@ def everything():
 def _messages(comm):
     half, (copy, request) = comm.Split(comm.rank), comm.Idup()
     request.Wait()
-    between, cart = half.Create_intercomm(0, comm, 1 - comm.rank), comm.Create_cart([2], [True])
+    between, cart = mw.Comm(half.Create_intercomm(0, comm, 1 - comm.rank)), comm.Create_cart([2], [True])
     exchange_in_every_mode(copy)
     exchange_partitions(comm)
     exchange_partitions(between, comm.rank)
@@ -238,5 +238,5 @@ def world_later():
 
 
 if __name__ == "__main__":
-    coupling.SECONDS_FOR_OTHER_GROUP = 60  # however busy the machine
+    parting.SECONDS_FOR_OTHER_JOB = 60  # however busy the machine
     globals()[sys.argv[1]]()
