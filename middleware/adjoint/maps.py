@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ..binding import _core
 from ..compat.world import world
 from ..requests.errors import Error
-from ..requests.lifetime import require_mpi
+from ..requests.lifetime import require_mpi, require_mpi_for
 
 Shape = tuple[int, ...]
 Arrays = Sequence[NDArray[Any]]
@@ -205,10 +205,13 @@ class Runner(_core.Runner):
 
 
 def checked_comm(comm: object) -> MPI.Intracomm:
-    require_mpi("use of a communicator")
-    if comm is not None and not (isinstance(comm, MPI.Intracomm) and comm):
+    comm = MPI.COMM_WORLD if comm is None else comm
+    if isinstance(comm, MPI.Intercomm) and comm:
+        raise TypeError(f"comm={comm!r} is an intercommunicator: pass comm.Merge() instead")
+    if not (isinstance(comm, MPI.Intracomm) and comm):
         raise TypeError(f"comm={comm!r}: pass a live intracommunicator, or None for MPI.COMM_WORLD")
-    return MPI.COMM_WORLD if comm is None else comm
+    require_mpi_for(comm, "use of a communicator")
+    return comm
 
 
 def only_thread() -> int:

@@ -166,7 +166,10 @@ class _Messenger(_core.Messenger):
     def _explain(self, is_received: int, _cause: None) -> ValueError:
         source, tag, nbytes = self._status.source, self._status.tag, self._status.Get_elements(MPI.BYTE)
         if is_received:
-            return ValueError(f"{self._name}: rank {source} sent the message of another call with tag {tag}")
+            return ValueError(
+                f"{self._name}: rank {source} sent the message of another call with tag {tag}. If plain MPI "
+                "has met a sendrecv of these two ranks, give that another tag"
+            )
         with bytes_type(nbytes) as (count, datatype):  # its sender must not wait in vain
             unwanted = MPI.Comm.Irecv(self._comm, (np.empty(nbytes, np.uint8), count, datatype), source, tag)
         wait_native(unwanted, describe_message(self._name, source, tag, ""))

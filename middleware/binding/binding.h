@@ -166,14 +166,12 @@ extern _Thread_local Meter meter;
 PyObject *list_of_requests(PyObject *requests);
 
 /* Each adds its part to the module. */
-PyTypeObject *add_type(PyObject *module, PyType_Spec *, PyTypeObject *base);
 int init_request(PyObject *module), init_engine(PyObject *module), init_progress(PyObject *module),
     init_native(PyObject *module);
 int init_lists(PyObject *module), init_any(PyObject *module), init_signal(PyObject *module);
 
 #define METHOD(function) (PyCFunction)(void (*)(void))(function)
 #define READ(name, kind, type, field) {name, kind, offsetof(type, field), READONLY}
-#define COLLECTABLE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC)
 
 static inline bool is_ours(PyObject *entry) { return PyObject_TypeCheck(entry, RequestType); }
 static inline bool request_is_active(const Request *request) { return !request->freed && request->state >= ACTIVE; }

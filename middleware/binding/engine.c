@@ -44,8 +44,11 @@ PyTypeObject *add_class(PyObject *module, Class class) {
     PyType_Slot slots[sizeof given / sizeof *given + 1] = {{0}}, *slot = slots;
     for (size_t k = 0; k < sizeof given / sizeof *given; k++)
         if (given[k].pfunc) *slot++ = given[k];
-    const unsigned flags = class.clear ? COLLECTABLE : class.new ? 0 : Py_TPFLAGS_DISALLOW_INSTANTIATION;
-    return add_type(module, &(PyType_Spec){class.name, class.size, 0, flags, slots}, class.base);
+    const unsigned collectable = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC;
+    const unsigned flags = class.clear ? collectable : class.new ? 0 : Py_TPFLAGS_DISALLOW_INSTANTIATION;
+    PyType_Spec spec = {class.name, class.size, 0, flags, slots};
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(&spec, (PyObject *)class.base);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
 }
 
 void append_new(PyObject **list, PyObject *item) {

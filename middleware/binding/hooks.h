@@ -30,6 +30,7 @@
     ROW(NARROWED, "_narrowed", "O") /* (subscript) -> the selection and its code */                      \
     /* Runner, likewise */                                                                               \
     ROW(RUN_AT, "_run_at", "(OIOOO)") /* (addresses, number, owner, exchange, error) -> number */        \
+    ROW(RUN_TIMED, "run_at", "(OIO)") /* (addresses, number, owner): a profile times it */               \
     ROW(SPELL_OUT, "_spell_out", "O") /* (error) -> its text */                                          \
     /* Psend and Precv */                                                                                \
     ROW(CHECK_PEER, "_check_peer", "")         /* the round stands still: raise if it is doomed */       \

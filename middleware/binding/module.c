@@ -6,11 +6,6 @@ int init_tally(PyObject *), init_shortcuts(PyObject *), init_sections(PyObject *
 int init_psend(PyObject *), init_precv(PyObject *), init_runner(PyObject *), init_xla(PyObject *);
 int init_packets(PyObject *), init_migration(PyObject *), init_indices(PyObject *), init_meter(PyObject *);
 
-PyTypeObject *add_type(PyObject *module, PyType_Spec *spec, PyTypeObject *base) {
-    PyTypeObject *type = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
-    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
-}
-
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "middleware.binding._core", .m_size = -1};
 
 PyMODINIT_FUNC PyInit__core(void) {

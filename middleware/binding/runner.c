@@ -21,11 +21,12 @@ static PyObject *list_of_addresses(const Runner *self, char *const *buffers) {
     return list;
 }
 
-/* With an `error`, which has ended a reduction or a round of `exchange`, it raises. */
-static int run_in_python(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner, PyObject *exchange,
-                         PyObject *error) {
+/* With an `error`, which has ended a reduction or a round of `exchange`, it raises. Only HOOK_RUN_AT takes those two.
+ */
+static int run_by(Hook hook, Runner *self, char *const *buffers, uint32_t *number, PyObject *owner, PyObject *exchange,
+                  PyObject *error) {
     PyObject *addresses = list_of_addresses(self, buffers);
-    PyObject *result = addresses ? hook_result(self, HOOK_RUN_AT, addresses, *number, owner, exchange, error) : NULL;
+    PyObject *result = addresses ? hook_result(self, hook, addresses, *number, owner, exchange, error) : NULL;
     Py_XDECREF(addresses);
     if (result) *number = (uint32_t)PyLong_AsUnsignedLongMask(result);
     return discard(result);
@@ -38,7 +39,7 @@ static bool can_run_alone(const Runner *self) {
 
 static int fail(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner, PyObject *exchange) {
     PyObject *error = take_error();
-    run_in_python(self, buffers, number, owner, exchange, error);
+    run_by(HOOK_RUN_AT, self, buffers, number, owner, exchange, error);
     Py_DECREF(error);
     return -1;
 }
@@ -63,14 +64,15 @@ static int pass_messages(Runner *self, char *const *buffers, uint32_t *number, P
     return result < 0 ? fail(self, buffers, number, owner, Py_None) : 0;
 }
 
-int runner_run(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner) {
+/* `owner` keeps the buffers, or is None. */
+static int run(Runner *self, char *const *buffers, uint32_t *number, PyObject *owner) {
     prepare_outputs(self, buffers);
     if (self->reduction && can_run_alone(self)) return reduce(self, buffers, number, owner);
     if (self->messenger && can_run_alone(self) && messenger_is_ready(self->messenger))
         return pass_messages(self, buffers, number, owner);
     Work *work = self->work;
     if (!work || !work->exchange || !can_run_alone(self) || !claim_exchange(work->exchange, work))
-        return run_in_python(self, buffers, number, owner, Py_None, Py_None);
+        return run_by(HOOK_RUN_AT, self, buffers, number, owner, Py_None, Py_None);
     for (Py_ssize_t slot = 0; slot < work->pinned; slot++)
         if (self->buffers[slot] >= 0) ((char **)work->round.arrays)[slot] = buffers[self->buffers[slot]];
     work->round.signature = self->signature ^ (self->is_derivative ? *number : 0);
@@ -80,6 +82,11 @@ int runner_run(Runner *self, char *const *buffers, uint32_t *number, PyObject *o
     if (result < 0) fail(self, buffers, number, owner, (PyObject *)exchange);
     Py_DECREF((PyObject *)exchange);
     return result;
+}
+
+int runner_run(Runner *self, char *const *buffers, uint32_t *number) {
+    return engine.is_metering ? run_by(HOOK_RUN_TIMED, self, buffers, number, Py_None, NULL, NULL)
+                              : run(self, buffers, number, Py_None);
 }
 
 /* A copy of a tuple of integers. */
@@ -150,7 +157,7 @@ static PyObject *run_at(Runner *self, PyObject *args) {
     char *buffers[count + 1];
     for (Py_ssize_t k = 0; k < count; k++)
         if (!(buffers[k] = PyLong_AsVoidPtr(PyList_GetItem(addresses, k))) && PyErr_Occurred()) return NULL;
-    return runner_run(self, buffers, &number, owner) < 0 ? NULL : PyLong_FromUnsignedLong(number);
+    return run(self, buffers, &number, owner) < 0 ? NULL : PyLong_FromUnsignedLong(number);
 }
 
 static int runner_traverse(Runner *self, visitproc visit, void *arg) {
@@ -178,10 +185,8 @@ int init_runner(PyObject *module) {
                                     {"_learn_reduction", METHOD(learn_reduction), METH_VARARGS, NULL},
                                     {"_learn_messenger", METHOD(learn_messenger), METH_VARARGS, NULL},
                                     {NULL}};
-    PyType_Slot slots[] = {{Py_tp_init, runner_init},   {Py_tp_traverse, runner_traverse},
-                           {Py_tp_clear, runner_clear}, {Py_tp_dealloc, collectable_dealloc},
-                           {Py_tp_methods, methods},    {0}};
-    PyType_Spec spec = {"middleware.binding._core.Runner", sizeof(Runner), 0, COLLECTABLE, slots};
-    return add_type(module, &spec, NULL) && init_messenger(module) == 0 ? PyModule_AddIntMacro(module, CALL_NUMBERS)
-                                                                        : -1;
+    if (!ADD_CLASS("Runner", Runner, .new = PyType_GenericNew, .init = runner_init, .traverse = runner_traverse,
+                   .clear = runner_clear, .methods = methods))
+        return -1;
+    return init_messenger(module) < 0 ? -1 : PyModule_AddIntMacro(module, CALL_NUMBERS);
 }

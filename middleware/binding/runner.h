@@ -27,5 +27,5 @@ typedef struct {
     unsigned long only_thread; /* that may call MPI, or 0 for any */
 } Runner;
 
-/* Takes the `number` of a derivative's call, and gives that of any other. `owner` keeps the buffers, or is None. */
-int runner_run(Runner *, char *const *buffers, uint32_t *number, PyObject *owner);
+/* Takes the `number` of a derivative's call, and gives that of any other. */
+int runner_run(Runner *, char *const *buffers, uint32_t *number);

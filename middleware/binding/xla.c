@@ -29,7 +29,7 @@ static void *run(const XlaFrame *frame, Runner *runner) {
     for (Py_ssize_t k = 0; k < runner->outputs; k++) buffers[runner->inputs + k] = results[k]->data;
     uint32_t number = runner->is_derivative ? (uint32_t)*(float *)operands[runner->inputs]->data : 0;
     const PyGILState_STATE state = PyGILState_Ensure();
-    void *error = runner_run(runner, buffers, &number, Py_None) < 0 ? pass_on_exception(frame, runner) : NULL;
+    void *error = runner_run(runner, buffers, &number) < 0 ? pass_on_exception(frame, runner) : NULL;
     if (!runner->is_derivative) *(float *)results[runner->outputs]->data = (float)number;
     PyGILState_Release(state);
     return error;

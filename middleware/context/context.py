@@ -175,6 +175,7 @@ def context_of(comm: MPI.Comm) -> Context:
 
 
 def existing_context(comm: MPI.Comm) -> Context | None:
+    """What `context_of(comm)` made, if it has been called. Local."""
     holder = comm.Get_attr(_keyval())
     return holder[0] if isinstance(holder, list) else None
 
@@ -185,9 +186,3 @@ def make_context(comm: MPI.Comm, private: MPI.Intracomm | None = None) -> Contex
     context = Context(comm, private or duplicate(comm))
     comm.Set_attr(_keyval(), [context])
     return context
-
-
-def existing_context(comm: MPI.Comm) -> Context | None:
-    """What `context_of(comm)` made, if it has been called. Local."""
-    holder = comm.Get_attr(_keyval())
-    return holder[0] if isinstance(holder, list) else None

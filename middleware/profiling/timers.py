@@ -8,12 +8,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import wraps
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from ..adjoint.active import value_of
+from ..adjoint.exchange_runner import ExchangeRunner
+from ..adjoint.maps import Runner
 from ..adjoint.resuming import is_ours
 from ..arrays.sections import ArraySection
 from ..binding import _core
@@ -61,7 +64,8 @@ def add_timers(recorder: Recorder, api: dict[str, Any]) -> None:
     requests = {ListCalls, *_family(_core.Request), *_family(Tracked)}
     _time_methods(recorder, requests, "Start(all)?", "Request", _started_bytes, only_own=True)
     _time_methods(recorder, requests, _OTHER_CALLS_OF_REQUESTS, "Request", only_own=True)
-    run_at = recorder.timed(_core.Runner.run_at, "JAX or PyTorch", None)
+    for name in "run_at", "run":  # on the host, also from binding/xla.c, and on a GPU
+        setattr(Runner, name, recorder.timed(getattr(Runner, name), attrgetter("name"), _sent_bytes))
     record, run = api["Tape"].record, SparseExchange.run
 
     @wraps(record)
@@ -74,7 +78,6 @@ def add_timers(recorder: Recorder, api: dict[str, Any]) -> None:
         return run(self, call, packets)
 
     api["Tape"].record = record_untimed
-    setattr(_core.Runner, "run_at", run_at)  # noqa: B010
     setattr(SparseExchange, "run", run_metered)  # noqa: B010
 
 
@@ -153,6 +156,11 @@ def _value_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> in
     return sum(
         _size_of(np.asarray(each) if isinstance(each, int | float | complex) else each) for each in parts
     )
+
+
+def _sent_bytes(args: tuple[Any, ...], *_: object) -> int:
+    runner: Runner = args[0]
+    return 0 if isinstance(runner, ExchangeRunner) else runner._forms[0].nbytes
 
 
 def _selected_bytes(args: tuple[Any, ...], *_: object) -> int:

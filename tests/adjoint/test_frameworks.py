@@ -3,12 +3,14 @@ from pathlib import Path
 
 import pytest
 
+from support.quick_compilers import quick_settings
+
 
 @pytest.mark.frameworks
 def test_derivatives_equal_those_of_serial_autograd(mpiexec):
     if not (find_spec("torch") and find_spec("jax")):  # importing them here too would take seconds
         pytest.skip("needs PyTorch and JAX")
-    done = mpiexec(2, Path(__file__).with_name("frameworks_job.py"), timeout=300)
+    done = mpiexec(2, Path(__file__).with_name("frameworks_job.py"), env=quick_settings("jax"), timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("all agree") == 2
 

@@ -106,6 +106,7 @@ def test_second_derivatives_of_random_programs(seed):
 def f():
     return SimpleNamespace(
         functions=mj,
+        example="sea_floor --size=24 --iterations=40",
         tensor=jnp.asarray,
         array=np.asarray,
         compile=jax.jit,

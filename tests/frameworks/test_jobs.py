@@ -1,11 +1,14 @@
 """Each framework is loaded only in the jobs that these tests start."""
 
-import re
+import json
 import subprocess
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from support.quick_compilers import quick_settings
 
 pytestmark = pytest.mark.frameworks
 HERE = Path(__file__).parent
@@ -19,20 +22,24 @@ def require(framework):
 
 def run_cases(mpiexec, framework, ranks, *options, **settings):
     require(framework)
+    options += tuple(f"-pno:{plugin}" for plugin in ("hypothesispytest", "xdist", "pytest_cov"))  # slow to load
     arguments = "-m", "pytest", "--with-mpi", "-q", "-x", HERE / f"{framework}_cases.py", *options
-    job = mpiexec(ranks, *arguments, env={"MIDDLEWARE_TIMEOUT": "100", **settings}, timeout=800, cwd=ROOT)
+    settings |= {"MIDDLEWARE_TIMEOUT": "100", **quick_settings(framework)}
+    job = mpiexec(ranks, *arguments, env=settings, timeout=800, cwd=ROOT)
     assert job.returncode == 0 and " passed" in job.stdout, job.stdout + job.stderr
+    assert "skipped" not in job.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 def test_all_cases_on_two_ranks(mpiexec, framework):
-    run_cases(mpiexec, framework, 2)
+    run_cases(mpiexec, framework, 2, "-k", "not a_thread_level")
 
 
-@pytest.mark.parametrize(("framework", "ranks"), [("jax", 4), ("torch", 3)])
-def test_some_cases_on_more_ranks_by_message(mpiexec, framework, ranks):
-    chosen = "gradients_of_random or values_of_walls and batch1 or no_cells or a_product"
-    run_cases(mpiexec, framework, ranks, "-k", chosen, MIDDLEWARE_SHARED_MEMORY="0", FRAMEWORK_SEEDS="2")
+@pytest.mark.parametrize(("framework", "ranks", "level"), [("jax", 4, "multiple"), ("torch", 3, "funneled")])
+def test_some_cases_on_more_ranks_by_message(mpiexec, framework, ranks, level):
+    chosen = "gradients_of_random or values_of_walls and batch1 or no_cells or a_product or a_thread_level"
+    settings = {"MIDDLEWARE_SHARED_MEMORY": "0", "FRAMEWORK_SEEDS": "2", "MPI4PY_RC_THREAD_LEVEL": level}
+    run_cases(mpiexec, framework, ranks, "-k", chosen, **settings)
 
 
 def test_our_declarations_agree_with_the_header_of_jaxlib():
@@ -56,45 +63,27 @@ if u.nodes.rank == 0:
 """
 
 
-@pytest.mark.parametrize(
-    ("imports", "ending"),
-    [
-        ("import jax, middleware as mw, middleware.jax as mj", ""),
-        ("import middleware as mw; mw.barrier(); import jax, middleware.jax as mj", "MPI.Finalize()"),
-    ],
-)
-def test_a_program_whose_result_is_not_read_runs_before_the_end(mpiexec, imports, ending):
+def run_to_the_end(mpiexec, imports, ending, **settings):
     require("jax")
-    job = mpiexec(2, "-c", LAST_RESULT.format(imports, ending))
+    job = mpiexec(2, "-c", LAST_RESULT.format(imports, ending), env=settings | quick_settings("jax"))
     assert (job.returncode, job.stdout.strip()) == (0, "[1.0, 0.0, 0.0, 1.0]"), job.stderr
     assert "Traceback" not in job.stderr
+    return job.stderr
 
 
-ON_ANOTHER_THREAD = """
-from concurrent.futures import ThreadPoolExecutor
-import torch, middleware as mw, middleware.torch as mt
-loss = mt.reflect(torch.ones(4, requires_grad=True), mw.zeros(2, shadow=1), periodic=True).sum()
-loss.backward(retain_graph=True)
-print(ThreadPoolExecutor().submit(loss.backward).exception())
-"""
+def test_a_program_whose_result_is_not_read_runs_before_the_end(mpiexec):
+    run_to_the_end(mpiexec, "import jax, middleware as mw, middleware.jax as mj", "")
 
 
-def test_a_backward_pass_on_another_thread_needs_a_thread_level(mpiexec):
-    require("torch")
-    job = mpiexec(1, "-c", ON_ANOTHER_THREAD, env={"MPI4PY_RC_THREAD_LEVEL": "funneled"})
-    assert "below THREAD_SERIALIZED" in job.stdout, job.stdout + job.stderr
-
-
-@pytest.mark.parametrize(
-    ("framework", "example", "options"),
-    [
-        ("jax", "sea_floor", ["--size=24", "--iterations=40"]),
-        ("torch", "denoise", ["--size=33", "--steps=100"]),
-    ],
-)
-def test_the_examples_learn_and_match_a_serial_run(mpiexec, tmp_path, framework, example, options):
-    require(framework)
-    job = mpiexec(2, ROOT / "examples" / f"{example}.py", *options, cwd=tmp_path, timeout=200)
-    assert job.returncode == 0 and " match" in job.stdout, job.stdout + job.stderr
-    before, after = map(float, re.search(r"fell from (\S+) to (\S+)\. ", job.stdout).groups())
-    assert after < before / 2 and (tmp_path / f"{example}.png").stat().st_size
+def test_a_program_runs_before_finalize_and_a_profile_has_all_its_calls(mpiexec, tmp_path):
+    imports = "import middleware as mw; mw.barrier(); import jax, middleware.jax as mj"
+    step = "lambda x, _: (mj.sendrecv(mj.allreduce(x), 1 - u.nodes.rank, 1 - u.nodes.rank), None)"
+    loss = f"lambda x: jax.lax.scan({step}, x, length=5)[0].sum()"
+    ending, trace = f"jax.jit(jax.grad({loss}))(jax.numpy.ones(3)); MPI.Finalize()", tmp_path / "trace.json"
+    table = run_to_the_end(mpiexec, imports, ending, MIDDLEWARE_TRACE=str(trace))
+    events = [each for each in json.loads(trace.read_text())["traceEvents"] if each["ph"] == "X"]
+    found = Counter((each["name"], each["args"]["bytes"]) for each in events)
+    assert found["reflect", 8] == 2 * 2, found
+    for call in "differentiated allreduce", "differentiated sendrecv":
+        assert found[call, 12] == found[f"reverse of {call}", 12] == 2 * 5, found
+        assert f"\nreverse of {call} " in table

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -84,3 +85,17 @@ def test_a_product_is_the_same_when_c_has_learnt_it(dtype, size):
         parts = np.random.default_rng(seed).integers(-1, 3, (2, SIZE, size))
         table = (parts[0] + 1j * parts[1]).astype(dtype)
         equal(functions.allreduce(table[RANK], MPI.PROD), table.prod(0, dtype))
+
+
+def test_an_intercommunicator_is_refused_and_its_merger_served(comm):
+    half, functions, x = comm.Split(RANK), ndarray_functions(), np.full(2, RANK + 1.0)
+    between = half.Create_intercomm(0, comm, 1 - RANK)
+    for refused in between, MPI.Intercomm(between):
+        for call in functions.allreduce, partial(functions.sendrecv, dest=0, source=0):
+            with pytest.raises(TypeError, match=r"pass comm.Merge\(\)"):
+                call(x, comm=refused)
+    merged = between.Merge(high=RANK)
+    equal(functions.allreduce(x, comm=merged), 3)
+    equal(functions.sendrecv(x, RIGHT, LEFT, comm=merged), LEFT + 1)
+    for each in half, between, merged:
+        each.Free()

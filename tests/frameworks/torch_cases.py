@@ -1,6 +1,7 @@
 """Run by test_jobs.py, as PyTorch is too slow to load in every job. It is also the serial oracle."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from mpi4py import MPI
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -54,6 +56,7 @@ def array(tensor):
 def f():
     return SimpleNamespace(
         functions=mt,
+        example="denoise --size=33 --steps=100",
         tensor=tensor,
         array=array,
         compile=compiled,
@@ -73,13 +76,13 @@ def wrap(name, function, state):
     return state
 
 
-def both_losses(seed, wrappers=(("for",),), joins=True):
-    program, (point, direction, used) = random_program(np.random.default_rng(seed), wrappers), point_of(seed)
-    like = likes()
+def both_losses(seed, wrappers=(("for",),), depth=2):
+    program, like = random_program(np.random.default_rng(seed), wrappers, depth), likes()
+    point, direction, used = point_of(seed)
 
     def ours(x):
         parallel = Parallel(mt, torch, wrap, like, dropped := [])
-        return mt.join(parallel.loss(program, used, x), dropped if joins else ())
+        return mt.join(parallel.loss(program, used, x), dropped)
 
     return ours, partial(serial_loss, torch, program, used), torch.tensor(point), torch.tensor(direction)
 
@@ -112,7 +115,7 @@ def test_torch_func_on_random_programs(seed):
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
 def test_traced_random_programs(seed):
-    ours, serial, point, direction = both_losses(200 + seed)
+    ours, serial, point, direction = both_losses(200 + seed, depth=1)  # a trace unrolls its loops
     x, dx, gradient = point[:, RANK].clone(), direction[:, RANK].clone(), gradient_of(serial, point)
     close(gradient_of(compiled(ours), x), gradient[:, RANK])
     close(make_fx(torch.func.grad(ours))(dx)(x), gradient[:, RANK])
@@ -150,6 +153,14 @@ def test_a_rank_that_skips_an_adjoint_and_waits_elsewhere_is_found_out():
             loss.backward()
     mw.barrier()
     loss.backward()
+
+
+@pytest.mark.skipif(MPI.Query_thread() >= MPI.THREAD_SERIALIZED, reason="any thread may call MPI")
+def test_a_backward_pass_on_another_thread_needs_a_thread_level():
+    loss = calls()["reflect"](torch.ones(4, requires_grad=True)).sum()
+    loss.backward(retain_graph=True)
+    with ThreadPoolExecutor() as pool, pytest.raises(MPI.Exception, match="below THREAD_SERIALIZED"):
+        pool.submit(loss.backward).result()
 
 
 def test_backward_may_run_twice_as_through_any_linear_operation():

@@ -1,10 +1,15 @@
 """Cases for both frameworks. The oracle is this package's own arrays, which other tests compare with NumPy.
 
-A job's `f` fixture has the framework's `functions`, `tensor(ndarray)`, `array(tensor)`, `vmap`, and
+A job's `f` fixture has the framework's `functions`, `example`, `tensor(ndarray)`, `array(tensor)`, `vmap`, and
 `vjp(function, point, adjoint)` and `jvp(function, point, tangent)` for dicts of tensors.
 """
 
+import gc
+import re
+import runpy
+import sys
 from functools import partial
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +20,7 @@ import middleware as mw
 
 from .random_programs import RANK, SIZE, WORLD
 
+gc.set_threshold(100_000)  # tracing makes millions of objects
 close = partial(np.testing.assert_allclose, rtol=1e-9, atol=1e-11)
 equal = np.testing.assert_array_equal
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
@@ -296,3 +302,15 @@ def test_bad_arguments_are_refused_before_anything_is_sent(f):
         with pytest.raises((TypeError, ValueError), match=message):
             call()
     assert not u.padded.any()
+
+
+def test_the_example_learns_and_matches_a_serial_run(f, mpi_tmp_path, monkeypatch, capsys):
+    name, *options = f.example.split()
+    monkeypatch.setattr(sys, "argv", [name, *options])
+    monkeypatch.chdir(mpi_tmp_path)
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"), run_name="__main__")
+    if RANK == 0:
+        output = capsys.readouterr().out
+        before, after = map(float, re.search(r"fell from (\S+) to (\S+)\. ", output).groups())
+        assert " match" in output and after < before / 2 and Path(f"{name}.png").stat().st_size

@@ -12,6 +12,7 @@ from mpi4py import MPI
 import middleware as mw
 
 from .coupled import exchange_in_every_mode, exchange_partitions
+from .ndarray_functions import ndarray_functions
 from .partitioned import Transfer
 from .requests import raises_mpi, ring
 
@@ -39,6 +40,7 @@ def everything():
     _threads(comm)
     _buffers(session, comm)
     _arrays(comm)
+    _frameworks(comm)
     if not (child := os.fork()):
         with raises_mpi(MPI.ERR_OTHER, "after a fork"):
             comm.Send_init(b"a", 0)
@@ -147,6 +149,18 @@ def _arrays(comm):
         assert "on rank 1" in str(error)
     else:
         raise AssertionError("the ranks differed unnoticed")
+
+
+def _frameworks(comm):
+    functions, x, other = ndarray_functions(), np.full(3, comm.rank + 1.0), 1 - comm.rank
+    u = mw.zeros(mw.Template(2, onto=mw.Nodes(comm=comm)), shadow=1, periodic=True)
+    for _ in range(2):  # the second run takes another way
+        assert functions.reflect(x, u).tolist() == [other + 1, comm.rank + 1, other + 1]
+        assert (functions.allreduce(x, comm=comm) == 3).all()
+        assert (functions.sendrecv(x, other, other, comm=comm) == other + 1).all()
+    for needs_world in lambda: functions.allreduce(x), lambda: functions.sendrecv(x, other, other):
+        with raises_mpi(MPI.ERR_COMM, "With a session alone"):
+            needs_world()
 
 
 def _leave_data_behind(comm):
