@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import wraps
 from math import prod
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,7 @@ def add_timers(recorder: Recorder, api: dict[str, Any]) -> None:
     _time_methods(recorder, requests, "Start(all)?", "Request", _started_bytes, only_own=True)
     _time_methods(recorder, requests, _OTHER_CALLS_OF_REQUESTS, "Request", only_own=True)
     for name in "run_at", "run":  # on the host, also from binding/xla.c, and on a GPU
-        setattr(Runner, name, recorder.timed(getattr(Runner, name), attrgetter("name"), _sent_bytes))
+        setattr(Runner, name, recorder.timed(getattr(Runner, name), _name_of_map, _sent_bytes))
     record, run = api["Tape"].record, SparseExchange.run
 
     @wraps(record)
@@ -156,6 +155,11 @@ def _value_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> in
     return sum(
         _size_of(np.asarray(each) if isinstance(each, int | float | complex) else each) for each in parts
     )
+
+
+def _name_of_map(runner: Runner) -> str:
+    """The same in both frameworks, though JAX makes a reverse from a tangent."""
+    return runner.name.replace("differentiated ", "").replace("reverse of tangent", "reverse")
 
 
 def _sent_bytes(args: tuple[Any, ...], *_: object) -> int:

@@ -1,5 +1,7 @@
 """The last rank skips an adjoint, and waits in another call."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -41,6 +43,19 @@ def test_the_adjoint_raises_and_can_be_resumed(u, comm, name, other):
             adjoint()
     getattr(u, other)()
     equal(adjoint(), expected)
+
+
+@pytest.mark.mpi_ranks(2)
+def test_an_adjoint_on_a_thread_may_wait_for_a_call_of_the_main_thread(u, comm, monkeypatch):
+    adjoint, has_waited = adjoint_of("sendrecv", u, comm), threading.Event()
+    monkeypatch.setattr(deadlocks, "SECONDS_UNTIL_WARNING", 0.2)
+    monkeypatch.setattr(deadlocks, "_warn_once", has_waited.set)
+    with ThreadPoolExecutor() as pool:
+        if RANK == 0:
+            (early := pool.submit(adjoint)).add_done_callback(lambda _: has_waited.set())
+            has_waited.wait()
+        u.sum()
+        equal(adjoint() if RANK else early.result(), 1)
 
 
 @pytest.mark.mpi_ranks(3)

@@ -84,6 +84,6 @@ def test_a_program_runs_before_finalize_and_a_profile_has_all_its_calls(mpiexec,
     events = [each for each in json.loads(trace.read_text())["traceEvents"] if each["ph"] == "X"]
     found = Counter((each["name"], each["args"]["bytes"]) for each in events)
     assert found["reflect", 8] == 2 * 2, found
-    for call in "differentiated allreduce", "differentiated sendrecv":
+    for call in "allreduce", "sendrecv":
         assert found[call, 12] == found[f"reverse of {call}", 12] == 2 * 5, found
         assert f"\nreverse of {call} " in table

@@ -77,6 +77,7 @@ def test_the_maps_of_freed_communicators_go():
     assert first() is None
 
 
+@pytest.mark.mpi_ranks(2, 4)
 @pytest.mark.parametrize("dtype", ["?", "c8", "c16"])
 @pytest.mark.parametrize("size", [3, 40_000])
 def test_a_product_is_the_same_when_c_has_learnt_it(dtype, size):
