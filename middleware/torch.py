@@ -233,6 +233,11 @@ def _derivative(context: Any, step: str, of_number: Any, given: Sequence[Any]) -
         for each, form in zip(given, takes, strict=True)
         if form.is_inexact
     ]
+    if torch_hooks.is_batched_the_old_way(inputs):
+        raise NotImplementedError(
+            f"{map}: torch.autograd cannot batch it, as vectorize=True and is_grads_batched=True ask; leave "
+            "that out, or use torch.func"
+        )
     if of_number is not None:
         inputs[0] = inputs[0] + of_number.to(inputs[0].dtype)
     if map.needs_weights and step == TANGENT:

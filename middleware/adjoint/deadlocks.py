@@ -7,6 +7,7 @@ passes it on. If it comes back in time, and by way of another call, no rank of t
 import logging
 import pickle
 import re
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -121,4 +122,11 @@ def _has_nothing_else_to_do() -> bool:
     others = [each for each in threading.enumerate() if each not in (me, caller)]
     parts = {id(part) for wait in waits for part in indispensable(wait)}
     transfers = [each for each in _core.in_flight() if isinstance(each, _core.Exchange | _core.Tally)]
-    return all(each.daemon for each in others) and all(id(each) in parts for each in transfers)
+    return all(map(_is_idle, others)) and all(id(each) in parts for each in transfers)
+
+
+def _is_idle(thread: threading.Thread) -> bool:
+    """A pool's workers are no daemons, and PyTorch's compiler leaves some behind."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    place = frame and (frame.f_globals.get("__name__"), frame.f_code.co_name)
+    return thread.daemon or place == ("concurrent.futures.thread", "_worker")

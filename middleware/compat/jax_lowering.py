@@ -13,8 +13,9 @@ import jax
 import numpy as np
 from jax._src import core, dispatch, util
 from jax._src.interpreters import mlir, pxla
+from jax._src.lax.control_flow import loops
 
-from .jax_effect import EFFECTS, ORDER
+from .jax_effect import EFFECT, EFFECTS, ORDER
 
 _in_order = core.Primitive("middleware_in_order")
 _in_order.multiple_results = True
@@ -72,6 +73,27 @@ def _lower_in_order(context: Any, *operands: Any, program: Any) -> Any:
     return mlir.lower_fun(core.jaxpr_as_fun(program), multiple_results=True)(inner, *operands)
 
 
+def _lower_while(context: Any, *operands: Any, **params: Any) -> Any:
+    """If a batched condition has an ordered effect, JAX goes on with the whole batch until the last ends."""
+    condition = params["cond_jaxpr"]
+    if EFFECT not in condition.effects or not condition.out_avals[0].shape:
+        return loops._while_lowering(context, *operands, **params)
+
+    def loop(*inputs: Any) -> Any:
+        tested, used, first = util.split_list(inputs, [params["cond_nconsts"], params["body_nconsts"]])
+        test = partial(core.jaxpr_as_fun(condition), *tested)
+
+        def step(state: Any) -> Any:
+            (goes_on,), carry = state
+            masks = [jax.lax.broadcast_in_dim(goes_on, each.shape, range(goes_on.ndim)) for each in carry]
+            carry = list(map(jax.lax.select, masks, core.jaxpr_as_fun(params["body_jaxpr"])(*used, *carry), carry))
+            return test(*carry), carry
+
+        return jax.lax.while_loop(lambda state: state[0][0].any(), step, (test(*first), first))[1]
+
+    return mlir.lower_fun(loop)(context, *operands)
+
+
 @util.weakref_lru_cache
 def _with_effect_hidden(program: Any) -> Any:
     if not _last_program:
@@ -117,6 +139,7 @@ def stop_waiting() -> None:
 
 
 mlir.register_lowering(_in_order, _lower_in_order)
+mlir.register_lowering(jax.lax.while_p, _lower_while)
 pxla._cached_lowering_to_hlo = partial(_lower, pxla._cached_lowering_to_hlo)
 _wait_for_tokens = dispatch.RuntimeTokenSet.block_until_ready
 dispatch.RuntimeTokenSet.block_until_ready = lambda tokens: _barrier(_wait_for_tokens, tokens)

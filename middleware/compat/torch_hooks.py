@@ -55,6 +55,11 @@ def apply(function: Any, *arguments: Any) -> Any:
     return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(arguments))
 
 
+def is_batched_the_old_way(tensors: Sequence[Any]) -> bool:
+    """By the `vmap` within `torch.autograd`, which knows no rules but its own."""
+    return any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
+
+
 def is_transformed() -> bool:
     """By `torch.func`, or in forward mode."""
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)

@@ -218,6 +218,19 @@ def test_a_loop_may_end_by_a_reduction_and_a_rule_may_communicate():
     assert jax.jit(jax.grad(lambda x: scan(shared, x)))(1.0) == SIZE**STEPS
 
 
+@pytest.mark.parametrize("in_test", [False, True])
+def test_each_loop_of_a_batch_ends_by_its_own_condition(in_test):
+    def loop(x):
+        def goes_on(state):
+            return (mj.allreduce(state[1], MPI.MAX) if in_test else state[1]).sum() < 20
+
+        return jax.lax.while_loop(goes_on, lambda s: (s[0] + 1, 2 * mj.allreduce(s[1], MPI.MIN)), (0, x))
+
+    steps, ends = jax.vmap(jax.vmap(loop))(np.array([[[1.0, 0], [4, 4]], [[30, 0], [1, 2]]]))
+    equal(steps, [[5, 2], [0, 3]])
+    equal(ends, [[[32, 0], [16, 16]], [[30, 0], [8, 16]]])
+
+
 def test_reflect_has_a_linear_transpose():
     u = mw.zeros(2 * SIZE, shadow=1, periodic=True)
     equal(jax.linear_transpose(partial(mj.reflect, like=u), jnp.ones(4))(jnp.ones(4))[0], [0, 2, 2, 0])

@@ -38,14 +38,17 @@ def adjoint_of(name, u, comm):
 def test_the_adjoint_raises_and_can_be_resumed(u, comm, name, other):
     adjoint = adjoint_of(name, u, comm)
     expected = adjoint()
-    if RANK == 0:
-        with pytest.raises(TimeoutError, match=rf"(?s)rank 1 stands still in \(.*{other}.*use join\(loss"):
-            adjoint()
-    getattr(u, other)()
+    with ThreadPoolExecutor() as idle:  # as torch.compile leaves one
+        idle.submit(int).result()
+        if RANK == 0:
+            with pytest.raises(TimeoutError, match=rf"(?s)rank 1 stands still in \(.*{other}.*use join\(loss"):
+                adjoint()
+        getattr(u, other)()
     equal(adjoint(), expected)
 
 
 @pytest.mark.mpi_ranks(2)
+@pytest.mark.skipif(MPI.Query_thread() < MPI.THREAD_MULTIPLE, reason="needs MPI.THREAD_MULTIPLE")
 def test_an_adjoint_on_a_thread_may_wait_for_a_call_of_the_main_thread(u, comm, monkeypatch):
     adjoint, has_waited = adjoint_of("sendrecv", u, comm), threading.Event()
     monkeypatch.setattr(deadlocks, "SECONDS_UNTIL_WARNING", 0.2)

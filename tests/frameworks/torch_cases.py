@@ -163,6 +163,11 @@ def test_a_backward_pass_on_another_thread_needs_a_thread_level():
         pool.submit(loss.backward).result()
 
 
+def test_the_batching_of_autograd_is_refused():
+    with pytest.raises(NotImplementedError, match=r"use torch\.func"):
+        torch.autograd.functional.jacobian(calls()["reflect"], torch.ones(4), vectorize=True)
+
+
 def test_backward_may_run_twice_as_through_any_linear_operation():
     x = torch.ones(4, requires_grad=True)
     result = mt.allreduce(calls()["reflect"](x))
