@@ -44,7 +44,7 @@ def tabulate(title: str, cases: Cases, describe: Callable[..., dict[str, str]]) 
         for k, (case, repeats) in enumerate(cases.items())
     ]
     rows.append(["Geometric mean", "", "", *(f"{geometric_mean(ratios):.2f}" for ratios in others.values())])
-    title = f"{title}; times as multiples of ours ({count_runs(cases)})"
+    title = f"{title}; our speed-up over each ({count_runs(cases)})"
     print_table(title, [*describe(*next(iter(cases))), f"{OURS}, µs", *others], rows)
 
 

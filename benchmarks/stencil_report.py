@@ -8,7 +8,12 @@ from pathlib import Path
 
 from records import SHARED, count_runs, median_ratio, median_time, print_table, runs
 
-VARIANTS = "mpi4py", "blocking", "overlapped", "split only"
+VARIANTS = "blocking", "overlapped", "split only"
+
+
+def speed_up(repeats: list[dict[str, float]], name: str) -> float:
+    """Over mpi4py. Each time is first set against that of the kernel alone in its run."""
+    return median_ratio(repeats, "mpi4py", "compute") / median_ratio(repeats, name, "compute")
 
 
 def main() -> None:
@@ -17,13 +22,13 @@ def main() -> None:
     transports = runs(Path(sys.argv[1]), "stencil")
     rows = [
         [transport, f"{size}^3", str(axis), f"{median_time(repeats, 'compute'):.0f}"]
-        + [f"{median_ratio(repeats, name, 'compute'):.2f}" for name in VARIANTS]
+        + [f"{speed_up(repeats, name):.2f}" for name in (*VARIANTS, "compute")]
         for transport, cases in transports.items()
         for (size, axis), repeats in cases.items()
     ]
-    header = ["Ours by", "Block", "Split", "Kernel, µs", *VARIANTS]
+    header = ["Ours by", "Block", "Split", "Kernel, µs", *VARIANTS, "kernel alone"]
     print_table(
-        f"Whole steps, as multiples of the kernel alone ({count_runs(transports[SHARED])})", header, rows
+        f"Whole steps, as speed-ups over mpi4py ({count_runs(transports[SHARED])})", header, rows
     )
 
 
