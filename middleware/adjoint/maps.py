@@ -206,6 +206,8 @@ class Runner(_core.Runner):
 
 def checked_comm(comm: object) -> MPI.Intracomm:
     comm = MPI.COMM_WORLD if comm is None else comm
+    if isinstance(comm, MPI.Intercomm) and comm:
+        raise TypeError(f"comm={comm!r} is an intercommunicator: pass comm.Merge() instead")
     if not (isinstance(comm, MPI.Intracomm) and comm):
         raise TypeError(f"comm={comm!r}: pass a live intracommunicator, or None for MPI.COMM_WORLD")
     require_mpi_for(comm, "use of a communicator")

@@ -51,6 +51,7 @@ def everything():
     _derivatives(comm)
     _derivatives_across_communicators(comm)
     _handles_return(session)
+    _frameworks(comm)
     if not (child := os.fork()):
         with raises_mpi(MPI.ERR_OTHER, "after a fork"):
             comm.Send_init(b"a", 0)
@@ -201,6 +202,16 @@ def _derivatives_across_communicators(comm):
     assert x.adjoint.tolist() == y.tangent.tolist() == [4, 2, 4]
     ends.Free()
     alone.Free()
+def _frameworks(comm):
+    functions, x, other = ndarray_functions(), np.full(3, comm.rank + 1.0), 1 - comm.rank
+    u = mw.zeros(mw.Template(2, onto=mw.Nodes(comm=comm)), shadow=1, periodic=True)
+    for _ in range(2):  # the second run takes another way
+        assert functions.reflect(x, u).tolist() == [other + 1, comm.rank + 1, other + 1]
+        assert (functions.allreduce(x, comm=comm) == 3).all()
+        assert (functions.sendrecv(x, other, other, comm=comm) == other + 1).all()
+    for needs_world in lambda: functions.allreduce(x), lambda: functions.sendrecv(x, other, other):
+        with raises_mpi(MPI.ERR_COMM, "With a session alone"):
+            needs_world()
 
 
 def _leave_data_behind(comm):
