@@ -27,9 +27,7 @@ def main() -> None:
         for (size, axis), repeats in cases.items()
     ]
     header = ["Ours by", "Block", "Split", "Kernel, µs", *VARIANTS, "kernel alone"]
-    print_table(
-        f"Whole steps, as speed-ups over mpi4py ({count_runs(transports[SHARED])})", header, rows
-    )
+    print_table(f"Whole steps, as speed-ups over mpi4py ({count_runs(transports[SHARED])})", header, rows)
 
 
 if __name__ == "__main__":

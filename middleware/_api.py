@@ -62,9 +62,9 @@ else:
 
 _is_profiled, _trace = _profile_settings()
 if _is_profiled:
-    from .profiling.job import Profile
+    from .profiling.job import Profiler
 
-    Profile(globals(), _trace)
+    Profiler(globals(), _trace)
 
 if "numba.extending" in sys.modules:  # otherwise Numba's entry point will do this
     import_module(".compiled.numba_calls", __package__)

@@ -47,7 +47,7 @@ class _Jax:
 
     def tensor(self, name: str, value: object) -> Any:
         if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
-            raise TypeError(f"{name} is a {type(value).__name__}; pass a jax.Array")
+            raise TypeError(f"{name} is of type {type(value).__name__}; pass a jax.Array")
         tensor = value if isinstance(value, jax.Array) else jnp.asarray(value)
         if not isinstance(tensor.dtype, np.dtype):
             raise TypeError(

@@ -38,7 +38,7 @@ class _Torch:
         if not isinstance(value, torch.Tensor):
             if name == "wall":
                 return torch.as_tensor(value)
-            raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor")
+            raise TypeError(f"{name} is of type {type(value).__name__}; pass a torch.Tensor")
         if value.layout != torch.strided:
             raise TypeError(f"{name} has the layout {value.layout}; pass {name}.to_dense()")
         return value

@@ -34,7 +34,8 @@ def adopted(value: Any) -> Any:
     """An `Array` as it is, or else the memory of a local array."""
     if not isinstance(value, Array) and not is_array(value):
         raise TypeError(
-            f"value is a {type(value).__name__}; pass an ndarray or an mw.Array (for a number, np.array(x))"
+            f"value is of type {type(value).__name__}; "
+            "pass an ndarray or an mw.Array (for a number, np.array(x))"
         )
     return value if isinstance(value, Array) else as_array("value", value)
 
@@ -48,7 +49,9 @@ def derivative_for(value: Any, role: str, given: Any = None) -> Any:
         zeros = allocate(memory.shape, memory.dtype, order, device_of(memory))
         return value._twin(role, zeros) if isinstance(value, Array) else zeros
     if isinstance(given, Array) != isinstance(value, Array):
-        raise TypeError(f"{role} is a {type(given).__name__}; pass a {type(value).__name__}, like the value")
+        raise TypeError(
+            f"{role} is of type {type(given).__name__}; pass a {type(value).__name__}, like the value"
+        )
     theirs = checked_array(role, memory_of(given))
     unlike = isinstance(value, Array) and (given._layout, given.nodes) != (value._layout, value.nodes)
     if unlike or (theirs.shape, theirs.dtype) != (memory.shape, memory.dtype):

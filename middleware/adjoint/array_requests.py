@@ -7,7 +7,7 @@ from typing import Any
 
 from ..requests.composite import OwnWait, PersistentComposite, Steps
 from ..requests.request import Prequest, Request
-from .partitioned import Partitioned, free_all
+from .partitioned import PartitionedComposite, free_all
 
 
 def together(
@@ -28,7 +28,7 @@ def together(
     return PersistentComposite(steps, parts[0], partial(free_all, parts), unfinished=unfinished)
 
 
-class PartitionedReflect(Partitioned):
+class ActivePartitionedReflect(PartitionedComposite):
     @property
     def slabs(self) -> Any:
         """`array.local[slabs[k]]` is partition k. Local."""

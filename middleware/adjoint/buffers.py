@@ -21,7 +21,7 @@ def flat(array: NDArray[Any]) -> Any:
     return array.reshape(-1) if array.flags.c_contiguous else array.flat
 
 
-class Buffer(NamedTuple):
+class PairedBuffer(NamedTuple):
     """Runs of cells, numbered in C order. A passive buffer has no derivative."""
 
     value: NDArray[Any]
@@ -77,20 +77,20 @@ class Buffer(NamedTuple):
     def _key(self, begin: int, end: int) -> Any:
         return slice(begin, end) if self.picks is None else self.picks[begin:end]
 
-    def part(self, begin: int, end: int) -> "Buffer":
+    def part(self, begin: int, end: int) -> "PairedBuffer":
         """Some cells of a single run, or of runs that adjoin."""
         first = self.runs[0][0]
-        return Buffer(self.value, self.derivative, ((first + begin, first + end),), self.picks)
+        return PairedBuffer(self.value, self.derivative, ((first + begin, first + end),), self.picks)
 
-    def piece(self, k: int) -> "Buffer":
+    def piece(self, k: int) -> "PairedBuffer":
         return self._replace(runs=(self.runs[k],))
 
-    def nothing(self) -> "Buffer":
+    def nothing(self) -> "PairedBuffer":
         return self._replace(runs=())
 
-    def adjoint_only(self) -> "Buffer":
+    def adjoint_only(self) -> "PairedBuffer":
         """Lets go of the value, of which only the dtype is needed. Writing it then does nothing."""
-        return Buffer(_no_cells(self.value.dtype), self.derivative, self.runs, self.picks)
+        return PairedBuffer(_no_cells(self.value.dtype), self.derivative, self.runs, self.picks)
 
 
 _no_cells = cache(partial(np.empty, 0))
@@ -137,14 +137,14 @@ def as_mpi_reads(spec: Any) -> Any:
     return [data, *rest] if rest else data
 
 
-def parse(owner: object, name: str, spec: Any, writable: bool, blocks: int = 1) -> Buffer:
+def parse(owner: object, name: str, spec: Any, writable: bool, blocks: int = 1) -> PairedBuffer:
     """`x`, `[x, count]` or `[x, (count, displacement)]`, perhaps with the datatype. A count is per block.
 
     With no `owner`, for a call in which this rank has nothing active, any numbers will do.
     """
     is_whole = blocks == 1 and isinstance(spec, Active) and spec._owner is owner
     if is_whole and (known := spec._cells) and (not writable or known.value.flags.writeable):
-        return cast(Buffer, known)
+        return cast(PairedBuffer, known)
     given = _split(owner, name, spec, writable, vector=False)
     first, count = integer(f"{name}: displacement", given.displacement or 0, 0), given.count
     if count is None:
@@ -159,7 +159,7 @@ def parse(owner: object, name: str, spec: Any, writable: bool, blocks: int = 1) 
     return cells
 
 
-def parse_vector(owner: object, name: str, spec: Any, writable: bool, blocks: int) -> Buffer:
+def parse_vector(owner: object, name: str, spec: Any, writable: bool, blocks: int) -> PairedBuffer:
     """As `parse`, with a count and a displacement for each rank. Defaults are mpi4py's."""
     given = _split(owner, name, spec, writable, vector=True)
     counts, displacements = given.count, given.displacement
@@ -205,16 +205,16 @@ def _items_in(name: str, given: _Spec) -> int:
     return nbytes // extent
 
 
-def _buffer(name: str, given: _Spec, runs: list[Run], writable: bool) -> Buffer:
+def _buffer(name: str, given: _Spec, runs: list[Run], writable: bool) -> PairedBuffer:
     if given.derived is not None:
         return _picked(name, given, given.derived, runs, writable)
     reach = max((end for begin, end in runs if end > begin), default=0)
     if reach > given.value.size:
         raise ValueError(f"{name}: its counts reach cell {reach} of {given.value.size}; pass a larger buffer")
-    return Buffer(given.value, given.derivative, runs)
+    return PairedBuffer(given.value, given.derivative, runs)
 
 
-def _picked(name: str, given: _Spec, derived: TypeMap, runs: list[Run], writable: bool) -> Buffer:
+def _picked(name: str, given: _Spec, derived: TypeMap, runs: list[Run], writable: bool) -> PairedBuffer:
     """`runs` are of items, which lie in the memory as MPI sees it."""
     (value, derivative, origin), itemsize = _memory_behind(name, given), given.value.itemsize
     sizes = [(end - begin) * derived.size for begin, end in runs]
@@ -238,7 +238,7 @@ def _picked(name: str, given: _Spec, derived: TypeMap, runs: list[Run], writable
             f"{name}: its datatype names a cell twice, which a receive must not; move them apart"
         )
     derivative = None if derivative is None else derivative[first:]
-    return Buffer(value[first:], derivative, [*pairwise([0, *accumulate(sizes)])], selected.picks)
+    return PairedBuffer(value[first:], derivative, [*pairwise([0, *accumulate(sizes)])], selected.picks)
 
 
 def _memory_behind(name: str, given: _Spec) -> tuple[NDArray[Any], NDArray[Any] | None, int]:
@@ -278,8 +278,8 @@ def _split(owner: object, name: str, spec: Any, writable: bool, vector: bool) ->
         value, derivative = data._value, data._derivative
     if not isinstance(value, np.ndarray):
         raise TypeError(
-            f"{name} holds a {type(value).__name__}; where derivatives travel, pass a NumPy array, "
-            "active or not (of an active mw.Array, its .local or .padded)"
+            f"{name} holds an object of type {type(value).__name__}; where derivatives travel, pass a "
+            "NumPy array, active or not (of an active mw.Array, its .local or .padded)"
         )
     refuse_wrapped_gpu_memory(name, value)
     if owner is not None or value.dtype.kind not in "biu":

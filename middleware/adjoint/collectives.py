@@ -16,7 +16,7 @@ from .buffers import active_in
 from .folds import Operator
 from .likeness import contents, place
 from .patterns import Patterns, collective
-from .transfers import PLANS, Planner, Transfer
+from .transfers import PLANS, CollectiveTransfer, Planner
 from .votes import Votes, largest_vote
 
 Op = MPI.Op | Operator
@@ -120,7 +120,9 @@ class Collectives:
 
         self._journal.run(name, lambda: (context.number, arguments()), stages)
 
-    def _active_collective(self, plan: Callable[[], Transfer], patterns: Patterns, is_active: bool) -> None:
+    def _active_collective(
+        self, plan: Callable[[], CollectiveTransfer], patterns: Patterns, is_active: bool
+    ) -> None:
         transfer, turns, name = patterns.together(plan), patterns.turns, patterns.operation
         once(largest_vote, turns, name, transfer.agreed | {"dtype": transfer.source.value.dtype})
         if transfer.counts:
@@ -133,7 +135,7 @@ class Collectives:
         else:
             transfer.target.write(transfer.target.value, transfer.linearized(patterns)[0])
 
-    def _transfer(self, transfer: Transfer, patterns: Patterns) -> None:
+    def _transfer(self, transfer: CollectiveTransfer, patterns: Patterns) -> None:
         raise NotImplementedError
 
 

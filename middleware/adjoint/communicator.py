@@ -24,7 +24,7 @@ from ..requests.lifetime import require_mpi_for
 from ..requests.request import Prequest
 from .active import Active, value_of
 from .buffers import require_owner
-from .messaging import Messaging
+from .messaging import ActiveMessaging
 from .node_collectives import NodeCollectives
 from .votes import Votes
 
@@ -47,7 +47,7 @@ def _zero_derivative(passive: Share) -> Share:
     return replace(passive, padded=zeros, identity=(passive.identity, "passive"))
 
 
-class Calls(Messaging, NodeCollectives):
+class Calls(ActiveMessaging, NodeCollectives):
     _origin: Any = None
     """The tape or tangent whose `on` made this one. They share all but what `_connect` sets."""
 
@@ -387,7 +387,9 @@ class Calls(Messaging, NodeCollectives):
             require_owner(self._owner, "array", array)
         value = value_of(array)
         if not isinstance(value, Array):
-            raise TypeError(f"array holds a {type(value).__name__}; pass a whole mw.Array, active or not")
+            raise TypeError(
+                f"array holds an object of type {type(value).__name__}; pass a whole mw.Array, active or not"
+            )
         return value
 
     def _halo_action(self, array: Active, operation: str, async_id: Any, given: tuple[Any, ...]) -> Action:

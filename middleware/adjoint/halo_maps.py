@@ -37,7 +37,7 @@ class WallTensor:
     dtype: np.dtype[Any]
 
 
-class Field(NamedTuple):
+class HaloTensor(NamedTuple):
     """A tensor of a call, with the options that may differ from those of the others."""
 
     name: str
@@ -73,7 +73,7 @@ class Halo(Communication):
     def __init__(
         self,
         name: str,
-        fields: Sequence[Field],
+        fields: Sequence[HaloTensor],
         values: list[Form],
         width: object,
         orthogonal: object,
@@ -227,7 +227,7 @@ def _wall_gradients(plan: Plan, slots: dict[Wall, int], rank: int) -> tuple[Move
     return tuple(moves)
 
 
-def _checked(field: Field, width: object, orthogonal: object) -> _Checked:
+def _checked(field: HaloTensor, width: object, orthogonal: object) -> _Checked:
     like, dtype = field.like, field.form.dtype
     if not isinstance(like, Array):
         raise TypeError(f"like={like!r}: pass the mw.Array whose layout {field.name} has")
@@ -251,7 +251,7 @@ def _checked(field: Field, width: object, orthogonal: object) -> _Checked:
     return _Checked(share, batch, replace(options, dtype=dtype, wall=wall), profiles, tensors)
 
 
-def _stand_in(side: object, tensor: WallTensor, field: Field, batch: Shape, axis: int) -> object:
+def _stand_in(side: object, tensor: WallTensor, field: HaloTensor, batch: Shape, axis: int) -> object:
     """For the checks: a wall with zeros in the tensor's place, and without its batch axes."""
     own = field.form.shape[len(batch) :]
     face = *batch, *own[:axis], *own[axis + 1 :]

@@ -16,7 +16,7 @@ from ..context.context import Context
 from ..context.journal import breaks_off, once
 from ..context.peer import Kind
 from ..requests.native import NativeOperation, wait_native
-from .buffers import Buffer
+from .buffers import PairedBuffer
 from .envelopes import Envelope
 from .manifests import Entry, Manifest, Route, census, fetch, pairs, swap
 from .private import AdjointNumbers
@@ -26,10 +26,10 @@ from .votes import Votes, largest_vote
 NOT_NEEDED, IN_USE, HAS_MESSAGES = range(3)
 
 
-class Message:
+class MessageEnd:
     """One end of a message. Its adjoint travels in pieces, cut wherever either end deals with a part."""
 
-    def __init__(self, ledger: "Ledger", sends: bool, cells: Buffer, envelope: Envelope) -> None:
+    def __init__(self, ledger: "Ledger", sends: bool, cells: PairedBuffer, envelope: Envelope) -> None:
         self.ledger, self.sends, self.pair = ledger, sends, 0
         self.cells, self.envelope = cells, envelope
         self.cuts: list[int] = []
@@ -76,7 +76,7 @@ class Message:
         )
 
 
-Routes = dict[Route, list[Message]]
+Routes = dict[Route, list[MessageEnd]]
 
 
 class Ledger:
@@ -89,11 +89,11 @@ class Ledger:
         self._votes, self._identity = context.service(Votes), {"tape": context.next_serial(Ledger)}
         self.vote = self._votes.prepared("reverse", self._identity)
         """The first stage of `match`, for a caller that takes it itself."""
-        self.messages: list[Message] = []
+        self.messages: list[MessageEnd] = []
         self.leaving: deque[MPI.Request] = deque()
 
-    def add(self, sends: bool, cells: Buffer, envelope: Envelope) -> Message:
-        self.messages.append(Message(self, sends, cells, envelope))
+    def add(self, sends: bool, cells: PairedBuffer, envelope: Envelope) -> MessageEnd:
+        self.messages.append(MessageEnd(self, sends, cells, envelope))
         return self.messages[-1]
 
     def send(self, adjoint: NDArray[Any], peer: int, number: int, first_untagged: int) -> None:
@@ -132,7 +132,7 @@ class Ledger:
         while self.leaving:
             NativeOperation(self.leaving.popleft(), "adjoint of a reverse that failed").Free()
 
-    def match(self, messages: list[Message], error: Exception | None) -> int | Exception:
+    def match(self, messages: list[MessageEnd], error: Exception | None) -> int | Exception:
         """Number the pieces of every message as its other end does. Collective.
 
         Gives the largest vote, or the error that the ranks have agreed on.

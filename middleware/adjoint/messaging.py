@@ -16,7 +16,7 @@ from ..p2p.envelope import checked_message, describe_message
 from ..requests.composite import Composite, PersistentComposite
 from ..requests.request import Prequest, Request
 from ..requests.statuses import check_status, copy_status
-from .buffers import Buffer, active_in, parse, without_derivative
+from .buffers import PairedBuffer, active_in, parse, without_derivative
 from .envelopes import BOTH, PARTITIONED, Envelope, checked_pairing
 from .likeness import contents, place
 from .operations import Steps
@@ -54,7 +54,9 @@ paired_with : str, optional
 
 
 def _sender(call: str) -> Callable[..., Any]:
-    def send(self: "Messaging", buf: Any, dest: int, tag: int = 0, *, paired_with: str | None = None) -> Any:
+    def send(
+        self: "ActiveMessaging", buf: Any, dest: int, tag: int = 0, *, paired_with: str | None = None
+    ) -> Any:
         start = self._message(call, buf, dest, tag, paired_with, receive=False)
         if call.startswith("I") or call.endswith("_init"):
             return start()
@@ -86,7 +88,7 @@ def _receiving(start: Callable[[], Any], status: MPI.Status | None) -> None:
         raise
 
 
-class Messaging:
+class ActiveMessaging:
     """Checks the calls, passes passive data on, and leaves active data to a subclass.
 
     Where a call has `paired_with`, it may name the call at the other end, which is then checked.
@@ -369,14 +371,18 @@ class Messaging:
         inits = [partial(init, spec) for spec in specs]
         return self._partitioned(cells, envelope._replace(paired_with=None), len(blocks.runs), inits)
 
-    def _send(self, cells: Buffer, envelope: Envelope) -> Steps:
+    def _send(self, cells: PairedBuffer, envelope: Envelope) -> Steps:
         raise NotImplementedError
 
-    def _receive(self, cells: Buffer, envelope: Envelope) -> Steps:
+    def _receive(self, cells: PairedBuffer, envelope: Envelope) -> Steps:
         raise NotImplementedError
 
     def _partitioned(
-        self, cells: Buffer, envelope: Envelope, partitions: int, inits: Sequence[Callable[[], Prequest]]
+        self,
+        cells: PairedBuffer,
+        envelope: Envelope,
+        partitions: int,
+        inits: Sequence[Callable[[], Prequest]],
     ) -> Prequest:
         """`inits` make plain requests, for the values and for the derivatives."""
         raise NotImplementedError

@@ -16,7 +16,7 @@ from .maps import Communication, Form, Map, Shape
 from .transposes import reversed_move_plan
 
 
-class Move(Communication):
+class Gmove(Communication):
     name, in_place = "gmove", 1
 
     def __init__(self, target: Form, source: Form, target_like: object, source_like: object) -> None:

@@ -23,7 +23,7 @@ from .likeness import contents, place
 from .nonblocking import NonblockingCollectives
 from .patterns import OPERATORS, Packed, Patterns
 from .rounds import Members
-from .transfers import Planner, Transfer
+from .transfers import CollectiveTransfer, Planner
 from .votes import largest_vote
 
 
@@ -170,7 +170,7 @@ class NodeCollectives(NonblockingCollectives):
         self,
         call: Call,
         given: tuple[Any, ...],
-        plan: Callable[[Planner], Transfer],
+        plan: Callable[[Planner], CollectiveTransfer],
         plain: Callable[[], Any],
         result: Any,
         arguments: Callable[[], object],
@@ -204,7 +204,7 @@ def _never_active(value: object, op: object) -> bool:
 
 def _plan_reduction(
     call: Call, value: Any, op: Any, location: Any, descending: Any, planner: Planner
-) -> Transfer:
+) -> CollectiveTransfer:
     cells = _one_array(value)
     name = "" if isinstance(op, Operator) else operator_name(op)
     if location is not None or descending is not False or name in LOCATING:
@@ -219,7 +219,7 @@ def _plan_reduction(
 
 def _plan_locating(
     call: Call, value: Any, op: Any, location: Any, descending: Any, planner: Planner
-) -> Transfer:
+) -> CollectiveTransfer:
     indices = [] if location is None else list(location) if isinstance(location, tuple) else [location]
     flips = tuple(_flips(descending, indices))
     name = _checked_operator(call, value_of(value), op, indices)
@@ -230,12 +230,12 @@ def _plan_locating(
     return _of_shape(transfer, value_of(value))._replace(op=_Locating(name, indices, descending))
 
 
-def _plan_bcast(call: Call, value: Any, root: object, planner: Planner) -> Transfer:
+def _plan_bcast(call: Call, value: Any, root: object, planner: Planner) -> CollectiveTransfer:
     cells = _one_array(value)
     return _of_shape(planner.bcast(value, node_number("root", root, call.nodes), "value"), cells)
 
 
-def _of_shape(transfer: Transfer, cells: Packed) -> Transfer:
+def _of_shape(transfer: CollectiveTransfer, cells: Packed) -> CollectiveTransfer:
     """The nodes must agree on it, as for the plain calls."""
     transfer.agreed["shape"] = cells.shape
     return transfer

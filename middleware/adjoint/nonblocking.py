@@ -12,13 +12,13 @@ from ..requests.composite import Steps
 from ..requests.lifetime import require_mpi
 from ..requests.request import Request
 from .active import is_differentiable
-from .buffers import Buffer, as_mpi_reads, is_in_fortran_order
+from .buffers import PairedBuffer, as_mpi_reads, is_in_fortran_order
 from .collectives import ACTIVE, PASSIVE, Collectives, Op, require_counts, vote_on
 from .folds import Operator, Table, folded
 from .patterns import OPERATORS, Packed
 from .rounds import AgreeingRound, Claim, Members, balance_of
-from .spreads import Side, Spreads
-from .transfers import PLANS, Planner, Transfer
+from .spreads import Portions, Spreads
+from .transfers import PLANS, CollectiveTransfer, Planner
 
 MOST_BYTES_TO_A_RANK = 2**31 - 2**20
 
@@ -110,7 +110,7 @@ class NonblockingCollectives(Collectives):
         vote, how = vote_on(given), PLANS[name[1:].capitalize()]
         is_reordered = vote == PASSIVE and any(map(is_in_fortran_order, given))
 
-        def plan(planner: Planner) -> Transfer:
+        def plan(planner: Planner) -> CollectiveTransfer:
             if vote != PASSIVE:
                 return how(planner, *given)
             try:
@@ -126,7 +126,7 @@ class NonblockingCollectives(Collectives):
         self,
         name: str,
         members: Members,
-        plan: Callable[[Planner], Transfer],
+        plan: Callable[[Planner], CollectiveTransfer],
         vote: int,
         is_reordered: bool = False,
     ) -> Request:
@@ -150,11 +150,11 @@ class NonblockingCollectives(Collectives):
             _completing(name, round, transfer, spreads.rank, len(cells[0]), completion), self._unfinished
         )
 
-    def _cells_for_each(self, transfer: Transfer) -> list[tuple[Packed, ...]]:
+    def _cells_for_each(self, transfer: CollectiveTransfer) -> list[tuple[Packed, ...]]:
         """Every rank gets all of a reduction that is no sum, so that a function that fails does so on all."""
         layers, side = self._layers(transfer.source), transfer.pattern.sent
         if transfer.op != MPI.SUM:
-            side = Side([transfer.source.size] * len(side.counts), True)
+            side = Portions([transfer.source.size] * len(side.counts), True)
         if (nbytes := max(side.counts) * layers[0].itemsize * len(layers)) > MOST_BYTES_TO_A_RANK:
             raise ValueError(
                 f"a nonblocking call with derivatives would send {nbytes} bytes to one rank, and the limit "
@@ -162,11 +162,11 @@ class NonblockingCollectives(Collectives):
             )
         return [*zip(*map(side.split, layers), strict=True)]
 
-    def _layers(self, source: Buffer) -> list[Packed]:
+    def _layers(self, source: PairedBuffer) -> list[Packed]:
         """The values, and what travels with them."""
         raise NotImplementedError
 
-    def _begun(self, name: str, transfer: Transfer, members: Members, label: int) -> Completion:
+    def _begun(self, name: str, transfer: CollectiveTransfer, members: Members, label: int) -> Completion:
         raise NotImplementedError
 
 
@@ -177,7 +177,12 @@ def _reading_only(round: AgreeingRound) -> Steps[None]:
 
 
 def _completing(
-    name: str, round: AgreeingRound, transfer: Transfer, rank: int, layers: int, completion: Completion
+    name: str,
+    round: AgreeingRound,
+    transfer: CollectiveTransfer,
+    rank: int,
+    layers: int,
+    completion: Completion,
 ) -> Steps[None]:
     heard = yield from round.hearing()
     target, side, weights = transfer.target, transfer.pattern.received, None
@@ -202,7 +207,7 @@ def _completing(
         completion(weights, [each[-1] for each in rows])
 
 
-def _reduced(transfer: Transfer, table: Table, rank: int) -> tuple[Packed, Table]:
+def _reduced(transfer: CollectiveTransfer, table: Table, rank: int) -> tuple[Packed, Table]:
     """This rank's result, and its derivative by each row."""
     op, partials = transfer.op, np.zeros_like(table)
     rows = len(table) if transfer.lag is None else rank + 1 - transfer.lag

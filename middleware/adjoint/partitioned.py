@@ -25,7 +25,7 @@ def unobserved() -> tuple[Notice, Callable[[], None]]:
     return lambda _: None, lambda: None
 
 
-class Partitioned(PersistentComposite, base.Partitioned):
+class PartitionedComposite(PersistentComposite, base.Partitioned):
     """Passes each call on to all its `parts`. It has their methods, which are all local."""
 
     def __init__(self, parts: Sequence[Any], partitions: int, round: Round, unfinished: MutableSet[Request]):

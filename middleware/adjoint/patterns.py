@@ -26,16 +26,16 @@ Packed = NDArray[Any]
 OPERATORS = {"sum": MPI.SUM, "prod": MPI.PROD, "max": MPI.MAX, "min": MPI.MIN}
 
 
-class Pattern(NamedTuple):
+class LinearCollective(NamedTuple):
     forward: Callable[[Packed], Packed]
     backward: Callable[[Packed], Packed]
 
-    def transposed(self) -> "Pattern":
-        return Pattern(self.backward, self.forward)
+    def transposed(self) -> "LinearCollective":
+        return LinearCollective(self.backward, self.forward)
 
-    def weighted(self, partials: Packed) -> "Pattern":
+    def weighted(self, partials: Packed) -> "LinearCollective":
         """This one, of the cells times `partials`."""
-        return Pattern(
+        return LinearCollective(
             lambda cells: self.forward(partials * cells), lambda cells: self.backward(cells) * partials.conj()
         )
 
@@ -51,28 +51,32 @@ class Patterns:
         self.rank, self.size, self.turns = comm.rank, comm.size, turns_of(comm)
         self._description = f"{operation} with derivatives waiting for the other ranks"
 
-    def broadcasting(self, count: int, root: int) -> Pattern:
-        return Pattern(partial(self._bcast, count, root), partial(self.reduce, MPI.SUM, root))
+    def broadcasting(self, count: int, root: int) -> LinearCollective:
+        return LinearCollective(partial(self._bcast, count, root), partial(self.reduce, MPI.SUM, root))
 
-    def summing(self, count: int) -> Pattern:
-        return Pattern(*[partial(self.reduce, MPI.SUM, None)] * 2)
+    def summing(self, count: int) -> LinearCollective:
+        return LinearCollective(*[partial(self.reduce, MPI.SUM, None)] * 2)
 
-    def gathering(self, counts: Sequence[int], mine: int, root: int) -> Pattern:
-        return Pattern(partial(self._gather, counts, root), partial(self._scatter, counts, mine, root))
+    def gathering(self, counts: Sequence[int], mine: int, root: int) -> LinearCollective:
+        return LinearCollective(
+            partial(self._gather, counts, root), partial(self._scatter, counts, mine, root)
+        )
 
-    def allgathering(self, counts: Sequence[int]) -> Pattern:
-        return Pattern(partial(self._allgather, counts), partial(self._reduce_scatter, counts))
+    def allgathering(self, counts: Sequence[int]) -> LinearCollective:
+        return LinearCollective(partial(self._allgather, counts), partial(self._reduce_scatter, counts))
 
-    def exchanging(self, sent: Sequence[int], received: Sequence[int]) -> Pattern:
-        return Pattern(partial(self._alltoall, sent, received), partial(self._alltoall, received, sent))
+    def exchanging(self, sent: Sequence[int], received: Sequence[int]) -> LinearCollective:
+        return LinearCollective(
+            partial(self._alltoall, sent, received), partial(self._alltoall, received, sent)
+        )
 
-    def scanning(self, count: int, lag: int) -> Pattern:
+    def scanning(self, count: int, lag: int) -> LinearCollective:
         """Each rank gets the sum up to the rank that is `lag` before it."""
         columns = _Columns(self, count, lag)
         sums = partial(accumulated, np.add)
         return columns.around(sums, lambda table: sums(table[::-1])[::-1])
 
-    def scan(self, op: MPI.Op | Operator, lag: int, cells: Packed) -> tuple[Packed, Pattern]:
+    def scan(self, op: MPI.Op | Operator, lag: int, cells: Packed) -> tuple[Packed, LinearCollective]:
         """As `scanning`, for any other `op`: the result and its derivative."""
         columns = _Columns(self, len(cells), lag)
         results, fold = self._folded(op, columns.table_of(cells))
@@ -195,13 +199,15 @@ class _Columns:
     def cells_of(self, table: Table) -> Packed:
         return self._getting.backward(_in_a_row(table))
 
-    def around(self, forward: Callable[[Table], Table], backward: Callable[[Table], Table]) -> Pattern:
+    def around(
+        self, forward: Callable[[Table], Table], backward: Callable[[Table], Table]
+    ) -> LinearCollective:
         def reverse(adjoint: Packed) -> Packed:
             table = backward(self._getting.forward(adjoint).reshape(self._shape))
             cells = self._giving.backward(_in_a_row(table))
             return cells if len(cells) else np.zeros(self._count, cells.dtype)
 
-        return Pattern(lambda cells: self.cells_of(forward(self.table_of(cells))), reverse)
+        return LinearCollective(lambda cells: self.cells_of(forward(self.table_of(cells))), reverse)
 
 
 def collective(

@@ -9,7 +9,7 @@ from ..requests.native import wait_for
 from ..transfer.holding import Held
 from ..transfer.work import Work
 from .collectives import barrier
-from .ledger import Ledgers, Message
+from .ledger import Ledgers, MessageEnd
 from .manifests import fetch
 from .reversals import Reversal, RoundReversal
 from .rounds import Round
@@ -20,7 +20,7 @@ _WAITS = {function.__code__ for function in (wait_for, fetch, Reversal.finish, R
 def is_ours(step: Any) -> bool:
     function = getattr(step, "func", step)
     owner = getattr(function, "__self__", None)
-    is_method = isinstance(owner, Reversal | RoundReversal | Message | Ledgers | Journal)
+    is_method = isinstance(owner, Reversal | RoundReversal | MessageEnd | Ledgers | Journal)
     return is_method or function is barrier or isinstance(step, Work)
 
 

@@ -8,7 +8,7 @@ from ..requests.request import Request
 from ..transfer.work import Work
 from .nonblocking import Weights
 from .rounds import Members, Round
-from .transfers import Transfer
+from .transfers import CollectiveTransfer
 
 
 class Reversal:
@@ -50,7 +50,12 @@ class RoundReversal:
     """
 
     def __init__(
-        self, name: str, transfer: Transfer, members: Members, label: int, reverses: Callable[[], int]
+        self,
+        name: str,
+        transfer: CollectiveTransfer,
+        members: Members,
+        label: int,
+        reverses: Callable[[], int],
     ):
         self._source, self._target = transfer.source.adjoint_only(), transfer.target.adjoint_only()
         self._name, self._spread, self._members, self._label = name, transfer.pattern, members, label

@@ -18,10 +18,10 @@ from ..arrays.sections import Subscriptable
 from ..binding import _core
 from ..geometry.walls import Dirichlet, Neumann, PhysicalWall
 from ..transfer.cache import cache
-from .halo_maps import Field, Halo, WallTensor
+from .halo_maps import Halo, HaloTensor, WallTensor
 from .likeness import Same
 from .maps import Communication, Form, Map
-from .move_maps import Move
+from .move_maps import Gmove
 from .reduction_maps import Allreduce
 from .sendrecv_maps import Sendrecv
 
@@ -96,14 +96,14 @@ def _communication(words: Sequence[Any], dtype_of: Callable[[Any], np.dtype[Any]
     arguments = [_read(word, unread, dtype_of) for word in unread]
     if name not in (REFLECT, REDUCE_SHADOW):
         kinds: dict[str, Callable[..., Communication]] = {
-            "gmove": Move,
+            "gmove": Gmove,
             "allreduce": Allreduce,
             "sendrecv": Sendrecv,
         }
         return kinds[name](*arguments)
     width, orthogonal, seams, count, *rest = arguments
-    size = len(Field._fields)
-    fields = [Field(*rest[k * size : (k + 1) * size]) for k in range(count)]
+    size = len(HaloTensor._fields)
+    fields = [HaloTensor(*rest[k * size : (k + 1) * size]) for k in range(count)]
     return Halo(name, fields, rest[count * size :], width, orthogonal, seams)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from .patterns import Packed
 
 
-class Side(NamedTuple):
+class Portions(NamedTuple):
     """How many cells go to each rank, or come from it."""
 
     counts: Sequence[int]
@@ -29,8 +29,8 @@ class Side(NamedTuple):
 
 
 class Spread(NamedTuple):
-    sent: Side
-    received: Side
+    sent: Portions
+    received: Portions
 
     def transposed(self) -> "Spread":
         return Spread(self.received, self.sent)
@@ -43,24 +43,24 @@ class Spreads(NamedTuple):
     size: int
 
     def broadcasting(self, count: int, root: int) -> Spread:
-        return Spread(Side([count * (self.rank == root)] * self.size, True), self._only(root, count))
+        return Spread(Portions([count * (self.rank == root)] * self.size, True), self._only(root, count))
 
     def summing(self, count: int) -> Spread:
-        return Spread(*[Side([count] * self.size, True)] * 2)
+        return Spread(*[Portions([count] * self.size, True)] * 2)
 
     def gathering(self, counts: Sequence[int], mine: int, root: int) -> Spread:
-        return Spread(self._only(root, mine), Side(counts or [0] * self.size, False))
+        return Spread(self._only(root, mine), Portions(counts or [0] * self.size, False))
 
     def allgathering(self, counts: Sequence[int]) -> Spread:
-        return Spread(Side([counts[self.rank]] * self.size, True), Side(counts, False))
+        return Spread(Portions([counts[self.rank]] * self.size, True), Portions(counts, False))
 
     def exchanging(self, sent: Sequence[int], received: Sequence[int]) -> Spread:
-        return Spread(Side(sent, False), Side(received, False))
+        return Spread(Portions(sent, False), Portions(received, False))
 
     def scanning(self, count: int, lag: int) -> Spread:
         later = [count * (rank - lag >= self.rank) for rank in range(self.size)]
         earlier = [count * (rank <= self.rank - lag) for rank in range(self.size)]
-        return Spread(Side(later, True), Side(earlier, True))
+        return Spread(Portions(later, True), Portions(earlier, True))
 
-    def _only(self, root: int, count: int) -> Side:
-        return Side([count * (rank == root) for rank in range(self.size)], True)
+    def _only(self, root: int, count: int) -> Portions:
+        return Portions([count * (rank == root) for rank in range(self.size)], True)

@@ -15,18 +15,18 @@ from ..arrays.halo import halo_action
 from ..context.journal import Journal, once
 from ..requests.request import Prequest
 from .active import Active, WithTangent, adopted, derivative_for, is_differentiable, value_of
-from .array_requests import PartitionedReflect, together
-from .buffers import Buffer
+from .array_requests import ActivePartitionedReflect, together
+from .buffers import PairedBuffer
 from .communicator import Calls, HaloCall
 from .envelopes import Envelope
 from .likeness import contents, place
 from .nonblocking import Completion, Weights
 from .operations import Steps
-from .partitioned import Partitioned, unobserved
+from .partitioned import PartitionedComposite, unobserved
 from .patterns import Packed, Patterns
 from .rounds import Members
 from .tangent_messages import Bundles, Shadows
-from .transfers import Transfer
+from .transfers import CollectiveTransfer
 from .votes import largest_vote
 
 
@@ -100,18 +100,22 @@ class Tangent(Calls):
             return is_differentiable(buf.dtype)
         return super()._handles(buf, receive)
 
-    def _send(self, cells: Buffer, envelope: Envelope) -> Steps:
+    def _send(self, cells: PairedBuffer, envelope: Envelope) -> Steps:
         return self._messages.send(self._comm, cells, envelope)
 
-    def _receive(self, cells: Buffer, envelope: Envelope) -> Steps:
+    def _receive(self, cells: PairedBuffer, envelope: Envelope) -> Steps:
         return self._messages.receive(self._comm, cells, envelope)
 
     def _partitioned(
-        self, cells: Buffer, envelope: Envelope, partitions: int, inits: Sequence[Callable[[], Prequest]]
+        self,
+        cells: PairedBuffer,
+        envelope: Envelope,
+        partitions: int,
+        inits: Sequence[Callable[[], Prequest]],
     ) -> Prequest:
-        return Partitioned([init() for init in inits], partitions, unobserved, self._unfinished)
+        return PartitionedComposite([init() for init in inits], partitions, unobserved, self._unfinished)
 
-    def _transfer(self, transfer: Transfer, patterns: Patterns) -> None:
+    def _transfer(self, transfer: CollectiveTransfer, patterns: Patterns) -> None:
         source, target = transfer.source, transfer.target
         if self._bundled and transfer.op == MPI.SUM:
             value, tangent = transfer.pattern.forward(np.stack(self._layers(source), axis=1)).T
@@ -121,10 +125,10 @@ class Tangent(Calls):
         target.write(target.value, value)
         target.write(target.derivative, tangent)
 
-    def _layers(self, source: Buffer) -> list[Packed]:
+    def _layers(self, source: PairedBuffer) -> list[Packed]:
         return [source.read(source.value), source.read(source.derivative)]
 
-    def _begun(self, name: str, transfer: Transfer, members: Members, label: int) -> Completion:
+    def _begun(self, name: str, transfer: CollectiveTransfer, members: Members, label: int) -> Completion:
         def write(weights: Weights, tangents: list[Packed]) -> None:
             terms = tangents if weights is None else [*map(np.multiply, weights, tangents)]
             transfer.target.write(transfer.target.derivative, transfer.pattern.received.joined(terms))
@@ -159,7 +163,7 @@ class Tangent(Calls):
         tangents = partitioned_reflect.PartitionedReflect(
             array._derivative, call.derivatives, call.linear, slabs, axis
         )
-        return PartitionedReflect([plain, tangents], slabs, unobserved, self._unfinished)
+        return ActivePartitionedReflect([plain, tangents], slabs, unobserved, self._unfinished)
 
     def _moving(self, target: Active, source: Any, plain: Prequest) -> Prequest:
         tangents = gmove_init(target._derivative, source._derivative if isinstance(source, Active) else 0)

@@ -10,7 +10,7 @@ from mpi4py import MPI
 from ..context.context import Context, duplicate
 from ..requests.errors import Error
 from ..requests.native import NativeOperation
-from .buffers import Buffer
+from .buffers import PairedBuffer
 from .envelopes import BOTH, RECEIVES, SENDS, Envelope, fingerprint, require_pairing
 from .operations import Steps
 from .patterns import Packed
@@ -43,11 +43,11 @@ def _received(data: Packed, status: MPI.Status) -> Packed:
 class Bundles:
     """One message holds the values and then their tangents."""
 
-    def send(self, comm: MPI.Comm, cells: Buffer, envelope: Envelope) -> Steps:
+    def send(self, comm: MPI.Comm, cells: PairedBuffer, envelope: Envelope) -> Steps:
         data = _with_trailer(envelope, cells.read(cells.value), cells.read(cells.derivative))
         return (yield getattr(comm, envelope.nonblocking_call)(data, envelope.peer, envelope.tag))
 
-    def receive(self, comm: MPI.Comm, cells: Buffer, envelope: Envelope) -> Steps:
+    def receive(self, comm: MPI.Comm, cells: PairedBuffer, envelope: Envelope) -> Steps:
         room = np.empty(2 * cells.size + _TRAILER, cells.value.dtype)
         status = yield comm.Irecv(room, envelope.peer, envelope.tag)
         if status.Is_cancelled():
@@ -80,7 +80,7 @@ class Shadows:
         self._comm = context.own(duplicate(context.channel.comm))
         self._unposted: dict[object, Envelope] = {}
 
-    def send(self, comm: MPI.Comm, cells: Buffer, envelope: Envelope) -> Steps:
+    def send(self, comm: MPI.Comm, cells: PairedBuffer, envelope: Envelope) -> Steps:
         call, peer, tag, _ = envelope
         value = cells.read(cells.value)
         value = value.copy() if call == "Sendrecv_replace" else value
@@ -94,7 +94,7 @@ class Shadows:
             NativeOperation(shadow, f"tangent of {call} with tag {tag} waiting for rank {peer}").Free()
         return (yield request)
 
-    def receive(self, comm: MPI.Comm, cells: Buffer, envelope: Envelope) -> Steps:
+    def receive(self, comm: MPI.Comm, cells: PairedBuffer, envelope: Envelope) -> Steps:
         value, ticket = cells.read(cells.value), object()
         request = comm.Irecv(value, envelope.peer, envelope.tag)
         self._unposted[ticket] = envelope

@@ -21,20 +21,20 @@ from ..requests.request import Prequest
 from ..transfer.cache import cache
 from ..transfer.work import Work
 from .active import Active, WithAdjoint, adopted, derivative_for, memory_of, value_of
-from .array_requests import PartitionedReflect, together
-from .buffers import Buffer
+from .array_requests import ActivePartitionedReflect, together
+from .buffers import PairedBuffer
 from .collectives import barrier
 from .communicator import Calls, HaloCall
 from .envelopes import Envelope, fingerprint
-from .ledger import Message
+from .ledger import MessageEnd
 from .nonblocking import Completion, Weights
 from .operations import Marker, Steps
-from .partitioned import Notice, Partitioned
-from .patterns import Packed, Pattern, Patterns
+from .partitioned import Notice, PartitionedComposite
+from .patterns import LinearCollective, Packed, Patterns
 from .record import CacheOwner, Record
 from .reversals import Reversal, RoundReversal
 from .rounds import Members
-from .transfers import Transfer
+from .transfers import CollectiveTransfer
 from .transposes import halo_adjoint, move_adjoint, slab_adjoints
 
 
@@ -144,7 +144,7 @@ class Tape(Calls):
         super().Barrier()
         self.record(barrier, self._journal, self._context, "reverse of Barrier")
 
-    def _send(self, cells: Buffer, envelope: Envelope) -> Steps:
+    def _send(self, cells: PairedBuffer, envelope: Envelope) -> Steps:
         data = cells.read(cells.value)
         data = data.copy() if envelope.call == "Sendrecv_replace" else data
         request = getattr(self._comm, envelope.nonblocking_call)(data, envelope.peer, envelope.tag)
@@ -157,7 +157,7 @@ class Tape(Calls):
         self.record(message.expect)
         return status
 
-    def _receive(self, cells: Buffer, envelope: Envelope) -> Steps:
+    def _receive(self, cells: PairedBuffer, envelope: Envelope) -> Steps:
         data = cells.read(cells.value)
         request = self._comm.Irecv(data, envelope.peer, envelope.tag)
         message = self._ledger.add(False, cells, envelope._replace(peer=MPI.PROC_NULL))
@@ -173,14 +173,18 @@ class Tape(Calls):
         return status
 
     def _partitioned(
-        self, cells: Buffer, envelope: Envelope, partitions: int, inits: Sequence[Callable[[], Prequest]]
+        self,
+        cells: PairedBuffer,
+        envelope: Envelope,
+        partitions: int,
+        inits: Sequence[Callable[[], Prequest]],
     ) -> Prequest:
         request = inits[0]()
         round = partial(self._partitioned_round, cells, envelope, partitions, request)
-        return Partitioned([request], partitions, round, self._unfinished)
+        return PartitionedComposite([request], partitions, round, self._unfinished)
 
     def _partitioned_round(
-        self, cells: Buffer, envelope: Envelope, partitions: int, request: Any
+        self, cells: PairedBuffer, envelope: Envelope, partitions: int, request: Any
     ) -> tuple[Notice, Callable[[], None]]:
         """A partition is written up to its `Pready` and read from its arrival, so those are its places."""
         message = self._ledger.add(envelope.call == "Psend_init", cells, envelope)
@@ -200,21 +204,21 @@ class Tape(Calls):
 
         return notice, end
 
-    def _record_part(self, message: Message, begin: int, end: int) -> None:
+    def _record_part(self, message: MessageEnd, begin: int, end: int) -> None:
         message.cuts += begin, end
         self.record(message.accumulate if message.sends else message.give_back, begin, end)
 
-    def _transfer(self, transfer: Transfer, patterns: Patterns) -> None:
+    def _transfer(self, transfer: CollectiveTransfer, patterns: Patterns) -> None:
         source, target = transfer.source, transfer.target
         result, pattern = transfer.linearized(patterns)
         target.write(target.value, result)
         stages = partial(_reverse_transfer, source.adjoint_only(), target.adjoint_only(), pattern)
         self.record(self._journal.run, "reverse", tuple, stages)
 
-    def _layers(self, source: Buffer) -> list[Packed]:
+    def _layers(self, source: PairedBuffer) -> list[Packed]:
         return [source.read(source.value)]
 
-    def _begun(self, name: str, transfer: Transfer, members: Members, label: int) -> Completion:
+    def _begun(self, name: str, transfer: CollectiveTransfer, members: Members, label: int) -> Completion:
         reversal = RoundReversal(name, transfer, members, label, partial(getattr, self._record, "reverses"))
         self._steps.append(reversal.finish)
 
@@ -258,7 +262,7 @@ class Tape(Calls):
         works = slab_adjoints(call.derivatives, tuple(call.linear), axis, slabs)
         reversals = {k: Reversal(partial(works.__getitem__, k)) for k in works}
         round = partial(self._slab_round, reversals, slabs)
-        return PartitionedReflect([plain], slabs, round, self._unfinished)
+        return ActivePartitionedReflect([plain], slabs, round, self._unfinished)
 
     def _slab_round(self, reversals: dict[int, Reversal], slabs: int) -> tuple[Notice, Callable[[], None]]:
         """In reverse, all slabs start at the place of the wait, and each ends at that of its `Pready`."""
@@ -338,5 +342,5 @@ def _side_key(side: Any) -> Hashable:
     return id(side._as_section()._share), side._as_section()._selection
 
 
-def _reverse_transfer(source: Buffer, target: Buffer, pattern: Pattern) -> None:
+def _reverse_transfer(source: PairedBuffer, target: PairedBuffer, pattern: LinearCollective) -> None:
     source.write(source.derivative, pattern.backward(once(target.take_derivative)), add=True)

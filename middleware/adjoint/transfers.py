@@ -9,21 +9,21 @@ from mpi4py import MPI
 
 from ..geometry.arguments import integer
 from .active import require_differentiable
-from .buffers import Buffer, parse, parse_vector, per_rank
+from .buffers import PairedBuffer, parse, parse_vector, per_rank
 from .folds import Operator
-from .patterns import OPERATORS, Packed, Pattern, Patterns, operator_name
+from .patterns import OPERATORS, LinearCollective, Packed, Patterns, operator_name
 from .spreads import Spreads
 
 _OTHER_OPERATORS = "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR"
 
 
-class Transfer(NamedTuple):
+class CollectiveTransfer(NamedTuple):
     """With MPI.SUM, `pattern` takes `source` to `target`. In place, the source is some of the target."""
 
-    source: Buffer
-    target: Buffer
+    source: PairedBuffer
+    target: PairedBuffer
     pattern: Any
-    """A `Pattern`, or for a nonblocking call a `Spread`."""
+    """A `LinearCollective`, or for a nonblocking call a `Spread`."""
     agreed: dict[str, Hashable]
     """What must be the same on every rank."""
     counts: tuple[Sequence[int], Sequence[int]] | None = None
@@ -34,7 +34,7 @@ class Transfer(NamedTuple):
     lag: int | None = None
     """Of a scan: 1 if a rank's own cells are left out of its result, and else 0."""
 
-    def linearized(self, patterns: Patterns) -> tuple[Packed, Pattern]:
+    def linearized(self, patterns: Patterns) -> tuple[Packed, LinearCollective]:
         """The target's values, and their derivative by the source's. Collective."""
         cells = self.source.read(self.source.value)
         if self.op == MPI.SUM:
@@ -55,21 +55,23 @@ class Planner:
         self._owner, self._patterns = owner, patterns
         self._rank, self._size = patterns.rank, patterns.size
 
-    def barrier(self) -> Transfer:
-        nothing = Buffer(np.zeros(0), None, ())
-        return Transfer(nothing, nothing, self._patterns.summing(0), {})
+    def barrier(self) -> CollectiveTransfer:
+        nothing = PairedBuffer(np.zeros(0), None, ())
+        return CollectiveTransfer(nothing, nothing, self._patterns.summing(0), {})
 
-    def bcast(self, buf: Any, root: int, name: str = "buf") -> Transfer:
+    def bcast(self, buf: Any, root: int, name: str = "buf") -> CollectiveTransfer:
         is_root = self._is_root(root)
         cells = parse(self._owner, name, buf, writable=not is_root)
         pattern = self._patterns.broadcasting(cells.size, root)
         # A root that is only read may be read-only, but its adjoint is summed with the others'.
         target = cells.adjoint_only() if is_root else cells
-        return Transfer(cells if is_root else cells.nothing(), target, pattern, _rooted(cells.size, root))
+        return CollectiveTransfer(
+            cells if is_root else cells.nothing(), target, pattern, _rooted(cells.size, root)
+        )
 
     def reduce(
         self, sendbuf: Any, recvbuf: Any, op: Any, root: int | None = None, name: str = "recvbuf"
-    ) -> Transfer:
+    ) -> CollectiveTransfer:
         if root is None or self._is_root(root):
             target = parse(self._owner, name, recvbuf, writable=True)
             source = self._other("sendbuf", sendbuf, target)
@@ -79,9 +81,9 @@ class Planner:
         count, patterns = source.size, self._patterns
         pattern = patterns.summing(count) if root is None else patterns.broadcasting(count, root).transposed()
         agreed = _rooted(count, root) | self._operator(op, source)
-        return Transfer(source, target, pattern, agreed, op=op)
+        return CollectiveTransfer(source, target, pattern, agreed, op=op)
 
-    def scan(self, sendbuf: Any, recvbuf: Any, op: Any, lag: int) -> Transfer:
+    def scan(self, sendbuf: Any, recvbuf: Any, op: Any, lag: int) -> CollectiveTransfer:
         if self._rank < lag and sendbuf is not MPI.IN_PLACE:
             source = target = parse(self._owner, "sendbuf", sendbuf, writable=False)
         else:
@@ -89,16 +91,16 @@ class Planner:
             source = self._other("sendbuf", sendbuf, target)
         pattern = self._patterns.scanning(source.size, lag)
         agreed = {"count": source.size} | self._operator(op, source)
-        return Transfer(
+        return CollectiveTransfer(
             source, target.nothing() if self._rank < lag else target, pattern, agreed, op=op, lag=lag
         )
 
-    def reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Any) -> Transfer:
+    def reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: Any) -> CollectiveTransfer:
         name, whole = ("recvbuf", recvbuf) if sendbuf is MPI.IN_PLACE else ("sendbuf", sendbuf)
         source = self._blocks(name, whole, vector=False)
         return self._reduce_scatter(source, source.counts, sendbuf, recvbuf, op)
 
-    def reduce_scatter(self, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) -> Transfer:
+    def reduce_scatter(self, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) -> CollectiveTransfer:
         name, whole = ("recvbuf", recvbuf) if sendbuf is MPI.IN_PLACE else ("sendbuf", sendbuf)
         source = parse(self._owner, name, whole, writable=name == "recvbuf")
         even = [source.size // self._size] * self._size
@@ -110,46 +112,48 @@ class Planner:
         return self._reduce_scatter(source, counts, sendbuf, recvbuf, op)
 
     def _reduce_scatter(
-        self, source: Buffer, counts: list[int], sendbuf: Any, recvbuf: Any, op: Any
-    ) -> Transfer:
+        self, source: PairedBuffer, counts: list[int], sendbuf: Any, recvbuf: Any, op: Any
+    ) -> CollectiveTransfer:
         target = source.part(0, counts[self._rank])
         if sendbuf is not MPI.IN_PLACE:
             target = self._like("recvbuf", recvbuf, target)
         pattern = self._patterns.allgathering(counts).transposed()
         agreed = {"counts": tuple(counts)} | self._operator(op, source)
-        return Transfer(source, target, pattern, agreed, op=op, first=sum(counts[: self._rank]))
+        return CollectiveTransfer(source, target, pattern, agreed, op=op, first=sum(counts[: self._rank]))
 
-    def gather(self, sendbuf: Any, recvbuf: Any, root: int, vector: bool) -> Transfer:
+    def gather(self, sendbuf: Any, recvbuf: Any, root: int, vector: bool) -> CollectiveTransfer:
         return self._rooted_pieces(("sendbuf", sendbuf), ("recvbuf", recvbuf), root, vector)
 
-    def scatter(self, sendbuf: Any, recvbuf: Any, root: int, vector: bool) -> Transfer:
+    def scatter(self, sendbuf: Any, recvbuf: Any, root: int, vector: bool) -> CollectiveTransfer:
         piece, whole, pattern, agreed, counts, *_ = self._rooted_pieces(
             ("recvbuf", recvbuf), ("sendbuf", sendbuf), root, vector
         )
         if recvbuf is MPI.IN_PLACE:
             piece = piece.adjoint_only()
-        return Transfer(whole, piece, pattern.transposed(), agreed, counts and (counts[1], counts[0]))
+        return CollectiveTransfer(
+            whole, piece, pattern.transposed(), agreed, counts and (counts[1], counts[0])
+        )
 
-    def allgather(self, sendbuf: Any, recvbuf: Any, vector: bool) -> Transfer:
+    def allgather(self, sendbuf: Any, recvbuf: Any, vector: bool) -> CollectiveTransfer:
         target = self._blocks("recvbuf", recvbuf, vector)
         source = self._other("sendbuf", sendbuf, target.piece(self._rank))
         counts = tuple(target.counts)
-        return Transfer(source, target, self._patterns.allgathering(counts), {"counts": counts})
+        return CollectiveTransfer(source, target, self._patterns.allgathering(counts), {"counts": counts})
 
-    def alltoall(self, sendbuf: Any, recvbuf: Any, vector: bool) -> Transfer:
+    def alltoall(self, sendbuf: Any, recvbuf: Any, vector: bool) -> CollectiveTransfer:
         target = self._blocks("recvbuf", recvbuf, vector)
         source = target if sendbuf is MPI.IN_PLACE else self._blocks("sendbuf", sendbuf, vector)
         _require_same_dtype(source, target)
         counts = source.counts, target.counts
         pattern = self._patterns.exchanging(*counts)
         if vector:
-            return Transfer(source, target, pattern, {}, counts)
+            return CollectiveTransfer(source, target, pattern, {}, counts)
         _require_same_size(source, target)
-        return Transfer(source, target, pattern, {"count": source.size})
+        return CollectiveTransfer(source, target, pattern, {"count": source.size})
 
     def _rooted_pieces(
         self, piece: tuple[str, Any], whole: tuple[str, Any], root: int, vector: bool
-    ) -> Transfer:
+    ) -> CollectiveTransfer:
         """As a gather of `piece` into `whole`."""
         if self._is_root(root):
             pieces = self._blocks(*whole, vector)
@@ -159,24 +163,26 @@ class Planner:
             pieces = mine.nothing()
         pattern = self._patterns.gathering(pieces.counts, mine.size, root)
         if not vector:
-            return Transfer(mine, pieces, pattern, _rooted(mine.size, root))
+            return CollectiveTransfer(mine, pieces, pattern, _rooted(mine.size, root))
         sent = [mine.size * (rank == root) for rank in range(self._size)]
-        return Transfer(mine, pieces, pattern, {"root": int(root)}, (sent, pieces.counts or [0] * self._size))
+        return CollectiveTransfer(
+            mine, pieces, pattern, {"root": int(root)}, (sent, pieces.counts or [0] * self._size)
+        )
 
-    def _blocks(self, name: str, spec: Any, vector: bool) -> Buffer:
-        parser: Callable[..., Buffer] = parse_vector if vector else parse
+    def _blocks(self, name: str, spec: Any, vector: bool) -> PairedBuffer:
+        parser: Callable[..., PairedBuffer] = parse_vector if vector else parse
         return parser(self._owner, name, spec, name == "recvbuf", self._size)
 
-    def _other(self, name: str, spec: Any, like: Buffer) -> Buffer:
+    def _other(self, name: str, spec: Any, like: PairedBuffer) -> PairedBuffer:
         return like if spec is MPI.IN_PLACE else self._like(name, spec, like)
 
-    def _like(self, name: str, spec: Any, like: Buffer) -> Buffer:
+    def _like(self, name: str, spec: Any, like: PairedBuffer) -> PairedBuffer:
         cells = parse(self._owner, name, spec, writable=name == "recvbuf")
         _require_same_dtype(cells, like)
         _require_same_size(cells, like)
         return cells
 
-    def _operator(self, op: object, cells: Buffer) -> dict[str, Hashable]:
+    def _operator(self, op: object, cells: PairedBuffer) -> dict[str, Hashable]:
         dtype = cells.value.dtype
         if isinstance(op, Operator):
             require_differentiable("the data of an mw.Operator", dtype)
@@ -194,7 +200,7 @@ class Planner:
         return root == self._rank
 
 
-PLANS: dict[str, Callable[..., Transfer]] = {
+PLANS: dict[str, Callable[..., CollectiveTransfer]] = {
     "Bcast": Planner.bcast,
     "Reduce": Planner.reduce,
     "Allreduce": Planner.reduce,
@@ -215,11 +221,11 @@ def _rooted(count: int, root: int | None) -> dict[str, Hashable]:
     return {"count": count, "root": root and int(root)}
 
 
-def _require_same_dtype(one: Buffer, other: Buffer) -> None:
+def _require_same_dtype(one: PairedBuffer, other: PairedBuffer) -> None:
     if one.value.dtype != other.value.dtype:
         raise TypeError(f"the buffers hold {one.value.dtype} and {other.value.dtype}; give both one dtype")
 
 
-def _require_same_size(one: Buffer, other: Buffer) -> None:
+def _require_same_size(one: PairedBuffer, other: PairedBuffer) -> None:
     if one.size != other.size:
         raise ValueError(f"one buffer has {one.size} cells where the other has {other.size}; make them agree")

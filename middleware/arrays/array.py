@@ -12,7 +12,7 @@ from ..binding.replay import Action, replayed
 from ..files.checkpoints import load, save
 from ..files.jobs import Path
 from ..geometry.halo_options import selected_widths
-from ..geometry.overlap import Box, boundary_boxes, inner_box
+from ..geometry.overlap import Slices, boundary_boxes, inner_box
 from ..gpu.devices import assign, device_name, device_of
 from .adoption import template_of_blocks
 from .creation import Blueprint, Shadow, create
@@ -290,7 +290,7 @@ class Array(Distributed, Subscriptable):
         """
         return beyond(self._share, axis, side)
 
-    def inner(self, width: Any = None) -> Box:
+    def inner(self, width: Any = None) -> Slices:
         """Slices of `local` for the cells whose stencil, reaching `width`, touches no shadow. Local.
 
         Parameters
@@ -319,7 +319,7 @@ class Array(Distributed, Subscriptable):
             self.local_shape, [(size, size) if each == "full" else each for each, size in widths]
         )
 
-    def boundary(self, width: Any = None) -> list[Box]:
+    def boundary(self, width: Any = None) -> list[Slices]:
         """Disjoint boxes, each a tuple of slices of `local`, with all cells outside `inner(width)`. Local.
 
         Parameters
@@ -383,7 +383,9 @@ class Array(Distributed, Subscriptable):
         72
         """
         if not isinstance(other, Array):
-            raise TypeError(f"other is a {type(other).__name__}; pass an mw.Array with the same template")
+            raise TypeError(
+                f"other is of type {type(other).__name__}; pass an mw.Array with the same template"
+            )
         if other._template is not self._template and other._template != self._template:
             raise ValueError(
                 f"other has {other._template}, not {self._template}; gmove it into an array of that"
@@ -551,9 +553,7 @@ def _store(cells: NDArray[Any], values: object) -> None:
         assign(cells, values if is_plain else as_array("the value", values))
     except ValueError as error:
         if getattr(values, "shape", cells.shape) != cells.shape:
-            error.add_note(
-                "These are one rank's cells. Take whole[u.indices()], or use u.scatter(whole)."
-            )
+            error.add_note("These are one rank's cells. Take whole[u.indices()], or use u.scatter(whole).")
         raise
 
 

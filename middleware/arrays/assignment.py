@@ -133,7 +133,7 @@ def assignment_of(operation: str, nodes: Nodes, target: object, source: object) 
         taker = PlacedSide.local(checked_array("target", target), nodes._grid)
     else:
         raise TypeError(
-            f"target is a {type(target).__name__}; pass an mw.Array, a section of one or an ndarray "
+            f"target is of type {type(target).__name__}; pass an mw.Array, a section of one or an ndarray "
             "(for one cell of an ndarray, a view such as a[3, ...])"
         )
     if isinstance(source, Subscriptable):
@@ -152,7 +152,7 @@ def _distributed(side: Subscriptable, nodes: Nodes) -> PlacedSide:
 def local_values(name: str, value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
     """An ndarray as it is, if it can be cast to `dtype`; scalars and lists as NumPy assigns them."""
     if value is None or isinstance(value, Distributed | np.ma.MaskedArray):
-        raise TypeError(f"{name} is a {type(value).__name__}; pass a plain NumPy array")
+        raise TypeError(f"{name} is of type {type(value).__name__}; pass a plain NumPy array")
     refuse_wrapped_gpu_memory(name, value)
     if is_array(value):
         array = np.asarray(value) if isinstance(value, np.ndarray) else as_array(name, value)

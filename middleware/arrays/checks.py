@@ -6,7 +6,7 @@ from functools import partial
 
 from mpi4py import MPI
 
-from ..context.comparisons import Call, Comparison
+from ..context.comparisons import ComparedCall, Comparison
 from ..requests.async_ids import join_async
 from ..requests.composite import OwnWait, PersistentComposite, Steps
 from ..requests.engine import engine
@@ -23,7 +23,7 @@ class ArgumentCheck:
     def __init__(self, nodes: Nodes, label: Label, arguments: Mapping[str, object]) -> None:
         self._comparer = nodes._context.comparer
         ranks = nodes._grid.ranks if nodes.is_member else ()
-        self._call = Call(ranks, label.stream, label.operation, str(label), dict(arguments))
+        self._call = ComparedCall(ranks, label.stream, label.operation, str(label), dict(arguments))
 
     def start(self) -> Comparison:
         return Comparison(self._comparer, self._call)
@@ -42,7 +42,8 @@ def sharing_errors(
     except (TypeError, ValueError) as error:
         for comparison in [
             Comparison(
-                nodes._context.comparer, Call(nodes._grid.ranks, stream, operation, operation, {}, error)
+                nodes._context.comparer,
+                ComparedCall(nodes._grid.ranks, stream, operation, operation, {}, error),
             )
             for nodes in node_sets
             if nodes.is_member

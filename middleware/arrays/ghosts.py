@@ -42,7 +42,7 @@ class Ghosts:
     def __init__(self, template: Template, needed: Any) -> None:
         if not isinstance(template, Template):
             raise TypeError(
-                f"template is a {type(template).__name__}; pass an mw.Template, such as u.template"
+                f"template is of type {type(template).__name__}; pass an mw.Template, such as u.template"
             )
         self._template, self._axis, nodes = template, template._layout.axes[0], template.nodes
         require_members(_MAKING, nodes)

@@ -41,7 +41,9 @@ def _integers_among(name: str, value: object, given: NDArray[Any]) -> Indices:
     if isinstance(value, slice) or value is ...:
         raise TypeError(f"{name} is {value!r}; pass an array for every axis, as np.ix_(rows, range(n)) gives")
     if given.dtype.hasobject and not given.ndim and not isinstance(value, int):
-        raise TypeError(f"{name} is a {kind}; pass an array or a list of integers, such as sorted({name})")
+        raise TypeError(
+            f"{name} is of type {kind}; pass an array or a list of integers, such as sorted({name})"
+        )
     if given.dtype.kind == "f" and not isinstance(value, Sequence):
         place = int(np.argmax(given != np.trunc(given)))
     else:

@@ -47,7 +47,7 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
     array = _view_of_tensor(name, value) if _is_tensor(value) else value
     if not is_array(array) or isinstance(array, np.ma.MaskedArray):
         raise TypeError(
-            f"{name} is a {type(value).__name__}; "
+            f"{name} is of type {type(value).__name__}; "
             "pass a plain NumPy array, a CuPy array or a PyTorch tensor, which is used in place"
         )
     checked: NDArray[Any] = array

@@ -68,7 +68,7 @@ def partitioned_reflect_init(
     >>> assert (u.padded == 5).all()
     """
     if not isinstance(array, Array):
-        raise TypeError(f"array is a {type(array).__name__}: pass an mw.Array")
+        raise TypeError(f"array is of type {type(array).__name__}: pass an mw.Array")
     if array._share.ghosts:
         raise ValueError(
             f"array is {array}, whose ghosts lie in no slabs; use reflect_init or an async reflect"

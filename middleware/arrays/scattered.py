@@ -86,7 +86,9 @@ def _located(array: Share, index: object) -> tuple[tuple[int, ...], Indices, lis
     layout = array.layout
     if not isinstance(index, tuple):
         if layout.ndim > 1:
-            raise TypeError(f"index is a {type(index).__name__}; pass a tuple with an array for each axis")
+            raise TypeError(
+                f"index is of type {type(index).__name__}; pass a tuple with an array for each axis"
+            )
         index = (index,)
     coords, local = located(layout, index)
     shape = coords[0].shape

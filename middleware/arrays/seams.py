@@ -94,12 +94,10 @@ class Seam(Literal):
             self._activation, source = (ref(source._owner), source._derivative._share), source._value
         if not isinstance(target, Outside):
             raise TypeError(
-                f"target has the type {type(target).__name__}; pass u.beyond(axis, side), or a part of it"
+                f"target is of type {type(target).__name__}; pass u.beyond(axis, side), or a part of it"
             )
         if not isinstance(source, Subscriptable):
-            raise TypeError(
-                f"source has the type {type(source).__name__}; pass a section, such as u[:2, ::-1]"
-            )
+            raise TypeError(f"source is of type {type(source).__name__}; pass a section, such as u[:2, ::-1]")
         if isinstance(sign, float) and abs(sign) == 1:
             sign = int(sign)
         if abs(sign := integer("sign", sign)) != 1:

@@ -108,7 +108,7 @@ class Series:
             found = fields_in({checked_name(name): each for name, each in fields.items()}, self._nodes, shown)
             for name in fields.keys() - found.keys():
                 raise TypeError(
-                    f"{name} is a {type(fields[name]).__name__}; pass an mw.Array or a section of one"
+                    f"{name} is of type {type(fields[name]).__name__}; pass an mw.Array or a section of one"
                 )
             if not found:
                 raise TypeError("append needs a field; pass them by name, as in append(time, u=u)")

@@ -82,8 +82,8 @@ def load(path: Path, arrays: Mapping[str, Any] | None = None) -> dict[str, Any]:
         fields = fields_in(_checked_names("arrays", arrays), nodes, shown)
         for name in arrays.keys() - fields.keys():
             raise TypeError(
-                f"arrays[{name!r}] is a {type(arrays[name]).__name__}; pass only mw.Arrays and sections, "
-                "and take the other values from what load returns"
+                f"arrays[{name!r}] is of type {type(arrays[name]).__name__}; pass only mw.Arrays and "
+                "sections, and take the other values from what load returns"
             )
     with ctrl_c_held_back():
         return states.load(job, checked_path(path), known_to_all(job, fields))
@@ -102,7 +102,7 @@ def agreeing_on(job: Job, path: Path) -> Iterator[dict[str, object]]:
 
 def _checked_names(argument: str, named: object) -> Mapping[str, Any]:
     if not isinstance(named, Mapping):
-        raise TypeError(f"{argument} is a {type(named).__name__}; pass a dict, such as {{'u': u}}")
+        raise TypeError(f"{argument} is of type {type(named).__name__}; pass a dict, such as {{'u': u}}")
     return {checked_name(name): value for name, value in named.items()}
 
 

@@ -74,7 +74,7 @@ class Call:
         require_host(f"an async {self.operation}", value)
         if self.async_id is not None and not isinstance(value, np.ndarray):
             raise TypeError(
-                f"{name} is a {type(value).__name__}, which an async {self.operation} cannot update; "
+                f"{name} is of type {type(value).__name__}, which an async {self.operation} cannot update; "
                 f"pass np.array({name}), and read it after the wait"
             )
 

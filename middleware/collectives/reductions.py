@@ -195,7 +195,7 @@ def _check_number(name: str, value: object, op: str, advice: str) -> None:
     if isinstance(value, float | complex | np.generic):
         require_kind(op, np.dtype(type(value)))
     elif not isinstance(value, int):
-        raise TypeError(f"{name} is a {type(value).__name__}; {advice}")
+        raise TypeError(f"{name} is of type {type(value).__name__}; {advice}")
 
 
 def _check_index(index: object, value: object) -> None:

@@ -14,7 +14,7 @@ COLLECTIVES_STAY_ACTIVE = MPI.get_vendor()[0] == "MPICH" and MPI.get_vendor()[1]
 """There `Testany` reports a persistent collective again and again. Only its status differs."""
 
 
-class Outcome(NamedTuple):
+class KeptStatus(NamedTuple):
     request: weakref.ref[MPI.Request]
     status: MPI.Status
     error: MPI.Exception | None
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
         return None
 
 
-class EndedRounds(dict[int, Outcome]):
+class EndedRounds(dict[int, KeptStatus]):
     """MPICH's `Get_status` ends the round of a persistent request. Its outcome waits here for a test."""
 
     def peek(self, request: MPI.Prequest, status: MPI.Status | None) -> object:
@@ -39,7 +39,7 @@ class EndedRounds(dict[int, Outcome]):
         self.pop(key, None)
         if state is PENDING:
             return PENDING
-        outcome = Outcome(weakref.ref(request, lambda _: self.pop(key, None)), seen, error)
+        outcome = KeptStatus(weakref.ref(request, lambda _: self.pop(key, None)), seen, error)
         if _look(request)[0] is IDLE:
             self[key] = outcome
         return outcome.tell(status)

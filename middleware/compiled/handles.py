@@ -31,7 +31,7 @@ def c_handle(request: Prequest) -> Iterator[int]:
     """
     if not isinstance(request, Prequest):
         raise TypeError(
-            f"request is a {type(request).__name__}; pass one from mw.reflect_init or mw.gmove_init"
+            f"request is of type {type(request).__name__}; pass one from mw.reflect_init or mw.gmove_init"
         )
     handle = _idle.popleft() if len(_idle) > _FEWEST_IDLE else _core.Handle()
     handle.open(request)

@@ -194,7 +194,7 @@ def _dot(_: object, self: ArrayType, other: ArrayType) -> Any:
 
 def _typed_dot(self: ArrayType, other: Any) -> Any:
     if not isinstance(other, ArrayType):
-        raise TypingError(f"dot: other is a {other}; pass an mw.Array with the same template")
+        raise TypingError(f"dot: other is of type {other}; pass an mw.Array with the same template")
     return lambda self, other: _dot(self, other)
 
 

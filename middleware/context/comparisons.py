@@ -103,7 +103,7 @@ def _match_stuck(rank: int, peer: Unmatched) -> None:
         _match(rank, peer, peer.our_stuck, note)
 
 
-class Call(NamedTuple):
+class ComparedCall(NamedTuple):
     ranks: Sequence[int]
     stream: Hashable
     operation: str
@@ -116,7 +116,7 @@ class Call(NamedTuple):
 class Comparison(Request):
     """Its wait raises on every rank if one had an error, or if the calls differ. Its start never waits."""
 
-    def __init__(self, comparer: Comparer, call: Call) -> None:
+    def __init__(self, comparer: Comparer, call: ComparedCall) -> None:
         self._comparer, self._call = comparer, call
         stream, shown = digest((call.stream, list(call.ranks))), show(call.operation, call.arguments)
         self.note = Announcement(

@@ -18,7 +18,7 @@ from ..requests.lifetime import require_mpi, require_mpi_for
 from ..requests.shutdown import on_drop
 from .agreement import digest
 from .channel import Channel, free_all_channels
-from .comparisons import Call, Comparer, Comparison
+from .comparisons import ComparedCall, Comparer, Comparison
 from .interrupts import run_step, turns_of
 from .reclaiming import free_unused_comms, with_room
 
@@ -69,7 +69,7 @@ class Context:
     def enrol(self, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
         """Have the collective calls on `comm`, of `ranks`, notice a rank that has exited or is elsewhere."""
         turns, comparer = turns_of(comm), self.comparer
-        turns.announce = lambda name: Comparison(comparer, Call(ranks, None, name, name, {}))
+        turns.announce = lambda name: Comparison(comparer, ComparedCall(ranks, None, name, name, {}))
         self.channel.watch(turns, ranks, digest(list(ranks)))
         if self.form_team:
             self.form_team(self, comm, ranks)

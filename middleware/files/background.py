@@ -83,7 +83,7 @@ def _finish_all() -> None:
 at_shutdown(Stage.DELIVER, _finish_all)
 
 
-class Line:
+class WriteQueue:
     """The background writes of some ranks, which agree in the order of their starts.
 
     They need a communicator of their own, as that order has nothing to do with the program's other calls.
@@ -116,15 +116,15 @@ class Line:
             raise
 
 
-def line_of(job: Job) -> Line:
+def queue_of(job: Job) -> WriteQueue:
     """Collective the first time."""
-    lines = job.context.service(_lines)
-    if job.ranks not in lines:
-        lines[job.ranks] = Line(job)
-    return lines[job.ranks]
+    queues = job.context.service(_queues)
+    if job.ranks not in queues:
+        queues[job.ranks] = WriteQueue(job)
+    return queues[job.ranks]
 
 
-def _lines(context: Context) -> dict[Ranks, Line]:
+def _queues(context: Context) -> dict[Ranks, WriteQueue]:
     return {}
 
 

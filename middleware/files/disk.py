@@ -16,7 +16,7 @@ _LONGEST_NAME = 200
 def checked_name(name: object, role: str = "name") -> str:
     """One that can name a file within a folder, and is text in XML and JSON."""
     if not isinstance(name, str):
-        raise TypeError(f"the {role} {name!r} is a {type(name).__name__}; pass a str")
+        raise TypeError(f"the {role} {name!r} is of type {type(name).__name__}; pass a str")
     if "/" in name or "\\" in name:
         raise ValueError(f"the {role} {name!r} has a path separator; leave out / and \\")
     if not name or name[0] == "." or not name.isprintable() or len(name.encode()) > _LONGEST_NAME:

@@ -19,7 +19,7 @@ from ..transfer.work import Work
 
 SLAB_BYTES = 4 << 20
 
-Box = tuple[range, ...]
+Ranges = tuple[range, ...]
 
 
 class Field(NamedTuple):
@@ -60,7 +60,7 @@ class Field(NamedTuple):
         cut = max(slowest_first, key=lambda k: min(self.shape[k], owners.size))
         return owners.reshaped(-1), [0 if k == cut else None for k in range(len(self.shape))]
 
-    def blocks(self, shape: tuple[int, ...]) -> dict[int, Box]:
+    def blocks(self, shape: tuple[int, ...]) -> dict[int, Ranges]:
         """By rank: even blocks of `shape`, none empty, split as the field is so that few cells travel."""
         (owners, along), blocks = self._split(), {}
         splits = list(map(BalancedBlocks, shape, self.parts))

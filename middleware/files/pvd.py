@@ -19,7 +19,7 @@ _OPENING = b'<?xml version="1.0"?>\n<VTKFile type="Collection" version="0.1">\n<
 _CLOSING = b"\n</Collection>\n</VTKFile>\n"
 
 
-class Entry(NamedTuple):
+class DataSet(NamedTuple):
     time: float
     number: int
 
@@ -28,14 +28,14 @@ def step_name(number: int) -> str:
     return f"{number:06}"
 
 
-class Index:
+class Collection:
     def __init__(self, path: str, folder: str) -> None:
         """`folder` has the steps, and lies beside it."""
         self._path, self._folder = path, os.path.basename(folder)
-        self.entries: list[Entry] = []
+        self.entries: list[DataSet] = []
         self._blanks = range(0)
 
-    def read(self) -> list[Entry]:
+    def read(self) -> list[DataSet]:
         """Raises ValueError for what we would not have written."""
         require_regular(self._path, os.stat(self._path).st_mode)
         try:
@@ -56,26 +56,26 @@ class Index:
                 )
         return entries
 
-    def _entry(self, element: ElementTree.Element) -> Entry:
+    def _entry(self, element: ElementTree.Element) -> DataSet:
         file, time = element.get("file", ""), element.get("timestep", "")
         found = re.fullmatch(f"{re.escape(self._folder)}/([0-9]+)/{STEP_FILE}", file)
         if element.tag != "DataSet" or not found or step_name(int(found[1])) != found[1]:
             raise ValueError(f"{self._path!r} lists {file!r}, which is no step in {self._folder!r}")
         try:
             if isfinite(float(time)):
-                return Entry(float(time), int(found[1]))
+                return DataSet(float(time), int(found[1]))
         except ValueError:
             pass
         raise ValueError(f"{self._path!r} has timestep={time!r} for {file!r}; write a number, such as 0.5")
 
-    def replace(self, entries: list[Entry]) -> None:
+    def replace(self, entries: list[DataSet]) -> None:
         """The blanks grow with the file, so this is rare."""
         text = _OPENING + b"".join(map(self._line, entries))
         blanks = range(len(text), len(text) + len(text) // 2 + 4 * SECTOR_BYTES)
         replace_file(self._path, text.ljust(blanks.stop) + _CLOSING)
         self.entries, self._blanks = entries, blanks
 
-    def append(self, entry: Entry) -> None:
+    def append(self, entry: DataSet) -> None:
         line, start = self._line(entry), self._blanks.start
         if len(line) > (room := SECTOR_BYTES - start % SECTOR_BYTES):
             start += room
@@ -85,7 +85,7 @@ class Index:
         self.entries.append(entry)
         self._blanks = range(start + len(line), self._blanks.stop)
 
-    def _line(self, entry: Entry) -> bytes:
+    def _line(self, entry: DataSet) -> bytes:
         file = f"{self._folder}/{step_name(entry.number)}/{STEP_FILE}"
         return (
             ElementTree.tostring(ElementTree.Element("DataSet", timestep=repr(entry.time), file=file)) + b"\n"

@@ -134,7 +134,7 @@ def _coords(coords: object, dims: list[str]) -> dict[str, NDArray[Any]]:
     if coords is None:
         return {}
     if not isinstance(coords, Mapping):
-        raise TypeError(f"coords is a {type(coords).__name__}; pass a dict of arrays, by dimension")
+        raise TypeError(f"coords is of type {type(coords).__name__}; pass a dict of arrays, by dimension")
     for dim in coords.keys() - set(dims):
         raise ValueError(f"coords has {dim!r}, which is no dimension; use some of {dims}")
     return {dim: _reals(f"coords[{dim!r}]", coords[dim]) for dim in dims if dim in coords}
@@ -143,7 +143,7 @@ def _coords(coords: object, dims: list[str]) -> dict[str, NDArray[Any]]:
 def _attrs(attrs: object) -> dict[str, Any]:
     def plain(value: object) -> object:
         if not isinstance(value, np.ndarray | np.generic | Mapping):
-            raise TypeError(f"it holds a {type(value).__name__}")
+            raise TypeError(f"it holds an object of type {type(value).__name__}")
         return dict(value) if isinstance(value, Mapping) else value.tolist()
 
     if attrs is not None and not isinstance(attrs, Mapping):

@@ -53,7 +53,7 @@ def encoded(value: Any, place: str, bytes_of: BytesOf = np.ndarray.tobytes) -> o
         else "use None, numbers, str, bytes, plain ndarrays, lists, tuples and dicts, "
         "with distributed arrays only at the top"
     )
-    raise TypeError(f"{place} is a {kind.__name__}, which cannot be saved; {advice}")
+    raise TypeError(f"{place} is of type {kind.__name__}, which cannot be saved; {advice}")
 
 
 def _cells(array: NDArray[Any], place: str, bytes_of: BytesOf) -> dict[str, object]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..geometry.grid import Grid
 from ..geometry.slabs import Slab, slab_rounds
-from .fields import Box, Field, cells_per_slab, collected, in_rounds
+from .fields import Field, Ranges, cells_per_slab, collected, in_rounds
 from .pvd import STEP_FILE
 from .stretches import Stretch
 
@@ -24,7 +24,7 @@ LEAST_DEPTH = 8
 _SIZE_BYTES = 8
 
 
-class Image(NamedTuple):
+class StepImage(NamedTuple):
     folder: str
     spacing: Sequence[float]
     origin: Sequence[float]
@@ -48,7 +48,7 @@ class CellField(NamedTuple):
         return np.dtype({"?": "u1", "e": "f4"}.get(dtype.char, dtype)).newbyteorder("<")
 
 
-def stretches(image: Image, axes: Sequence[int], fields: Mapping[str, CellField]) -> Iterator[Stretch]:
+def stretches(image: StepImage, axes: Sequence[int], fields: Mapping[str, CellField]) -> Iterator[Stretch]:
     """This rank's files. `axes` says which of VTK's three each axis of the fields is. Collective."""
     leader = max(fields.values(), key=lambda each: each.field.owners.size)
     pieces, rank = leader.field.blocks(leader.shape), leader.field.context.rank
@@ -72,7 +72,7 @@ def stretches(image: Image, axes: Sequence[int], fields: Mapping[str, CellField]
         yield Stretch.of(path, offset, b"\n</AppendedData>\n</VTKFile>\n")
 
 
-def _runs(each: CellField, pieces: Mapping[int, Box]) -> Iterator[tuple[int, NDArray[Any]]]:
+def _runs(each: CellField, pieces: Mapping[int, Ranges]) -> Iterator[tuple[int, NDArray[Any]]]:
     """Cells that follow each other in this rank's piece, with the number of the first. Collective."""
     most = cells_per_slab(max(each.dtype.itemsize, each.field.dtype.itemsize))
     tiles = [_tiles(rank, piece, each, most) for rank, piece in pieces.items()]
@@ -83,7 +83,7 @@ def _runs(each: CellField, pieces: Mapping[int, Box]) -> Iterator[tuple[int, NDA
             yield turn.mine.first + k * plane, run
 
 
-def _tiles(rank: int, piece: Box, each: CellField, most: int) -> Iterator[Slab]:
+def _tiles(rank: int, piece: Ranges, each: CellField, most: int) -> Iterator[Slab]:
     """Each is one run of the file, or one in each of its planes. It includes the faces around its cells."""
     *plane, length = map(len, piece)
     depth = min(length, max(LEAST_DEPTH if each.field.order == "C" else 1, most // prod(plane)))
@@ -115,12 +115,12 @@ def _in_file_order(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return cells
 
 
-def _extent(box: Box, axes: Sequence[int]) -> str:
+def _extent(box: Ranges, axes: Sequence[int]) -> str:
     along = dict(zip(axes, box, strict=False))
     return " ".join(f"{along[k].start} {along[k].stop}" if k in along else "0 0" for k in range(3))
 
 
-def _document(kind: str, image: Image, extent: str) -> tuple[Element, Element]:
+def _document(kind: str, image: StepImage, extent: str) -> tuple[Element, Element]:
     root = Element("VTKFile", type=kind, version="1.0", byte_order="LittleEndian", header_type="UInt64")
     spacing, origin = (" ".join(map(repr, numbers)) for numbers in (image.spacing, image.origin))
     return root, SubElement(root, kind, WholeExtent=extent, Origin=origin, Spacing=spacing)
@@ -132,7 +132,7 @@ def _declared(name: str, dtype: np.dtype[Any]) -> dict[str, str]:
     return {"type": f"{kind}{8 * dtype.itemsize // parts}", "Name": name, "NumberOfComponents": str(parts)}
 
 
-def _add_attrs(body: Element, image: Image) -> None:
+def _add_attrs(body: Element, image: StepImage) -> None:
     """As field data. VTK spells text as its bytes' numbers, with a zero at the end."""
     notes = SubElement(body, "FieldData")
     for key, value in image.attrs.items():
@@ -147,7 +147,7 @@ def _add_attrs(body: Element, image: Image) -> None:
             note.text = " ".join(map(str, np.frombuffer(text, np.int8).tolist()))
 
 
-def _opening(image: Image, extent: str, count: int, fields: Mapping[str, CellField]) -> bytes:
+def _opening(image: StepImage, extent: str, count: int, fields: Mapping[str, CellField]) -> bytes:
     root, body = _document("ImageData", image, extent)
     _add_attrs(body, image)
     arrays, offset = SubElement(SubElement(body, "Piece", Extent=extent), "CellData"), 0
@@ -157,7 +157,9 @@ def _opening(image: Image, extent: str, count: int, fields: Mapping[str, CellFie
     return _text(root).removesuffix(b"</VTKFile>") + b'<AppendedData encoding="raw">\n_'
 
 
-def _listing(image: Image, whole: str, extents: Mapping[int, str], fields: Mapping[str, CellField]) -> bytes:
+def _listing(
+    image: StepImage, whole: str, extents: Mapping[int, str], fields: Mapping[str, CellField]
+) -> bytes:
     root, body = _document("PImageData", image, whole)
     body.set("GhostLevel", "0")
     arrays = SubElement(body, "PCellData")

@@ -12,11 +12,11 @@ from . import vtk_images
 from .disk import PARTIAL, flush_folder, replace_file
 from .documents import json_bytes, read_json
 from .fields import Field
-from .pvd import Entry, Index, step_name
+from .pvd import Collection, DataSet, step_name
 from .series_axes import Axes, Variable
 from .series_store import FORMAT, Store, clear, is_unused
 from .stretches import Stretch
-from .vtk_images import CellField, Image
+from .vtk_images import CellField, StepImage
 
 DESCRIPTION = "series.json"
 
@@ -30,7 +30,10 @@ class VtkStore(Store):
         super().__init__(path, _evenly_spaced(axes))
         self.options["coords"] = {}
         self._folder = os.path.splitext(path)[0] + ".steps"
-        self._description, self._index = os.path.join(self._folder, DESCRIPTION), Index(path, self._folder)
+        self._description, self._index = (
+            os.path.join(self._folder, DESCRIPTION),
+            Collection(path, self._folder),
+        )
 
     def check(self, fields: Mapping[str, Field], variables: Mapping[str, Variable]) -> None:
         first = next(iter(variables))
@@ -49,7 +52,7 @@ class VtkStore(Store):
         return [self.axes.dims.index(self.axes.base_of(dim)) for dim in variable.dims]
 
     def stretches(
-        self, step: Image, fields: Mapping[str, Field], variables: Mapping[str, Variable]
+        self, step: StepImage, fields: Mapping[str, Field], variables: Mapping[str, Variable]
     ) -> Iterator[Stretch]:
         cells = {
             name: CellField(
@@ -97,7 +100,7 @@ class VtkStore(Store):
             if name.isdecimal() and int(name) >= self._next_number:
                 shutil.rmtree(os.path.join(self._folder, name))
 
-    def _begin_step(self, variables: Mapping[str, Variable]) -> Image:
+    def _begin_step(self, variables: Mapping[str, Variable]) -> StepImage:
         if not self._has_appended:
             replace_file(self._description, json_bytes(self.description(variables)))
         os.makedirs(folder := os.path.join(self._folder, step_name(self._next_number)), exist_ok=True)
@@ -105,12 +108,12 @@ class VtkStore(Store):
             [*(self.options["spacing"] or ()), 1, 1, 1],
             [*(self.options["origin"] or ()), 0, 0, 0],
         )
-        return Image(folder, spacing[:3], origin[:3], self.options["attrs"])
+        return StepImage(folder, spacing[:3], origin[:3], self.options["attrs"])
 
     def _publish(self, time: float, variables: dict[str, Variable]) -> None:
         flush_folder(os.path.join(self._folder, step_name(self._next_number)))
         flush_folder(self._folder)
-        self._index.append(Entry(time, self._next_number))
+        self._index.append(DataSet(time, self._next_number))
 
 
 def _evenly_spaced(axes: Axes) -> Axes:

@@ -32,10 +32,10 @@ def write(
 ) -> None:
     """`stretches` takes what was prepared, and is collective. An `async_id`'s wait raises any OSError."""
     commit, discard = (naming(path)(output.commit), output.discard) if job.is_first else (_nothing, _nothing)
-    line = None if async_id is None else background.line_of(job)
+    queue = None if async_id is None else background.queue_of(job)
     try:
         draft = job.on_first(naming(path)(output.prepare))
-        if line is None or async_id is None:
+        if queue is None or async_id is None:
             with closing(Writer(path)) as writer:
                 job.for_each(stretches(draft), writer.write)
                 job.on_all(writer.flush)
@@ -44,7 +44,7 @@ def write(
             snapshot: list[Stretch] = []
             job.for_each(stretches(draft), lambda each: snapshot.append(each._replace(data=each.data.copy())))
             stages = partial(_write_out, path, snapshot), commit
-            line.start(async_id, job, path, stages, discard)
+            queue.start(async_id, job, path, stages, discard)
     except BaseException as error:
         discard()
         if async_id is None or not isinstance(error, OSError) or error.errno is None:  # a timeout has none

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-Box = tuple[slice, ...]
+Slices = tuple[slice, ...]
 
 
-def inner_box(shape: Sequence[int], reach: Sequence[tuple[int, int]]) -> Box:
+def inner_box(shape: Sequence[int], reach: Sequence[tuple[int, int]]) -> Slices:
     starts = [min(lo, size) for size, (lo, _) in zip(shape, reach, strict=True)]
     return tuple(
         slice(start, max(size - hi, start)) for start, size, (_, hi) in zip(starts, shape, reach, strict=True)
     )
 
 
-def boundary_boxes(shape: Sequence[int], inner: Box) -> list[Box]:
+def boundary_boxes(shape: Sequence[int], inner: Slices) -> list[Slices]:
     """Disjoint boxes, none empty, that hold every cell outside `inner`."""
     whole = tuple(slice(0, size) for size in shape)
     boxes = [

@@ -24,7 +24,7 @@ class Stride(NamedTuple):
     source: int
 
 
-class Box(NamedTuple):
+class DeviceBox(NamedTuple):
     to: int
     source: int
     operation: int
@@ -45,7 +45,7 @@ class Box(NamedTuple):
         return prod(loop.length for loop in self.spread)
 
 
-def boxes_of(target: Cells, source: Cells, arrays: Arrays, add: bool) -> Iterator[Box]:
+def boxes_of(target: Cells, source: Cells, arrays: Arrays, add: bool) -> Iterator[DeviceBox]:
     """Boxes that together make the move. None has a target cell twice, but for its `repeat`."""
     dtype = target.dtype
     to, start = (address_of(arrays[end.slot]) + end.offset for end in (target, source))
@@ -70,7 +70,7 @@ def boxes_of(target: Cells, source: Cells, arrays: Arrays, add: bool) -> Iterato
         strides = [stride for loop in (*outer, along) for stride in loop[1:]]
         unit = part if add else gcd(part, run.length, first, origin, *strides)
         inner = [Stride(run.length // unit, unit, unit)] * (run.length > unit)
-        yield Box(first, origin, operation, unit, outer + inner, repeat, target, (1, 1), listed, along)
+        yield DeviceBox(first, origin, operation, unit, outer + inner, repeat, target, (1, 1), listed, along)
 
 
 def _addition(target: Cells, address: int) -> tuple[int, int]:
@@ -110,7 +110,7 @@ def _merged(loops: list[Stride]) -> list[Stride]:
     return merged
 
 
-def rivals_of(boxes: Sequence[Box], arrays: Arrays) -> list[list[int]]:
+def rivals_of(boxes: Sequence[DeviceBox], arrays: Arrays) -> list[list[int]]:
     """For each box, the others that may have one of its target cells. Each costs its threads a test."""
     by_array: dict[int, list[int]] = {}
     for number, box in enumerate(boxes):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..binding.programs import Step
-from .boxes import Arrays, Box, boxes_of, rivals_of
+from .boxes import Arrays, DeviceBox, boxes_of, rivals_of
 from .devices import load_cupy, uploaded
 
 KERNEL_NAME = "run_boxes"
@@ -64,7 +64,7 @@ def _sharing_a_launch(sums: Sequence[Step]) -> Iterator[list[Step]]:
         yield from ([step] for step in steps) if is_listed else [steps]
 
 
-def _table(boxes: Sequence[Box], rivals: Sequence[Sequence[int]]) -> tuple[NDArray[np.int64], int]:
+def _table(boxes: Sequence[DeviceBox], rivals: Sequence[Sequence[int]]) -> tuple[NDArray[np.int64], int]:
     """The `struct Box` of each box, then their loops, rivals and rows; and how many blocks they need."""
     heads: list[int] = []
     tails: list[Any] = []

@@ -110,7 +110,7 @@ def _memory_of(data: Any, writable: bool, name: str) -> MPI.buffer:
     try:
         return MPI.buffer.frombuffer(data, readonly=not writable)
     except TypeError:
-        raise TypeError(f"{name} is a {type(data).__name__}: pass an array or another buffer") from None
+        raise TypeError(f"{name} is of type {type(data).__name__}: pass an array or another buffer") from None
     except (BufferError, ValueError) as error:
         wanted = "writable, contiguous" if writable else "contiguous"
         raise ValueError(f"{name}: {error}; pass a {wanted} array, or one with a derived datatype") from None

@@ -13,9 +13,9 @@ from ..requests.lifetime import require_mpi
 from ..requests.request import Prequest, Request
 from ..requests.shutdown import on_drop
 from .buffered import bsend, bsend_init, deliver_copies, pool_of
-from .parting import part_from_other_jobs
 from .envelope import checked_message
 from .nonblocking import track_requests
+from .parting import part_from_other_jobs
 from .persistent import recv_init, send_init
 
 Method = TypeVar("Method", bound=Callable[..., Any])

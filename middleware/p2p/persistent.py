@@ -96,7 +96,7 @@ class PersistentMessage(_core.Native, Prequest):
         return describe_message(*self._envelope)
 
 
-class Receive(PersistentMessage):
+class PersistentReceive(PersistentMessage):
     """On Open MPI, a slower request guards against overlong messages, but only until a message has fitted:
     ranks that disagree usually do so at once. Both are made now, as the communicator may be freed by then.
     """
@@ -175,4 +175,4 @@ def recv_init(comm: Any, buf: Any, source: int, tag: int) -> Prequest:
     buffer, source, tag = checked_message(comm, buf, source, tag, receive=True)
     if source == MPI.PROC_NULL:
         return PersistentMessage("Recv_init", comm, source, tag)
-    return Receive(comm, buffer, source, tag)
+    return PersistentReceive(comm, buffer, source, tag)

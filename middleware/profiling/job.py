@@ -16,7 +16,7 @@ from ..context.context import Context
 from ..context.peer import Kind
 from ..requests.engine import engine
 from ..requests.shutdown import Stage, at_shutdown
-from .recording import Record, Recorder
+from .recording import Recorder, Timings
 from .table import table_of
 from .timers import add_timers
 from .trace import write_trace
@@ -24,14 +24,14 @@ from .trace import write_trace
 MOST_EVENTS_OF_A_RANK, MOST_EVENTS = 200_000, 2_000_000
 
 
-class Profile:
+class Profiler:
     """Times the calls of `api` from now on."""
 
     def __init__(self, api: dict[str, Any], trace: Path | None) -> None:
         self._recorder, self._trace = Recorder(MOST_EVENTS_OF_A_RANK if trace else 0), trace
         self._widest: Context | None = None
         """Of all contexts so far. It is kept even if the program frees its communicator."""
-        self._records: list[Record] = []
+        self._records: list[Timings] = []
         add_timers(self._recorder, api)
         engine.on_new_context.append(self._consider)
         at_shutdown(Stage.DELIVER, self._hand_in)
@@ -61,7 +61,7 @@ class Profile:
             with suppress(OSError, ValueError):  # the program may have closed it
                 print(output, end="", file=stream, flush=True)
 
-    def _write_trace(self, path: Path, records: list[Record]) -> str:
+    def _write_trace(self, path: Path, records: list[Timings]) -> str:
         """Returns a line that says what became of it."""
         if first := records[0].rank:  # these ranks have no communicator in common with rank 0
             path = path.with_stem(f"{path.stem}-{first}")

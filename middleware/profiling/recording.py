@@ -48,7 +48,7 @@ class Event(NamedTuple):
 
 
 @dataclass
-class Record:
+class Timings:
     """All that one rank has timed."""
 
     rank: int = 0
@@ -66,15 +66,15 @@ class _Thread(threading.local):
 
 class Recorder:
     def __init__(self, most_events: int) -> None:
-        self.most_events, self._record, self._thread = most_events, Record(), _Thread()
+        self.most_events, self._record, self._thread = most_events, Timings(), _Thread()
         self._began = time.perf_counter()
         self._to_wall_clock = time.time() - self._began
         self._adding = threading.RLock()
         _core.engine.is_metering = True
 
-    def finish(self, rank: int) -> Record:
+    def finish(self, rank: int) -> Timings:
         with self._adding:
-            record, self._record = self._record, Record()
+            record, self._record = self._record, Timings()
         record.rank, record.seconds = rank, time.perf_counter() - self._began
         return record
 

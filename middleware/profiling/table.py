@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from .recording import Cost, Record, Site
+from .recording import Cost, Site, Timings
 
 # Ranks that wait about equally long have no late one among them.
 _LEAST_LEAD_SECONDS, _LEAST_LEAD_SHARE = 1e-3, 0.25
@@ -13,7 +13,7 @@ _TEXT_COLUMNS = 2
 _FOLDER = os.getcwd() + os.sep  # by the end, the program may have left or removed it
 
 
-def table_of(records: Sequence[Record]) -> str:
+def table_of(records: Sequence[Timings]) -> str:
     sites: dict[Site, dict[int, Cost]] = defaultdict(dict)
     for record in records:
         for site, cost in record.costs.items():
@@ -34,7 +34,7 @@ def table_of(records: Sequence[Record]) -> str:
     return "".join(f"{line.rstrip()}\n" for line in (title, *lines, _between_calls(records)))
 
 
-def _between_calls(records: Sequence[Record]) -> str:
+def _between_calls(records: Sequence[Timings]) -> str:
     """Calls in several threads overlap, and can add up to more than all the time."""
     costs = [(record, _sum_of(record)) for record in records]
     rest = sorted((max(0.0, each.seconds - cost.moving - cost.waiting), each.rank) for each, cost in costs)
@@ -46,7 +46,7 @@ def place_of(site: Site) -> str:
     return f"{site.file.removeprefix(_FOLDER)}:{site.line}" if site.file else "(compiled)"
 
 
-def _sum_of(record: Record) -> Cost:
+def _sum_of(record: Timings) -> Cost:
     rows = [(each.count, each.nbytes, each.moving, each.waiting) for each in record.costs.values()]
     return Cost(*map(sum, zip(*rows, strict=True)))
 

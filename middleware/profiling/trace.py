@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from .recording import Record
+from .recording import Timings
 from .table import place_of
 
 _MICROSECONDS = 1e6
 
 
-def write_trace(path: Path, records: Sequence[Record]) -> None:
+def write_trace(path: Path, records: Sequence[Timings]) -> None:
     draft = path.with_name(f".{path.name}.draft")
     try:
         with draft.open("w", encoding="utf-8") as file:
@@ -23,7 +23,7 @@ def write_trace(path: Path, records: Sequence[Record]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _entries(records: Sequence[Record]) -> Iterator[dict[str, object]]:
+def _entries(records: Sequence[Timings]) -> Iterator[dict[str, object]]:
     origin = min((event.began for record in records for event in record.events), default=0.0)
     place = cache(place_of)
     for record in records:

@@ -23,7 +23,9 @@ class Mismatch(NamedTuple):
 def compare(actual: Array, expected: Any, rtol: float, atol: float) -> str | None:
     """What is wrong, if anything, in the same words on every rank. Collective over the array's nodes."""
     if not isinstance(actual, Array):
-        raise TypeError(f"assert_array_equal: actual is a {type(actual).__name__}; pass an mw.Array first")
+        raise TypeError(
+            f"assert_array_equal: actual is of type {type(actual).__name__}; pass an mw.Array first"
+        )
     if not actual.nodes.is_member:
         return None
     comm, mine, error = actual.nodes._private_comm(), None, None

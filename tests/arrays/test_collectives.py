@@ -195,7 +195,7 @@ def test_a_barrier_holds_until_all_have_come():
     ("call", "error", "text"),
     [
         (lambda: mw.reduction(1, "mean"), ValueError, "op='mean'"),
-        (lambda: mw.reduction([1]), TypeError, "value is a list"),
+        (lambda: mw.reduction([1]), TypeError, "value is of type list"),
         (lambda: mw.reduction(1.0, "&"), TypeError, "pass integers"),
         (lambda: mw.reduction(1.0, async_id=1), TypeError, r"np.array\(value\)"),
         (lambda: mw.reduction(1.0, "firstmax"), TypeError, "needs location"),
@@ -226,7 +226,7 @@ def test_check_mode_names_what_differs(monkeypatch):
     }.items():
         with pytest.raises(ValueError, match=f"differ in {name}:"):
             call()
-    with pytest.raises(TypeError, match="value is a list"):
+    with pytest.raises(TypeError, match="value is of type list"):
         mw.reduction([] if odd else 1)
     assert mw.reduction(1) == SIZE
 

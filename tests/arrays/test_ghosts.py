@@ -186,7 +186,7 @@ def test_adjoints_and_tangents(operation, async_id):
         ([1, 2**63], TypeError, rf"needed\[1\] is {2**63}"),
         (np.array([1, 2.5]), TypeError, r"needed\[1\] is 2.5"),
         (np.array(["1"]), TypeError, r"needed\[0\] is '1'"),
-        ({1, 2}, TypeError, r"needed is a set; .* sorted\(needed\)"),
+        ({1, 2}, TypeError, r"needed is of type set; .* sorted\(needed\)"),
         ([[1, 2]], ValueError, r"needed has shape \(1, 2\)"),
         ([[1], [1, 2]], ValueError, "needed is no array of integers"),
         (3, ValueError, r"needed has shape \(\)"),
@@ -219,7 +219,7 @@ def test_what_ghosts_do_not_have_is_refused():
         mw.zeros((13, 2), shadow=ghosts)
     with pytest.raises(TypeError, match="has its template already"):
         mw.Array.from_local(x.padded, ghosts)
-    with pytest.raises(TypeError, match="template is a tuple"):
+    with pytest.raises(TypeError, match="template is of type tuple"):
         mw.Ghosts((12, 2), [0])
     with pytest.raises(TypeError, match="cannot be copied"):
         pickle.dumps(ghosts)

@@ -192,7 +192,7 @@ def test_bad_arguments_raise_before_anything_is_written():
         (ValueError, "cannot be stored", u, "text"),
         (TypeError, "NoneType", v, None),
         (TypeError, "Template", v, v.template),
-        (TypeError, "target is a list", [0] * 8, u),
+        (TypeError, "target is of type list", [0] * 8, u),
         (ValueError, "read-only", np.broadcast_to(0, 8), u),
     ]:
         with pytest.raises(error, match=words):

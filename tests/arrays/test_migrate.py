@@ -99,7 +99,7 @@ def test_ranks_are_numbered_among_the_nodes_and_others_keep_their_rows():
         ([0, 0], [[1.0, 2], [1.0]], ValueError, r"column 1 has shape \(1,\), but ranks has 2"),
         ([0], [1.0], ValueError, r"column 0 has shape \(\)"),
         ([0], [[None]], TypeError, "column 0 has dtype object"),
-        ([0], [np.ma.array([1.0])], TypeError, "column 0 is a MaskedArray"),
+        ([0], [np.ma.array([1.0])], TypeError, "column 0 is of type MaskedArray"),
         ([0], [], ValueError, "no column"),
     ],
     ids=[str(k) for k in range(10)],

@@ -129,9 +129,9 @@ def test_a_very_large_broadcast_takes_no_second_array():
 
 
 def test_a_tuple_holds_only_numbers():
-    with pytest.raises(TypeError, match=r"value\[1\] is a str"):
+    with pytest.raises(TypeError, match=r"value\[1\] is of type str"):
         mw.reduction((1, "2"))
-    with pytest.raises(TypeError, match="value is a tuple"):
+    with pytest.raises(TypeError, match="value is of type tuple"):
         mw.reduction((1, 2), "firstmax", location=0)
 
 

@@ -136,7 +136,7 @@ def test_bad_arguments():
         (empty.min, ValueError, "no cells"),
         (mw.zeros(3, complex).max, TypeError, "no real numbers"),
         (mw.zeros(3, "U2").sum, TypeError, "no numbers"),
-        (lambda: u.dot(u.local), TypeError, "other is a ndarray"),
+        (lambda: u.dot(u.local), TypeError, "other is of type ndarray"),
         (lambda: u.dot(mw.zeros(7)), ValueError, "other has Template"),
     ]:
         with pytest.raises(error, match=text):

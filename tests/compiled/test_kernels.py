@@ -59,5 +59,5 @@ def test_an_error_stops_the_kernel_and_is_raised_in_python(tmp_path):
     halo.Free()
     with pytest.raises(MPI.Exception, match="null or freed"), mw.c_handle(halo) as handle:
         shift(handle, u, 3)
-    with pytest.raises(TypeError, match="request is a Array"), mw.c_handle(u):
+    with pytest.raises(TypeError, match="request is of type Array"), mw.c_handle(u):
         pass

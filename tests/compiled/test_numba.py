@@ -129,7 +129,7 @@ def test_a_rank_that_is_none_of_the_nodes_gets_no_number(numba):
         (lambda u: u.reflect(periodic=True), r"reflect\(periodic=\) cannot be compiled"),
         (lambda u: mw.reflect(u, periodic=True), "periodic"),
         (lambda u: u.reflect(seams=None), "seams"),
-        (lambda u: u.dot(u.local), "other is a array"),
+        (lambda u: u.dot(u.local), "other is of type array"),
         (lambda u: mw.reduction(u.local), "reduction of a array.* cannot be compiled"),
         (lambda u: mw.reduction(1.0, "&"), "does not take a value of dtype float64"),
         (lambda u: mw.reduction(1.0, "max" if u.sum() else "min"), "pass a literal"),

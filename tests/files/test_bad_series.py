@@ -44,11 +44,11 @@ def test_bad_options_on_one_rank(path):
         ({"dims": ["../x"]}, ValueError, "dimension '../x' has a path separator"),
         *(({"spacing": each}, ValueError, "spacing=") for each in (0, (1, 2, 3), "a", np.nan, {"x": 1})),
         ({"origin": 1j}, ValueError, "origin="),
-        ({"coords": [[1], [2]]}, TypeError, "coords is a list"),
+        ({"coords": [[1], [2]]}, TypeError, "coords is of type list"),
         ({"coords": {"z": [1]}}, ValueError, "'z', which is no dimension"),
         *(({"coords": {"x": each}}, ValueError, r"coords\['x'\]") for each in ([[1]], [1, [2]], [])),
         ({"attrs": "Pa"}, TypeError, "attrs='Pa'"),
-        ({"attrs": {"u": {"units": object()}}}, TypeError, "attrs=.* holds a object"),
+        ({"attrs": {"u": {"units": object()}}}, TypeError, "attrs=.* holds an object"),
         ({"attrs": {"a\0": 1}}, ValueError, "attrs"),
         ({"attrs": {"a": np.nan}}, ValueError, "attrs="),
         *([({"spacing": 2}, ValueError, "differ in spacing")] * (SIZE > 1)),
@@ -65,7 +65,7 @@ def test_a_bad_step_changes_nothing_and_the_series_goes_on(path, mode):
     u, cells, time = mw.zeros((4, 3)), mw.Template((4, 3)), 0 if mode else 3
     for arrays, error, message in [
         ({}, TypeError, "needs a field"),
-        ({"u": u.local}, TypeError, "u is a ndarray"),
+        ({"u": u.local}, TypeError, "u is of type ndarray"),
         ({"../u": u}, ValueError, "path separator"),
         ({".zarray": u}, ValueError, "cannot name a file"),
         ({"v": u}, ValueError, r"has the fields \['u'\], not \['v'\]"),

@@ -118,11 +118,15 @@ def test_bad_arguments_on_one_rank(path):
         (lambda: mw.save(3 if last else path, {"u": u}), TypeError, "path=3"),
         (lambda: mw.save("" if last else path, {"u": u}), ValueError, "path=''"),
         (lambda: mw.save(path, u if last else {"u": u}), TypeError, "pass a dict"),
-        (lambda: mw.save(path, {1 if last else "u": u}), TypeError, "name 1 is a int"),
-        (lambda: mw.save(path, {"x": [u if last else 1]}), TypeError, r"state\['x'\]\[0\] is a Array"),
+        (lambda: mw.save(path, {1 if last else "u": u}), TypeError, "name 1 is of type int"),
+        (lambda: mw.save(path, {"x": [u if last else 1]}), TypeError, r"state\['x'\]\[0\] is of type Array"),
         (lambda: mw.save(path, {"x": circle if last else 1}), ValueError, "contains itself"),
         (lambda: mw.save(path, {"u": u}, async_id="a" if last else 1), TypeError, "async_id='a'"),
-        (lambda: mw.load(path, {"a": np.zeros(4) if last else u}), TypeError, r"arrays\['a'\] is a ndarray"),
+        (
+            lambda: mw.load(path, {"a": np.zeros(4) if last else u}),
+            TypeError,
+            r"arrays\['a'\] is of type ndarray",
+        ),
         (lambda: mw.save(path / "x" / "y", {"u": u}), FileNotFoundError, "x/y"),
         (lambda: mw.load(path / "a.npy"), NotADirectoryError, "a.npy"),
     ]:

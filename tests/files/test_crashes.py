@@ -233,9 +233,9 @@ def test_every_file_is_flushed_after_its_last_write(folder, monkeypatch, write):
 
 
 def test_the_pvd_grows_by_writes_within_one_sector(tmp_path, monkeypatch):
-    index, writes, write_at = pvd.Index(str(tmp_path / "a.pvd"), "a.steps"), [], pvd.write_at
+    index, writes, write_at = pvd.Collection(str(tmp_path / "a.pvd"), "a.steps"), [], pvd.write_at
     monkeypatch.setattr(pvd, "write_at", lambda *call: writes.append(call[1:]) or write_at(*call))
-    entries = [pvd.Entry(k / 7, k) for k in range(2000)]
+    entries = [pvd.DataSet(k / 7, k) for k in range(2000)]
     for entry in entries:
         index.append(entry)
     assert index.read() == entries and len(writes) > 1980

@@ -139,9 +139,9 @@ def test_an_integer_may_be_longer_than_python_prints():
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ({1}, "is a set"),
-        (namedtuple("Point", "x")(1), "is a Point"),
-        (np.ma.ones(2), "is a MaskedArray"),
+        ({1}, "is of type set"),
+        (namedtuple("Point", "x")(1), "is of type Point"),
+        (np.ma.ones(2), "is of type MaskedArray"),
         (np.array([None]), "has dtype object"),
         (np.array(["a"], "T"), "has dtype StringDType"),
         (np.random.default_rng(), "bit_generator.state"),

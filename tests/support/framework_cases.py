@@ -288,7 +288,7 @@ def test_bad_arguments_are_refused_before_anything_is_sent(f):
         r"tensor\['b'\] has shape \(3,\).*pad it": lambda: m.reflect({"a": x, "b": x[:3]}, u),
         "like does not match the tensors": lambda: m.reflect((x, x), (u, v, u)),
         "pass the mw.Array whose layout": lambda: m.reflect(x, None),
-        "tensor is a str": lambda: m.allreduce("x"),
+        "tensor is of type str": lambda: m.allreduce("x"),
         "no like of this call": lambda: m.reflect(x, u, seams=seams),
         "like of several tensors": lambda: m.reflect((x, x, x), (u, v, v), seams=seams),
         "make those equal": lambda: m.reflect((x, x[None]), (u, v), seams=seams),

@@ -202,6 +202,8 @@ def _derivatives_across_communicators(comm):
     assert x.adjoint.tolist() == y.tangent.tolist() == [4, 2, 4]
     ends.Free()
     alone.Free()
+
+
 def _frameworks(comm):
     functions, x, other = ndarray_functions(), np.full(3, comm.rank + 1.0), 1 - comm.rank
     u = mw.zeros(mw.Template(2, onto=mw.Nodes(comm=comm)), shadow=1, periodic=True)

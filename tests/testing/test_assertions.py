@@ -79,7 +79,7 @@ def test_bad_argument_on_one_rank_raises_on_all():
         assert_array_equal(u, None if first else 0)
     with pytest.raises(ValueError, match="atol=-1"):
         assert_array_equal(u, 0, atol=-1)
-    with pytest.raises(TypeError, match="actual is a ndarray"):
+    with pytest.raises(TypeError, match="actual is of type ndarray"):
         assert_array_equal(u.local, 0)
 
 

@@ -29,14 +29,14 @@ class Topic(IntEnum):
     FREED = 3  # then the number of rounds it started
 
 
-def link_to(context: Context, rank: int) -> "Link":
+def link_to(context: Context, rank: int) -> "PeerLink":
     """`rank` is as the user names it: of the remote group, on an intercommunicator."""
     with context.channel.lock:
         link = context.channel.peer(context.peers[rank]).listener
-        return link if isinstance(link, Link) else Link(context, rank)
+        return link if isinstance(link, PeerLink) else PeerLink(context, rank)
 
 
-class Link:
+class PeerLink:
     def __init__(self, context: Context, rank: int) -> None:
         self._channel, self._lock = context.channel, context.channel.lock
         self.peer = context.channel.peer(context.peers[rank])

@@ -24,7 +24,7 @@ from .receive import Arriving
 _ADVICE = "wrap the communicator with mw.Comm on all its ranks, without local=True, or use Send_init"
 
 
-class Carrier:
+class NativeHolder:
     """MPI's request. The compiled part hides it from the garbage collector, so it does not refer to ours."""
 
     def __init__(self, transfer: Transfer, call: str, info: MPI.Info) -> None:
@@ -113,7 +113,7 @@ def _require_support(transfer: Transfer, call: str) -> None:
 class NativeSide(Partitioned):
     def _carry(self, transfer: Transfer, call: str, info: MPI.Info) -> None:
         self._take(transfer)
-        self._carrier = Carrier(transfer, call, info)
+        self._carrier = NativeHolder(transfer, call, info)
         self._free_carrier = on_drop(self, self._carrier.free)
 
     def _release(self) -> None:
