@@ -118,7 +118,8 @@ class Lookout:
 def _has_nothing_else_to_do() -> bool:
     """Another thread may yet make the missing call, and a transfer in flight may yet end a peer's wait."""
     me, waits = threading.current_thread(), _core.long_waits()
-    caller = threading.main_thread() if isinstance(me, threading._DummyThread) else me  # of a framework's thread
+    is_a_frameworks = isinstance(me, threading._DummyThread)
+    caller = threading.main_thread() if is_a_frameworks else me
     others = [each for each in threading.enumerate() if each not in (me, caller)]
     parts = {id(part) for wait in waits for part in indispensable(wait)}
     transfers = [each for each in _core.in_flight() if isinstance(each, _core.Exchange | _core.Tally)]

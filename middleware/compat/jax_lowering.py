@@ -86,7 +86,9 @@ def _lower_while(context: Any, *operands: Any, **params: Any) -> Any:
         def step(state: Any) -> Any:
             (goes_on,), carry = state
             masks = [jax.lax.broadcast_in_dim(goes_on, each.shape, range(goes_on.ndim)) for each in carry]
-            carry = list(map(jax.lax.select, masks, core.jaxpr_as_fun(params["body_jaxpr"])(*used, *carry), carry))
+            carry = list(
+                map(jax.lax.select, masks, core.jaxpr_as_fun(params["body_jaxpr"])(*used, *carry), carry)
+            )
             return test(*carry), carry
 
         return jax.lax.while_loop(lambda state: state[0][0].any(), step, (test(*first), first))[1]

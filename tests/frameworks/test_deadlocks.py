@@ -41,7 +41,9 @@ def test_the_adjoint_raises_and_can_be_resumed(u, comm, name, other):
     with ThreadPoolExecutor() as idle:  # as torch.compile leaves one
         idle.submit(int).result()
         if RANK == 0:
-            with pytest.raises(TimeoutError, match=rf"(?s)rank 1 stands still in \(.*{other}.*use join\(loss"):
+            with pytest.raises(
+                TimeoutError, match=rf"(?s)rank 1 stands still in \(.*{other}.*use join\(loss"
+            ):
                 adjoint()
         getattr(u, other)()
     equal(adjoint(), expected)

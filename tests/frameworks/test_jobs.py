@@ -22,7 +22,9 @@ def require(framework):
 
 def run_cases(mpiexec, framework, ranks, *options, **settings):
     require(framework)
-    options += tuple(f"-pno:{plugin}" for plugin in ("hypothesispytest", "xdist", "pytest_cov"))  # slow to load
+    options += tuple(
+        f"-pno:{plugin}" for plugin in ("hypothesispytest", "xdist", "pytest_cov")
+    )  # slow to load
     arguments = "-m", "pytest", "--with-mpi", "-q", "-x", HERE / f"{framework}_cases.py", *options
     settings |= {"MIDDLEWARE_TIMEOUT": "100", **quick_settings(framework)}
     job = mpiexec(ranks, *arguments, env=settings, timeout=800, cwd=ROOT)

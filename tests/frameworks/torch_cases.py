@@ -76,8 +76,8 @@ def wrap(name, function, state):
     return state
 
 
-def both_losses(seed, wrappers=(("for",),), depth=2):
-    program, like = random_program(np.random.default_rng(seed), wrappers, depth), likes()
+def both_losses(seed, wrappers=(("for",),)):
+    program, like = random_program(np.random.default_rng(seed), wrappers), likes()
     point, direction, used = point_of(seed)
 
     def ours(x):
@@ -115,7 +115,7 @@ def test_torch_func_on_random_programs(seed):
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
 def test_traced_random_programs(seed):
-    ours, serial, point, direction = both_losses(200 + seed, depth=1)  # a trace unrolls its loops
+    ours, serial, point, direction = both_losses(200 + seed)
     x, dx, gradient = point[:, RANK].clone(), direction[:, RANK].clone(), gradient_of(serial, point)
     close(gradient_of(compiled(ours), x), gradient[:, RANK])
     close(make_fx(torch.func.grad(ours))(dx)(x), gradient[:, RANK])

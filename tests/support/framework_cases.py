@@ -1,7 +1,7 @@
 """Cases for both frameworks. The oracle is this package's own arrays, which other tests compare with NumPy.
 
-A job's `f` fixture has the framework's `functions`, `example`, `tensor(ndarray)`, `array(tensor)`, `vmap`, and
-`vjp(function, point, adjoint)` and `jvp(function, point, tangent)` for dicts of tensors.
+A job's `f` fixture has the framework's `functions`, `example`, `tensor(ndarray)`, `array(tensor)`, `vmap`,
+and `vjp(function, point, adjoint)` and `jvp(function, point, tangent)` for dicts of tensors.
 """
 
 import gc
