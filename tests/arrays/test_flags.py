@@ -53,8 +53,10 @@ def calls():
     for name in "reflect", "reduce_shadow":
         halos["Array", name] = halo(getattr(u, name))
         halos["Functions", name] = framework(getattr(frameworks, name))
-        for owner in mw.Tape(), mw.Tangent():
-            halos[type(owner).__name__, name] = halo(partial(getattr(owner, name), owner.active(u)))
+    for owner in mw.Tape(), mw.Tangent():
+        kind, x = type(owner).__name__, owner.active(u)
+        halos |= {(kind, name): halo(partial(getattr(owner, name), x)) for name in on_several}
+        halos[kind, "partitioned_reflect_init"] = halo(partial(owner.partitioned_reflect_init, x, 1))
     found = {(*key, flag): call for key, call in halos.items() for flag in ("periodic", "orthogonal")}
     for owner in u, u.template:
         found[type(owner).__name__, "neighbors", "periodic"] = partial(owner.neighbors, 1)
@@ -94,7 +96,8 @@ def test_no_flag_is_left_out(calls):
         for method in dir(thing) if inspect.isclass(thing) else ():
             if not method.startswith("_") and not hasattr(MPI.Intracomm, method):  # those are as in mpi4py
                 found |= flags_of(name, method, getattr(thing, method))
-    assert found == {*calls, (None, "reduction", "descending")}  # that shows only between ranks
+    between_ranks = {(owner, "reduction", "descending") for owner in (None, "Tape", "Tangent")}
+    assert found == {*calls, *between_ranks}
 
 
 def test_clear_spellings_agree_and_others_are_refused(calls):

@@ -78,7 +78,7 @@ class Partitioned(Prequest):
         self._forget()
 
 
-class TransferEnd(Partitioned):
+class TransferSide(Partitioned):
     """One side of the transfer of a buffer. With `PROC_NULL` as its peer, it has no link and no pairing."""
 
     _pairing: Pairing

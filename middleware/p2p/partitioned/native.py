@@ -24,7 +24,7 @@ from .receive import Arriving
 _ADVICE = "wrap the communicator with mw.Comm on all its ranks, without local=True, or use Send_init"
 
 
-class NativeHolder:
+class RequestHolder:
     """MPI's request. The compiled part hides it from the garbage collector, so it does not refer to ours."""
 
     def __init__(self, transfer: Transfer, call: str, info: MPI.Info) -> None:
@@ -111,15 +111,15 @@ def _require_support(transfer: Transfer, call: str) -> None:
 
 
 class NativeSide(Partitioned):
-    def _carry(self, transfer: Transfer, call: str, info: MPI.Info) -> None:
+    def _hold(self, transfer: Transfer, call: str, info: MPI.Info) -> None:
         self._take(transfer)
-        self._carrier = NativeHolder(transfer, call, info)
-        self._free_carrier = on_drop(self, self._carrier.free)
+        self._holder = RequestHolder(transfer, call, info)
+        self._free_holder = on_drop(self, self._holder.free)
 
     def _release(self) -> None:
         super()._release()
-        self._free_carrier()
-        del self._carrier, self._staging
+        self._free_holder()
+        del self._holder, self._staging
 
     def _describe_with(self, side: str, detail: str) -> str:
         waiting = describe_message(f"MPI's own partitioned {side}", self._peer, self._tag, self._place)
@@ -131,13 +131,13 @@ class NativeSend(Marking, NativeSide):
     """A partitioned send."""
 
     def __init__(self, transfer: Transfer, info: MPI.Info) -> None:
-        self._carry(transfer, "Psend_init", info)
+        self._hold(transfer, "Psend_init", info)
         self._open_with(memoryview(b""), per_group=1, aggregates=False)
-        releases = tuple(partial(self._carrier.release, k) for k in range(self._partitions))
-        self._use_groups(releases, self._carrier.has_ended)
+        releases = tuple(partial(self._holder.release, k) for k in range(self._partitions))
+        self._use_groups(releases, self._holder.has_ended)
 
     def _begin(self) -> None:
-        self._carrier.start_send()
+        self._holder.start_send()
 
     def _describe(self) -> str:
         return self._describe_with("send", self._describe_unready())
@@ -154,20 +154,20 @@ class NativeReceive(Arriving, NativeSide):
     _misfit: str | None = None
 
     def __init__(self, transfer: Transfer, info: MPI.Info, landing: Landing | None) -> None:
-        self._carry(transfer, "Precv_init", info)
+        self._hold(transfer, "Precv_init", info)
         self._landing = landing
         self._divide(self._staging.data, self._partitions, self._staging.packs)
         self._open(persistent=True, driven=True)
 
     def _begin(self) -> None:
-        if not (self._staging.packs or self._carrier.rounds_ended):  # MPICH writes before it compares sizes
+        if not (self._staging.packs or self._holder.rounds_ended):  # MPICH writes before it compares sizes
             self._saved = bytes(self._staging.data)
         self._staging.expect()
-        self._carrier.start()
+        self._holder.start()
 
     def _poll(self) -> bool:
         try:
-            if not self._carrier.has_ended():
+            if not self._holder.has_ended():
                 return False
         except MPI.Exception as error:
             if self._saved is not None:
@@ -176,7 +176,7 @@ class NativeReceive(Arriving, NativeSide):
                 raise
             raise self._unequal_totals("another number of") from error
         self._saved = None
-        if self._landing and self._carrier.rounds_ended == 1:
+        if self._landing and self._holder.rounds_ended == 1:
             self._misfit = self._landing.misfit()
         if self._misfit:
             raise self._unequal_totals(self._misfit)

@@ -9,7 +9,7 @@ from ...binding import _core
 from ...context.tags import CONTROL_TAG
 from ...requests.errors import Error
 from ...requests.lifetime import require_mpi
-from .base import Partitioned, Transfer, TransferEnd, in_order
+from .base import Partitioned, Transfer, TransferSide, in_order
 from .pairing import Terms
 
 
@@ -77,7 +77,7 @@ class Arriving(_core.Precv, Partitioned):
         self._staging.unpack(first, stop)
 
 
-class Receive(Arriving, TransferEnd):
+class Receive(Arriving, TransferSide):
     """A partitioned receive."""
 
     def __init__(self, transfer: Transfer) -> None:

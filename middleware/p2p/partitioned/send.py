@@ -17,7 +17,7 @@ from ...binding import _core
 from ...context.channel import LARGE_MESSAGE, NOTHING
 from ...context.context import Context
 from . import background
-from .base import Transfer, TransferEnd, in_order
+from .base import Transfer, TransferSide, in_order
 from .link import Topic
 from .marking import AfterGpu, Marking
 
@@ -25,7 +25,7 @@ MOST_GROUPS = 1024  # MPI searches posted receives one by one
 MOST_OUTGOING = 1024  # beyond that the receiver is not reading, so partitions may as well gather here
 
 
-class Send(Marking, TransferEnd):
+class Send(Marking, TransferSide):
     """A partitioned send."""
 
     def __init__(self, transfer: Transfer, aggregate: int) -> None:
