@@ -118,7 +118,7 @@ def _sharing_errors(operation: str, array: Share) -> Iterator[None]:
 
 def _labelled(array: Share, assignment: Assignment) -> Assignment:
     """A rank that is interrupted sends before it knows. If the call is refused, the next must drop that."""
-    arguments = assignment.label.arguments, f"after {array.refusals} refusals"
+    arguments = assignment.arguments | {"earlier refusals": array.refusals}
     assignment.label = assignment.label._replace(arguments=arguments)
     return assignment
 
