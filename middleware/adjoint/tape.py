@@ -16,6 +16,7 @@ from ..arrays.halo import halo_action
 from ..arrays.nodes import Nodes
 from ..arrays.sections import Subscriptable
 from ..context.journal import once
+from ..p2p.envelope import require_fit
 from ..requests.async_ids import join_async
 from ..requests.request import Prequest
 from ..transfer.cache import cache
@@ -162,6 +163,7 @@ class Tape(Calls):
         request = self._comm.Irecv(data, envelope.peer, envelope.tag)
         message = self._ledger.add(False, cells, envelope._replace(peer=MPI.PROC_NULL))
         status = yield request
+        require_fit(status, data.nbytes)
         if not status.Is_cancelled():
             count = status.Get_elements(MPI.BYTE) // data.itemsize
             cells = cells.part(0, count)

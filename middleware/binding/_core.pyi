@@ -40,6 +40,7 @@ class Engine:
     mpi_exception: type[Exception]  # raised for the error codes of the functions at these addresses:
     mpi_start: int
     mpi_test: int
+    mpi_get_count: int
     mpi_isend: int
     mpi_irecv: int
     mpi_byte: int  # the handle
@@ -105,17 +106,20 @@ class Request:
 
 class Native(Request):
     def _join_round(self) -> None: ...
+    def _require_fit(self) -> None: ...
     def _attach(
         self,
         start: Callable[[], object] | None,
         test: Callable[[Any], bool],
         status: Any,
         addresses: tuple[int, int] = ...,
+        most_bytes: int = -1,
         /,
     ) -> None:
         """Use `start()` and `test(status)` in place of the `_begin` and `_poll` hooks.
 
-        With the `addresses` of their request and status (or 0), MPI is called directly.
+        With the `addresses` of their request and status (or 0), MPI is called directly. If that status then
+        counts more than `most_bytes`, so is `_require_fit`.
         """
     def _lend(self) -> None:
         """From now on, every look at the request while it is inactive calls its `_join_round` hook."""

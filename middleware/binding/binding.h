@@ -71,6 +71,7 @@ typedef struct {
         (*mpi_irecv)(void *, int, uintptr_t, int, int, uintptr_t, void *);
     uintptr_t mpi_byte;
     int (*mpi_start)(void *request), (*mpi_test)(void *request, int *flag, void *status);
+    int (*mpi_get_count)(const void *status, uintptr_t type, int *count);
     int (*mpi_type_get_name)(void *datatype, char *name, int *length);
     int (*mpi_reduce_local)(const void *from, void *into, int count, void *datatype, void *op);
     void (*block_operator)(void *from, void *into, int *blocks, void **datatype);

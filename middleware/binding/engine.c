@@ -98,6 +98,7 @@ static PyMemberDef attributes[] = {
     OBJECT(mpi_exception),
     ADDRESS(mpi_start),
     ADDRESS(mpi_test),
+    ADDRESS(mpi_get_count),
     ADDRESS(mpi_type_get_name),
     ADDRESS(mpi_reduce_local),
     {"closed", T_BOOL, offsetof(Engine, closed)},

@@ -16,7 +16,8 @@
     ROW(ORIGINAL, "_original", "")              /* no method: the request that it is a second name of */ \
     ROW(START, "Start", "")                     /* by Startall, also on mpi4py's requests */             \
     /* Native */                                                                                         \
-    ROW(JOIN_ROUND, "_join_round", "") /* others may have started it by its handle */                    \
+    ROW(JOIN_ROUND, "_join_round", "")   /* others may have started it by its handle */                  \
+    ROW(REQUIRE_FIT, "_require_fit", "") /* its status counts too many bytes */                          \
     /* Exchange and Tally */                                                                             \
     ROW(EXPLAIN, "_explain", "(iO)") /* (peer or -1, cause or None) -> the error to raise */             \
     ROW(SPILL, "_spill", "(inO)")    /* (neighbour, bytes, pack) -> the tag it was sent by */            \

@@ -8,6 +8,7 @@ typedef struct {
     PyObject *start; /* None for a request that is already under way */
     PyObject *test, *status;
     void *handle, *raw_status; /* what those own, if the calls may go by address */
+    long long most_bytes;      /* that the status may count, or -1; see compat/overlong_messages.py */
     bool is_over;              /* as a test has found, ahead of the poll, */
     int code;                  /* with this result */
 } Native;
@@ -20,10 +21,16 @@ static int native_begin(Request *request) {
     return -1;
 }
 
+static int require_fit(Native *self, int over) {
+    int bytes = 0;
+    if (over > 0 && self->most_bytes >= 0) engine.mpi_get_count(self->raw_status, engine.mpi_byte, &bytes);
+    return bytes > 0 && bytes > self->most_bytes && call_hook(self, HOOK_REQUIRE_FIT) < 0 ? -1 : over;
+}
+
 static int native_poll(Request *request) {
     Native *self = (Native *)request;
-    if (self->is_over) return self->is_over = false, self->code ? raise_code(self->code) : 1;
-    if (self->handle) return test_by_address(self->handle, self->raw_status);
+    if (self->is_over) return self->is_over = false, self->code ? raise_code(self->code) : require_fit(self, 1);
+    if (self->handle) return require_fit(self, test_by_address(self->handle, self->raw_status));
     engine.called_mpi = true;
     PyObject *test = Py_NewRef(self->test), *status = Py_NewRef(self->status);
     const int over = call_for_truth(test, status);
@@ -113,7 +120,9 @@ static PyObject *native_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 static PyObject *attach(Native *self, PyObject *args) {
     PyObject *start, *test, *status;
     unsigned long long handle = 0, raw_status = 0;
-    if (!PyArg_ParseTuple(args, "OOO|(KK)", &start, &test, &status, &handle, &raw_status)) return NULL;
+    long long most_bytes = -1;
+    if (!PyArg_ParseTuple(args, "OOO|(KK)L", &start, &test, &status, &handle, &raw_status, &most_bytes)) return NULL;
+    self->most_bytes = most_bytes;
     self->handle = (void *)(uintptr_t)handle;
     self->raw_status = (void *)(uintptr_t)raw_status;
     replace(&self->start, start);

@@ -1,4 +1,7 @@
-"""Open MPI writes an overlong message past a contiguous buffer, or cuts off one to itself in silence."""
+"""Open MPI writes an overlong message past a contiguous buffer, or cuts off one to itself in silence.
+
+MPICH 5 cuts off a short one that has arrived before a receive from `ANY_SOURCE`. The status tells.
+"""
 
 from typing import Any
 

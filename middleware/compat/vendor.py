@@ -35,6 +35,7 @@ def address_of_function(function: str) -> int:
 
 engine.mpi_start = address_of_function("MPI_Start")
 engine.mpi_test = address_of_function("MPI_Test")
+engine.mpi_get_count = address_of_function("MPI_Get_count")
 engine.mpi_isend = address_of_function("MPI_Isend")
 engine.mpi_irecv = address_of_function("MPI_Irecv")
 engine.mpi_byte = MPI.BYTE.handle

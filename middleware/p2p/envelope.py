@@ -59,3 +59,10 @@ def describe_place(comm: MPI.Comm) -> str:
     is_world = group.Compare(world.group) == MPI.IDENT
     group.Free()
     return "" if is_world else f" of a communicator in which this is rank {comm.rank} of {comm.size}"
+
+
+def require_fit(status: MPI.Status, nbytes: int) -> None:
+    """For a receive into `nbytes` that has ended well, as far as MPI says."""
+    if not status.Is_cancelled() and status.Get_elements(MPI.BYTE) > nbytes:
+        message = f"rank {status.source} sent more than the {nbytes} bytes of the buffer"
+        raise Error(MPI.ERR_TRUNCATE, f"message truncated: {message}")

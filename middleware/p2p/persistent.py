@@ -13,7 +13,6 @@ from ..compat.handles import address_of
 from ..compat.overlong_messages import LARGEST_SILENT_CUT, guarded_recv_init
 from ..compat.vendor import IS_OPEN_MPI
 from ..compat.world import free
-from ..requests.errors import Error
 from ..requests.failures import is_pending
 from ..requests.polling import IDLE, Mode, attempt, test_native
 from ..requests.request import Prequest
@@ -21,7 +20,7 @@ from ..requests.settings import settings
 from ..requests.shutdown import on_drop
 from ..requests.statuses import clear_status, copy_status
 from .buffers import Buffer
-from .envelope import checked_message, describe_message, refuse_to_cancel_send
+from .envelope import checked_message, describe_message, refuse_to_cancel_send, require_fit
 
 Init = Callable[[Any, Any, int, int], Any]
 
@@ -35,6 +34,7 @@ class PersistentMessage(_core.Native, Prequest):
 
     _native: Any = None
     _status: MPI.Status | None = None
+    _most_bytes = -1
 
     def __init__(
         self, operation: str, comm: Any, peer: int, tag: int, start: Callable[[], object] | None = None
@@ -53,7 +53,7 @@ class PersistentMessage(_core.Native, Prequest):
     def _use(self, native: MPI.Prequest) -> None:
         self._native = native
         addresses = address_of(native), 0 if self._status is None else address_of(self._status)
-        self._attach(native.Start, native.Test, self._status, addresses)
+        self._attach(native.Start, native.Test, self._status, addresses, self._most_bytes)
 
     def _lend_native(self) -> Any:
         if self._native is not None:
@@ -105,6 +105,7 @@ class PersistentReceive(PersistentMessage):
 
     def __init__(self, comm: Any, buffer: Buffer, source: int, tag: int) -> None:
         self._status, self._nbytes = MPI.Status(), buffer.nbytes
+        self._most_bytes = self._nbytes if source == MPI.ANY_SOURCE else -1
         self._arguments: tuple[Any, ...] = comm, buffer, source, tag
         may_be_cut = source == comm.rank or (source == MPI.ANY_SOURCE and self._nbytes <= LARGEST_SILENT_CUT)
         self._keeps_guard = (may_be_cut and comm.Is_intra()) or settings().check
@@ -119,15 +120,15 @@ class PersistentReceive(PersistentMessage):
             self._attach_test(self._native.Start)
 
     def _test(self, status: MPI.Status) -> bool:
-        over = test_native(self._native, status)
-        if not over or status.Is_cancelled() or self._native is self._plain:
-            return over
-        if status.Get_elements(MPI.BYTE) > self._nbytes:
-            message = f"rank {status.source} sent more than the {self._nbytes} bytes of the buffer"
-            raise Error(MPI.ERR_TRUNCATE, f"message truncated: {message}")
-        if not self._keeps_guard:
+        if not test_native(self._native, status):
+            return False
+        self._require_fit()
+        if not (self._keeps_guard or status.Is_cancelled() or self._native is self._plain):
             self._use(self._plain)
         return True
+
+    def _require_fit(self) -> None:
+        require_fit(self._status, self._nbytes)
 
     def _lend_native(self) -> Any:
         self._keeps_guard = True  # or the handle would change

@@ -4,10 +4,11 @@ from mpi4py import MPI
 
 import middleware as mw
 from support.derivatives import LEFT, RANK, RIGHT, SIZE, WORLD, check, mix
+from support.requests import raises_mpi
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 4)
 LARGE = 20_000
-KINDS = [mw.Tape, mw.Tangent, lambda: mw.Tangent(mode="shadow")]
+KINDS = [mw.Tape, mw.Tangent, lambda *comm: mw.Tangent(*comm, mode="shadow")]
 
 
 @pytest.fixture(autouse=True)
@@ -193,6 +194,16 @@ def test_statuses_cancels_and_freed_sends(kind):
         y.adjoint = 2
         calls.reverse()
         assert (x.adjoint.tolist(), y.adjoint.tolist()) == ([2, 2, 2], [0, 0, 0, 2, 2])
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=["tape", "bundled", "shadow"])
+def test_a_message_that_is_too_long_raises_though_it_came_before_a_receive_from_any_rank(kind, comm):
+    calls = kind(comm)
+    send = calls.Isend(calls.active(np.ones(5)), RIGHT)
+    comm.Probe()
+    with raises_mpi(MPI.ERR_TRUNCATE):
+        calls.Recv(calls.active(np.zeros(3)))
+    send.Wait()
 
 
 def test_a_passive_end_is_a_constant():

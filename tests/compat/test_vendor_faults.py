@@ -81,6 +81,17 @@ def test_open_mpi_cuts_a_short_message_to_oneself_in_silence_unless_it_is_guarde
     assert sizes == [8, 10]
 
 
+@pytest.mark.skipif(VENDOR != "MPICH" or VERSION < (5,), reason="a fault of MPICH 5")
+@pytest.mark.mpi_ranks(2)
+def test_mpich_cuts_a_short_message_that_came_before_a_receive_from_any_rank_in_silence(comm):
+    plain = MPI.Intracomm(comm)
+    send = plain.Isend(bytes(5), comm.rank)
+    plain.Probe()
+    plain.Recv(bytearray(4), status=(status := MPI.Status()))
+    send.Wait()
+    assert status.count == 5
+
+
 @open_mpi_5
 @pytest.mark.mpi_ranks(2)
 def test_open_mpi_writes_a_long_message_past_a_buffer_unless_it_is_guarded(comm):

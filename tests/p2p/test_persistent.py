@@ -200,6 +200,7 @@ def test_a_message_that_is_too_long_raises_and_the_request_recovers(comm, source
                     receive.Start()
                 send = comm.Isend(b"\1" * length, right)
                 if not posted_first:
+                    comm.Probe()
                     receive.Start()
                 if length > room:
                     with raises_mpi(MPI.ERR_TRUNCATE):
@@ -208,6 +209,17 @@ def test_a_message_that_is_too_long_raises_and_the_request_recovers(comm, source
                     assert receive.Wait(status := MPI.Status()) and status.count == length
                 send.Wait()
                 assert not memory[room:].any()
+
+
+@pytest.mark.parametrize("wait", ["Waitall", "Waitany", "Waitsome", "waitall"])
+def test_a_list_call_raises_for_a_long_message_that_came_before_a_receive_from_any_rank(comm, wait):
+    with comm.Recv_init(bytearray(4)) as receive:
+        send = comm.Isend(bytes(5), ring(comm)[1])
+        comm.Probe()
+        receive.Start()
+        with pytest.raises(MPI.Exception, match=r"(?i)truncated"):
+            getattr(mw.Request, wait)([receive])
+        send.Wait()
 
 
 @pytest.mark.parametrize("room", [0, 8, 20_000])
