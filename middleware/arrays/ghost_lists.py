@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..binding import _core
 from ..geometry.axis import Axis
 from ..geometry.row_lists import GhostLists, RowList, Rows
-from .index_arrays import Indices, locate, require_within, stable_order
+from .index_arrays import Indices, grouped, locate, require_within, stable_order
 
 SHORTEST_RUN = 16  # a shorter one is copied no faster whole than row by row
 
@@ -35,28 +35,22 @@ def by_owner(axis: Axis, needed: Indices) -> Iterator[tuple[int, NDArray[np.int3
     if len(rows) and (rows[0] < 0 or rows[-1] >= axis.size):
         require_within("needed", needed, 0, axis.size)
 
-    def places(start: int, stop: int) -> Rows:
-        return range(start, stop) if order is None else as_rows(order[start:stop].astype(np.int32))
-
     if axis.contiguous:
         start = 0
         while start < len(rows):
             block = axis.block(coord := axis.owner(int(rows[start])))
             stop = int(rows.searchsorted(block.stop))
             local = np.empty(stop - start, np.int32)
-            yield (
-                coord,
-                np.subtract(rows[start:stop], block.start, local, casting="unsafe"),
-                places(start, stop),
-            )
+            np.subtract(rows[start:stop], block.start, local, casting="unsafe")
+            places = range(start, stop) if order is None else as_rows(order[start:stop].astype(np.int32))
+            yield coord, local, places
             start = stop
     elif len(rows):
-        coords, rows = locate(axis, rows)
-        grouping, counts, stop = stable_order(coords, axis.parts), np.bincount(coords), 0
-        local, order = rows.astype(np.int32)[grouping], grouping if order is None else order[grouping]
+        stops, local, turns = grouped(axis, rows)
+        turns, counts = turns if order is None else order.astype(np.int32)[turns], np.diff(stops, prepend=0)
         for coord in np.flatnonzero(counts).tolist():
-            start, stop = stop, stop + int(counts[coord])
-            yield coord, local[start:stop], places(start, stop)
+            its = slice(stops[coord] - counts[coord], stops[coord])
+            yield coord, local[its], as_rows(turns[its])
 
 
 def needed_rows(axis: Axis, lists: GhostLists) -> Indices:

@@ -111,11 +111,22 @@ def locate(axis: Axis, indices: Indices, name: str = "index") -> tuple[Indices, 
     return found[0, ...], found[1, ...]
 
 
+def grouped(axis: Axis, indices: Indices) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
+    """For a cyclic axis: the stops, numbers and turns of `group_by_part` in core/indices.h."""
+    deal = _deal(axis)
+    stops = np.zeros(deal[1], np.int32)
+    numbers, turns = np.empty(len(indices), np.int32), np.empty(len(indices), np.int32)
+    _core.group_by_part(deal, np.ascontiguousarray(indices), stops, numbers, turns)
+    return stops, numbers, turns
+
+
 @lru_cache(32)
 def _deal(axis: Axis) -> tuple[int, int, int, int, bytes]:
     """As `Deal` in core/indices.h."""
     if isinstance(axis.split, Cycles):
-        return axis.size, axis.parts, axis.split.length, axis.offset, b""
+        # Without what lies past the end, since the period of a Cyclic(sys.maxsize) would overflow.
+        length = min(axis.split.length, size := axis.split.size or 1)
+        return axis.size, min(axis.parts, -(-size // length)), length, axis.offset, b""
     starts = np.array([axis.block(coord).start for coord in range(axis.parts)], np.int64)
     return axis.size, axis.parts, 1, 0, starts.tobytes()
 

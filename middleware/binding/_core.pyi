@@ -335,8 +335,11 @@ def join_rows(
     leavers: Any, count: int, own: int, old: list[Any], packets: dict[int, Any], new: list[Any], /
 ) -> None: ...
 def locate(deal: tuple[int, int, int, int, bytes], indices: Any, found: Any, /) -> int:
-    """It and `find_runs` are as in core/indices.h. `found` has room for the parts, then the numbers."""
+    """It and the next two are as in core/indices.h. `found` has room for the parts, then the numbers."""
 
+def group_by_part(
+    deal: tuple[int, int, int, int, bytes], indices: Any, stops: Any, numbers: Any, turns: Any, /
+) -> None: ...
 def find_runs(rows: Any, shortest: int, runs: Any, /) -> int: ...
 
 class Exchange(Request):

@@ -16,6 +16,22 @@ static PyObject *locate_function(PyObject *module, PyObject *args) {
     return PyLong_FromSsize_t(done);
 }
 
+static PyObject *group_by_part_function(PyObject *module, PyObject *args) {
+    Py_buffer indices, stops, numbers, turns;
+    Py_ssize_t size, parts, length, offset;
+    PyObject *starts;
+    if (!PyArg_ParseTuple(args, "(nnnnO)y*w*w*w*", &size, &parts, &length, &offset, &starts, &indices, &stops, &numbers,
+                          &turns))
+        return NULL;
+    group_by_part(&(Deal){size, parts, length, offset, NULL}, indices.buf, indices.len / 8, stops.buf, numbers.buf,
+                  turns.buf);
+    PyBuffer_Release(&indices);
+    PyBuffer_Release(&stops);
+    PyBuffer_Release(&numbers);
+    PyBuffer_Release(&turns);
+    Py_RETURN_NONE;
+}
+
 static PyObject *find_runs_function(PyObject *module, PyObject *args) {
     Py_buffer rows, runs;
     Py_ssize_t shortest;
@@ -27,7 +43,9 @@ static PyObject *find_runs_function(PyObject *module, PyObject *args) {
 }
 
 int init_indices(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"locate", locate_function, METH_VARARGS, NULL}, {"find_runs", find_runs_function, METH_VARARGS, NULL}, {NULL}};
+    static PyMethodDef functions[] = {{"locate", locate_function, METH_VARARGS, NULL},
+                                      {"group_by_part", group_by_part_function, METH_VARARGS, NULL},
+                                      {"find_runs", find_runs_function, METH_VARARGS, NULL},
+                                      {NULL}};
     return PyModule_AddFunctions(module, functions);
 }

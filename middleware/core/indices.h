@@ -15,6 +15,11 @@ typedef struct {
  * Stops at an index that is out of range, and gives how many it has done. */
 ptrdiff_t locate(const Deal *, const int64_t *indices, ptrdiff_t count, int64_t *parts, int64_t *numbers);
 
+/* For a deal with no `starts`, and indices from 0 up to its size: sorts them stably by part, giving each one's number
+ * among that part's, and its turn in `indices`. `stops` has a zero for each part, and gets where that part's end. */
+void group_by_part(const Deal *, const int64_t *indices, ptrdiff_t count, int32_t *stops, int32_t *numbers,
+                   int32_t *turns);
+
 /* Writes the first turn and the length of each stretch of at least `shortest` consecutive rows, and gives how many
  * there are. `runs` has room for `count / shortest`. */
 ptrdiff_t find_runs(const int32_t *rows, ptrdiff_t count, ptrdiff_t shortest, int32_t (*runs)[2]);

@@ -67,6 +67,7 @@ INLINE void apply(int operation, char *restrict to, char *restrict from, ptrdiff
 /* (operation, bytes in a run); 0 stands for any, and comes last. */
 #define KERNELS(X)                                                                                    \
     X(COPY, 1) X(COPY, 2) X(COPY, 4) X(COPY, 8) X(COPY, 12) X(COPY, 16) X(COPY, 24) X(COPY, 32)       \
+    X(COPY, 40) X(COPY, 48)                                                                           \
     X(ADD_FLOAT, 4) X(ADD_FLOAT, 8) X(ADD_DOUBLE, 8) X(ADD_DOUBLE, 16)                                \
     X(DRAIN_FLOAT, 4) X(DRAIN_FLOAT, 8) X(DRAIN_DOUBLE, 8) X(DRAIN_DOUBLE, 16)                        \
     X(TAKE, 4) X(TAKE, 8) X(TAKE, 16) X(TAKE, 0) X(ADD_HALF, 0) X(ADD_BFLOAT, 0)                      \

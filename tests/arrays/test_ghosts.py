@@ -281,3 +281,14 @@ def test_every_long_stretch_of_consecutive_rows_is_a_run():
         rows = np.concatenate([100 * k + np.arange(length) for k, length in enumerate(lengths)])
         runs = [[stop - length, length] for stop, length in zip(lengths.cumsum(), lengths, strict=True)]
         assert as_rows(rows.astype(np.int32)).runs.tolist() == [run for run in runs if run[1] >= SHORTEST_RUN]
+
+
+@pytest.mark.parametrize("length", [3, 2**62, 2**63 - 1])
+def test_a_cyclic_run_may_be_far_longer_than_the_axis(length):
+    rows, needed = mw.Template(5, [mw.Cyclic(length)]), np.array([4, 0, 3])
+    x = mw.zeros(rows, int, shadow=mw.Ghosts(rows, needed))
+    x.local = x.indices()[0]
+    x.reflect()
+    equal(x.padded[-3:], needed)
+    equal(x.take((needed,)), needed)
+    equal(x.owner((needed,)), needed // length % SIZE)

@@ -1,4 +1,5 @@
 #include "harness.h"
+#include "indices.h"
 #include "migration.h"
 #include "program.h"
 
@@ -46,6 +47,31 @@ TEST(each_row_either_leaves_or_stays) {
             char **next = ranks[k] ? &left : &stayed;
             CHECK(memcmp(*next, array + k * width, (size_t)width) == 0);
             *next += width;
+        }
+    }
+}
+
+TEST(cyclic_indices_of_any_size_are_located_and_grouped_as_by_division) {
+    enum { MOST_PARTS = 9 };
+    int64_t indices[TURNS], parts[TURNS], numbers[TURNS];
+    for (int turn = 0; turn < 620; turn++) {
+        const int64_t size = ((int64_t)1 << turn / 10) + 3, length = 1 + (turn % 2) * random_below(40);
+        const Deal deal = {size, 1 + random_below(MOST_PARTS), length, random_below(3) * random_below(500), NULL};
+        for (int k = 0; k < TURNS; k++) indices[k] = (size - 1 - k * (size / TURNS) + k % 3 * length) % size;
+        int32_t stops[MOST_PARTS] = {0}, grouped[TURNS], turns[TURNS], place = 0;
+        CHECK(locate(&deal, indices, TURNS, parts, numbers) == TURNS);
+        group_by_part(&deal, indices, TURNS, stops, grouped, turns);
+        for (int64_t part = 0; part < deal.parts; part++) {
+            int64_t skipped = 0;
+            for (int64_t index = 0; index < deal.offset; index++) skipped += index / length % deal.parts == part;
+            for (int k = 0; k < TURNS; k++) {
+                const int64_t index = deal.offset + indices[k];
+                if (index / length % deal.parts != part) continue;
+                CHECK(parts[k] == part &&
+                      numbers[k] == index / length / deal.parts * length + index % length - skipped);
+                CHECK(turns[place] == k && grouped[place++] == (int32_t)numbers[k]);
+            }
+            CHECK(stops[part] == place);
         }
     }
 }
