@@ -44,15 +44,15 @@ typedef struct {
 struct Request {
     PyObject_HEAD
     const RequestOps *ops;
-    RequestState state;
-    bool persistent;
-    bool driven;           /* moves only when we poll it, unlike a request that MPI advances */
-    bool freed;            /* by the user; an active round still runs to its end */
-    bool busy;             /* a call into its ops is under way, perhaps without the GIL */
-    bool observed;         /* its class has a `_consumed` hook */
-    bool lent;             /* others have its MPI handle, and may start a round with it */
+    RequestState state;    /* apart from the flags, or the compiler reads both at once, which stalls after a store */
     uint64_t start_serial; /* tells its rounds apart */
     uint64_t passed_over;  /* the round in which an "any" call took another request instead */
+    bool persistent;
+    bool driven;   /* moves only when we poll it, unlike a request that MPI advances */
+    bool freed;    /* by the user; an active round still runs to its end */
+    bool busy;     /* a call into its ops is under way, perhaps without the GIL */
+    bool observed; /* its class has a `_consumed` hook */
+    bool lent;     /* others have its MPI handle, and may start a round with it */
     PyObject *error, *listeners;
     RequestList *list;
     Request *previous, *next;

@@ -104,7 +104,7 @@ static int begin(Request *request) {
     ExchangeObject *self = (ExchangeObject *)request;
     if (!self->work) return PyErr_SetString(PyExc_RuntimeError, "an exchange must be claimed before its start"), -1;
     if (engine.announces_starts && call_hook(self->work, HOOK_ANNOUNCE_START) < 0) return end_round(self), -1;
-    exchange_start(&self->core, self->work->round);
+    exchange_start(&self->core, &self->work->round);
     for (ptrdiff_t k = 0; engine.is_metering && k < self->core.sends; k++) meter.bytes += self->core.legs[k].bytes;
     return 0;
 }

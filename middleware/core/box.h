@@ -67,14 +67,14 @@ struct Box {
 Kernel *choose_kernel(const Box *, Operation);
 void copy_bytes(char *to, const char *from, size_t bytes); /* `memcpy`, for memory that another core holds */
 void run_loops(const Box *, int first_loop, char *to, char *from);
-void run_weighted(const Box *, Bases);
+void run_weighted(const Box *, int first_loop, char *to, const char *from, const char *with);
 
 static inline char *address_of(Place place, Bases bases) {
     return (place.base == BUFFER ? bases.buffer : bases.arrays[place.base]) + place.offset;
 }
 
 static inline void run_box(const Box *box, Bases bases) {
-    if (box->weighted) return run_weighted(box, bases);
     char *to = address_of(box->to, bases), *from = address_of(box->from, bases);
+    if (box->weighted) return run_weighted(box, 0, to, from, address_of(box->with, bases));
     box->depth == 2 ? box->kernel(box, to, from) : run_loops(box, 0, to, from);
 }

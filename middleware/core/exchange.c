@@ -60,9 +60,9 @@ static void post_to_mailbox(Exchange *self, Leg *leg) {
         leg->older = (Receipt){0};
         leg->newer = mailbox_backlog(self->mailbox, leg->neighbour, note.stream, bytes);
     }
-    const Receipt receipt = mailbox_post(self->mailbox, leg->neighbour, parcel, &note);
-    if (is_acknowledged(leg->older)) leg->older = leg->newer;
-    leg->newer = receipt;
+    const Receipt last = leg->newer;
+    mailbox_post(self->mailbox, leg->neighbour, parcel, &note, &leg->newer);
+    if (is_acknowledged(leg->older)) leg->older = last;
 }
 
 static void send_leg(Exchange *self, Leg *leg) {
@@ -112,9 +112,10 @@ static bool pack_interleaved(Exchange *self) {
     return with_local;
 }
 
-void exchange_start(Exchange *self, Round round) {
-    round.runs_ahead |= round.stream != self->round.stream; /* what another stream has sent must not hold it up */
-    self->round = round;
+void exchange_start(Exchange *self, const Round *round) {
+    const bool is_new = round->stream != self->round.stream; /* what another stream has sent must not hold it up */
+    self->round = *round;
+    self->round.runs_ahead = round->runs_ahead || is_new;
     self->held = self->discarded = self->failed = false;
     run_locally(self, self->before);
     self->spoiled = self->failed;

@@ -86,6 +86,6 @@ void exchange_open(Exchange *);
 void exchange_close(Exchange *);
 
 /* None of them waits for another rank. Poll until that gives true; `failed` then holds after the finish. */
-void exchange_start(Exchange *, Round);
+void exchange_start(Exchange *, const Round *);
 bool exchange_poll(Exchange *);
 void exchange_finish(Exchange *);

@@ -166,7 +166,7 @@ Parcel *mailbox_take(Mailbox *self, size_t bytes, int64_t *offset) {
 }
 
 /* The taken note becomes the neighbour's next blank one, and the one it has been watching is filled in. */
-Receipt mailbox_post(Mailbox *self, int neighbour, Parcel *taken, const Note *contents) {
+void mailbox_post(Mailbox *self, int neighbour, Parcel *taken, const Note *contents, Receipt *receipt) {
     Parcel *parcel = self->neighbours[neighbour].blank;
     Note *note = note_at(self, parcel->offset);
     self->neighbours[neighbour].blank = taken;
@@ -183,7 +183,8 @@ Receipt mailbox_post(Mailbox *self, int neighbour, Parcel *taken, const Note *co
     atomic_store_explicit(&note->posted, parcel->serial, memory_order_release);
     append_unread(self, parcel);
     uint32_t *posted = &self->neighbours[neighbour].posted[parcel->stream % COUNTERS];
-    return (Receipt){note, parcel->serial, parcel->stream & UNCOUNTED_STREAM ? 0 : ++*posted};
+    const uint32_t turn = parcel->stream & UNCOUNTED_STREAM ? 0 : ++*posted;
+    if (receipt) *receipt = (Receipt){note, parcel->serial, turn};
 }
 
 Receipt mailbox_backlog(const Mailbox *self, int neighbour, uint64_t stream, size_t bytes) {

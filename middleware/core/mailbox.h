@@ -62,7 +62,10 @@ void mailbox_count_user(Mailbox *, size_t bytes, int change);
 
 /* `*slot` is negative if there is no room. NULL if there is none even for a note. Without `slot`, only a note. */
 Parcel *mailbox_take(Mailbox *, size_t bytes, int64_t *slot);
-Receipt mailbox_post(Mailbox *, int neighbour, Parcel *, const Note *contents);
+
+/* The receipt, if one is wanted, is written in place. A copy would read several fresh stores at once, and for that
+ * the processor waits until all earlier ones are done, also those to lines that another core holds. */
+void mailbox_post(Mailbox *, int neighbour, Parcel *, const Note *contents, Receipt *);
 void mailbox_reclaim(Mailbox *);
 
 /* The last note of a stream, if `bytes` more would put its sender too far ahead. Otherwise a blank receipt. */

@@ -70,7 +70,7 @@ static int post(Tally *self, Link *link, Header header) {
         return -1;
     else
         note.slot = -1 - tag;
-    mailbox_post(self->mailbox, link->to.neighbour, parcel, &note);
+    mailbox_post(self->mailbox, link->to.neighbour, parcel, &note, NULL);
     return 0;
 }
 

@@ -74,13 +74,9 @@ WeightedKernel *choose_weighted_kernel(Operation wanted) {
     return NULL;
 }
 
-static void run_from(const Box *box, int level, char *to, const char *from, const char *with) {
+void run_weighted(const Box *box, int level, char *to, const char *from, const char *with) {
     const Loop loop = box->loops[level];
     if (level == box->depth - 2) return box->weighted(box, to, from, with);
     for (ptrdiff_t k = 0; k < loop.length; k++)
-        run_from(box, level + 1, to + k * loop.to, from + k * loop.from, with + k * loop.with);
-}
-
-void run_weighted(const Box *box, Bases bases) {
-    run_from(box, 0, address_of(box->to, bases), address_of(box->from, bases), address_of(box->with, bases));
+        run_weighted(box, level + 1, to + k * loop.to, from + k * loop.from, with + k * loop.with);
 }

@@ -71,7 +71,7 @@ static bool run_round(Rank *self, int rank, int round, uint64_t signature) {
     double *row = malloc(4 * WIDTH * sizeof *row);
     for (int k = 0; k < 4 * WIDTH; k++) row[k] = k < WIDTH || k >= 3 * WIDTH ? 1 : value(rank, round, k);
     char *arrays[] = {(char *)row};
-    exchange_start(&self->exchange, (Round){arrays, 7, signature, false});
+    exchange_start(&self->exchange, &(Round){arrays, 7, signature, false});
     WAIT_UNTIL(exchange_poll(&self->exchange));
     const double before = self->exchange.waits_to_write;
     CHECK(!self->exchange.waits_to_write || row[0] == 1);

@@ -25,7 +25,9 @@ static Receipt post(int from, int to, uint64_t stream, size_t bytes, uint64_t ke
     Parcel *parcel = mailbox_take(boxes[from], bytes, &note.slot);
     CHECK(parcel);
     if (note.slot >= 0) fill_pattern(mailbox_address(boxes[from], note.slot), bytes, key);
-    return mailbox_post(boxes[from], to, parcel, &note);
+    Receipt receipt;
+    mailbox_post(boxes[from], to, parcel, &note, &receipt);
+    return receipt;
 }
 
 /* Gives the slot that the message was in. */
@@ -160,8 +162,9 @@ TEST(mailbox_stays_inside_a_full_region_and_recovers) {
     post(1, 0, 0, 1000, 7);
     uint64_t posted = 0;
     Note note = {.bytes = 0};
-    for (Parcel *parcel; (parcel = mailbox_take(boxes[0], 0, &note.slot)); note.signature = ++posted)
-        CHECK((char *)(mailbox_post(boxes[0], 1, parcel, &note).note + 1) <= segment.base + (1 << 16));
+    for (Parcel *parcel; (parcel = mailbox_take(boxes[0], 0, &note.slot)); note.signature = ++posted) Receipt receipt;
+    mailbox_post(boxes[0], 1, parcel, &note, &receipt);
+    CHECK((char *)(receipt.note + 1) <= segment.base + (1 << 16));
     CHECK(posted > 256 && receive(0, 1, 0, 7) >= 0);
     for (uint64_t k = 0; k < posted; k++) receive(1, 0, 0, k);
     post(0, 1, 0, 64, 8);
