@@ -123,9 +123,10 @@ void exchange_start(Exchange *self, const Round *round) {
     const bool has_copied = self->interleaved && pack_interleaved(self);
     /* Other hosts first: their messages take longest. */
     EACH_SEND(leg, self) if (leg->neighbour < 0) send_leg(self, leg);
-    EACH_SEND(leg, self) if (leg->neighbour >= 0) send_leg(self, leg);
+    uint64_t posted = 0;
+    EACH_SEND(leg, self) if (leg->neighbour >= 0) send_leg(self, leg), posted++;
     if (!has_copied) run_locally(self, self->at_start);
-    if (self->mailbox) mailbox_reclaim(self->mailbox);
+    if (self->mailbox) mailbox_reclaim_older(self->mailbox, posted);
 }
 
 static void close_receive(Leg *leg) {

@@ -118,12 +118,14 @@ static Receipt receipt_of(const Mailbox *self, const Parcel *note) {
     return (Receipt){.note = note_at(self, note->offset), .serial = note->serial};
 }
 
-void mailbox_reclaim(Mailbox *self) {
+void mailbox_reclaim(Mailbox *self) { mailbox_reclaim_older(self, 0); }
+
+void mailbox_reclaim_older(Mailbox *self, uint64_t fresh) {
     const Parcel *first_kept = NULL;
     for (int kept = 0; self->unread && self->unread != first_kept && kept < MOST_UNREAD_SCANNED;) {
         Parcel *note = pop(&self->unread);
         if (!self->unread) self->unread_end = &self->unread;
-        if (!is_acknowledged(receipt_of(self, note))) {
+        if (note->serial + fresh > self->serial || !is_acknowledged(receipt_of(self, note))) {
             if (!kept++) first_kept = note;
             append_unread(self, note);
             continue;

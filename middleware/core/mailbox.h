@@ -66,7 +66,10 @@ Parcel *mailbox_take(Mailbox *, size_t bytes, int64_t *slot);
 /* The receipt, if one is wanted, is written in place. A copy would read several fresh stores at once, and for that
  * the processor waits until all earlier ones are done, also those to lines that another core holds. */
 void mailbox_post(Mailbox *, int neighbour, Parcel *, const Note *contents, Receipt *);
-void mailbox_reclaim(Mailbox *);
+
+/* Takes back the notes that have been read, with their slots. The second leaves out the last `fresh` that were posted:
+ * to look at one of those is to wait for a line that its receiver is polling. */
+void mailbox_reclaim(Mailbox *), mailbox_reclaim_older(Mailbox *, uint64_t fresh);
 
 /* The last note of a stream, if `bytes` more would put its sender too far ahead. Otherwise a blank receipt. */
 Receipt mailbox_backlog(const Mailbox *, int neighbour, uint64_t stream, size_t bytes);
