@@ -162,9 +162,11 @@ TEST(mailbox_stays_inside_a_full_region_and_recovers) {
     post(1, 0, 0, 1000, 7);
     uint64_t posted = 0;
     Note note = {.bytes = 0};
-    for (Parcel *parcel; (parcel = mailbox_take(boxes[0], 0, &note.slot)); note.signature = ++posted) Receipt receipt;
-    mailbox_post(boxes[0], 1, parcel, &note, &receipt);
-    CHECK((char *)(receipt.note + 1) <= segment.base + (1 << 16));
+    for (Parcel *parcel; (parcel = mailbox_take(boxes[0], 0, &note.slot)); note.signature = ++posted) {
+        Receipt receipt;
+        mailbox_post(boxes[0], 1, parcel, &note, &receipt);
+        CHECK((char *)(receipt.note + 1) <= segment.base + (1 << 16));
+    }
     CHECK(posted > 256 && receive(0, 1, 0, 7) >= 0);
     for (uint64_t k = 0; k < posted; k++) receive(1, 0, 0, k);
     post(0, 1, 0, 64, 8);
