@@ -25,8 +25,8 @@ static bool post(const Route *route, Py_ssize_t rank, uint64_t number, const Py_
     Parcel *parcel = mailbox_take(route->mailbox, note.bytes, &note.slot);
     if (!parcel) return false;
     if (note.slot >= 0) copy_bytes(mailbox_address(route->mailbox, note.slot), packet->buf, note.bytes);
-    mailbox_post(route->mailbox, neighbour_of(route, rank), parcel, &note,
-                 NULL); /* even with no slot, to get it back */
+    /* Posted even with no slot, to get the note back. */
+    mailbox_post(route->mailbox, neighbour_of(route, rank), parcel, &note, NULL);
     return note.slot >= 0;
 }
 
