@@ -14,6 +14,7 @@ from ..compat.handles import address_of
 from ..compat.world import free
 from ..context.attributes import attached
 from ..context.context import existing_context
+from ..context.counts import bytes_type
 from ..context.journal import Journal, breaks_off
 from ..context.peer import Kind
 from ..geometry.arguments import integer
@@ -22,7 +23,7 @@ from ..p2p.envelope import describe_message
 from ..requests.native import wait_native
 from ..requests.request import Prequest
 from ..requests.shutdown import on_drop
-from ..transfer.messages import SIGNATURE_BYTES, bytes_type
+from ..transfer.messages import SIGNATURE_BYTES
 from .deadlocks import Lookout, warn_if_stuck
 from .likeness import contents
 from .maps import Arrays, Communication, Form, Map, Runner, checked_comm, only_thread

@@ -1,6 +1,7 @@
 """How a tangent travels with a message: in it, or in a shadow message of its own."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,9 @@ import numpy as np
 from mpi4py import MPI
 
 from ..context.context import Context, duplicate
+from ..context.unread import discard_message
+from ..p2p.envelope import require_fit
+from ..requests.composite import Awaited
 from ..requests.errors import Error
 from ..requests.native import NativeOperation
 from .buffers import PairedBuffer
@@ -38,6 +42,21 @@ def _check_trailer(data: Packed, envelope: Envelope, status: MPI.Status, rank: i
 
 def _received(data: Packed, status: MPI.Status) -> Packed:
     return data[: status.Get_elements(MPI.BYTE) // data.itemsize]
+
+
+def _matching(
+    receive: MPI.Request, nbytes: int
+) -> Generator[Awaited, MPI.Status, tuple[MPI.Status, MPI.Exception | None]]:
+    """The status of a receive, and its error if it has taken a message that was too long."""
+    status = None
+    try:
+        status = yield receive
+        require_fit(status, nbytes)
+    except MPI.Exception as error:
+        if error.Get_error_class() != MPI.ERR_TRUNCATE:
+            raise
+        return status or error._status, error  # type: ignore[attr-defined]
+    return status, None
 
 
 class Bundles:
@@ -79,6 +98,8 @@ class Shadows:
         # A communicator of its own, since a tangent may have any tag that the user's message has.
         self._comm = context.own(duplicate(context.channel.comm))
         self._unposted: dict[object, Envelope] = {}
+        self._refused = Counter[tuple[int, int]]()
+        """By source and tag: how many of the next tangents belong to values that were too long."""
 
     def send(self, comm: MPI.Comm, cells: PairedBuffer, envelope: Envelope) -> Steps:
         call, peer, tag, _ = envelope
@@ -99,13 +120,20 @@ class Shadows:
         request = comm.Irecv(value, envelope.peer, envelope.tag)
         self._unposted[ticket] = envelope
         try:
-            status = yield request
+            status, refusal = yield from _matching(request, value.nbytes)
             if status.Is_cancelled():
                 return status
             self._unposted[ticket] = envelope._replace(peer=status.source, tag=status.tag)
             yield partial(self._is_next, ticket)
+            lane = status.source, status.tag
+            if refusal:
+                self._refused[lane] += 1
+                raise refusal
+            while self._refused[lane]:
+                yield partial(discard_message, self._comm, *lane)
+                self._refused[lane] -= 1
             room = np.empty(cells.size + 1 + _TRAILER, value.dtype)
-            shadow = self._comm.Irecv(room, status.source, status.tag)
+            shadow = self._comm.Irecv(room, *lane)
         finally:
             del self._unposted[ticket]
         arrival = MPI.Status()

@@ -11,7 +11,8 @@ from ..arrays.tasks import Target
 from ..binding import _core
 from ..binding.replay import shortcut
 from ..compat.collective_buffers import Guarded
-from ..context.broadcast import broadcasting, in_parts, pickle_of, value_of
+from ..context.broadcast import broadcasting, pickle_of, value_of
+from ..context.counts import in_parts
 from ..context.interrupts import Offer, significant_bytes
 from ..gpu.devices import assign, on_device, to_host
 from ..requests.composite import Steps

@@ -15,7 +15,7 @@ from ..binding import _core
 from ..binding.replay import shortcut
 from ..compat.collective_buffers import Guarded, guarded_gather
 from ..context.agreement import gathering
-from ..context.broadcast import in_parts
+from ..context.counts import in_parts
 from ..context.interrupts import Offer, significant_bytes
 from ..geometry.arguments import flags
 from ..gpu.devices import assign, on_device, require_host, to_host

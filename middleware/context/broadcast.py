@@ -5,19 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 from ..requests.composite import Steps
+from .counts import in_parts
 from .interrupts import run_step
 
-MOST_PER_CALL = 1 << 30
 _LENGTH_BYTES, _FIRST_BYTES = 8, 256
-
-
-def in_parts(flat: NDArray[Any]) -> list[NDArray[Any]]:
-    """Views that each fit in one MPI call, also where counts stop at 2**31."""
-    most = max(1, MOST_PER_CALL // flat.itemsize)
-    return [flat[start : start + most] for start in range(0, flat.size, most)]
 
 
 def broadcast_object(comm: MPI.Intracomm, value: object, root: int, description: str) -> Any:

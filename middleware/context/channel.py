@@ -4,8 +4,8 @@ A rank leaves a channel when it exits, or has no more use for the context:
 
 1. It tells each *peer*, a rank that it has written to or heard from, that it is LEAVING, and then GOODBYE.
 2. Once its goodbyes are received and answered, it joins a meeting of all ranks. It still answers new peers.
-3. When the meeting ends, all control messages are read, and the communicator is drained and freed. MPI would
-   hand an unread message to the next communicator that gets the same number.
+3. When the meeting ends, all control messages are read, and no rank sends any more. So the communicator and
+   its siblings are drained and freed.
 """
 
 import struct
@@ -26,11 +26,11 @@ from ..requests.diagnosis import name_ranks
 from ..requests.engine import engine
 from ..requests.errors import Error
 from ..requests.failures import SURVIVABLE, failed_ranks
-from ..requests.native import NativeOperation
 from ..requests.shutdown import Stage, at_shutdown, stay_until
 from .interrupts import Turns
 from .peer import ControlMessage, Kind, Listener, Peer
 from .tags import CONTROL_TAG, MEETING_TAG
+from .unread import drain_and_free
 
 LARGE_MESSAGE = 4 << 20
 MOST_RANKS_ASKED = 64
@@ -51,6 +51,8 @@ class Channel:
         """By a `Comm`, whose sends may need this rank's full attention while it waits to exit."""
         self.is_spoiled = False
         """A data message may never be received, so the communicator must not be freed before exit."""
+        self.siblings: list[MPI.Intracomm] = []
+        """The context's other communicators of all its ranks."""
         self.stands_still: Callable[[Sequence[int], Turn | None, object], None] = lambda *_: None
         """Told again and again of the ranks that such a wait needs, of its turn and of its subject."""
         self._peers: dict[int, Peer] = {}
@@ -238,12 +240,13 @@ class Channel:
             self._meeting_distance *= 2
         return False
 
-    def drain_and_free(self) -> None:
-        """What is left are data messages that nobody took, such as the adjoints of a reverse that failed."""
-        with suppress(MPI.Exception):
-            while (message := self.comm.Improbe(status=self._status)) is not None:
-                NativeOperation(message.Irecv(bytearray(self._status.count)), "an unread message").Free()
-        free(self.comm)
+    def free_comms(self) -> None:
+        """After the meeting."""
+        while self.siblings:
+            drain_and_free(self.siblings.pop())
+        if not self.is_spoiled:
+            engine.channels.discard(self)
+            drain_and_free(self.comm)
 
     def retire(self) -> None:
         """The context is gone. Safe in a finalizer."""
@@ -266,14 +269,15 @@ def free_retired_channels() -> None:
             channel = engine.retiring_channels.popleft()
             if not channel.leave():
                 engine.retiring_channels.append(channel)
-            elif not channel.is_spoiled:
-                engine.channels.discard(channel)
-                channel.drain_and_free()
+            else:
+                channel.free_comms()
 
 
 def free_all_channels() -> None:
     while engine.channels:
-        free(engine.channels.pop().comm)
+        channel = engine.channels.pop()
+        for comm in *channel.siblings, channel.comm:
+            free(comm)
 
 
 def _leave_all() -> None:

@@ -58,7 +58,8 @@ class Context:
         self._serials: dict[Hashable, Iterator[int]] = defaultdict(count)
         self._services: dict[Callable[[Context], Any], Any] = {}
         self._owned: list[MPI.Intracomm] = []
-        on_drop(self, partial(engine.unused_comms.extend, self._owned))
+        self._of_subsets: list[MPI.Intracomm] = []
+        on_drop(self, partial(engine.unused_comms.extend, self._of_subsets))
         on_drop(self, self.channel.retire)
         self.lifeline = Lifeline(user_comm)
         self.lifeline.tie(partial(revoke, self._owned))
@@ -93,8 +94,13 @@ class Context:
         return next(self._serials[key])
 
     def own(self, comm: MPI.Intracomm) -> MPI.Intracomm:
-        """Have `comm` freed with this context. Local."""
+        """Have `comm` freed with this context. Local.
+
+        Another rank may still send on it, so it goes once all have left the channel. But subsets may take
+        half of all that MPI has, so theirs go at once.
+        """
         self._owned.append(comm)
+        (self.channel.siblings if comm.size == self.size else self._of_subsets).append(comm)
         return comm
 
     def service(self, create: Callable[["Context"], T]) -> T:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..geometry.cells import Cells
 from ..geometry.plan import Section
-from .broadcast import MOST_PER_CALL
+from .counts import MOST_PER_CALL
 
 Loops = list[tuple[int, int]]
 """(length, stride in bytes), slowest first."""

@@ -8,10 +8,10 @@ from typing import TypeVar
 from mpi4py import MPI
 
 from ..compat.vendor import means_no_communicator_left
-from ..compat.world import free
 from ..requests.engine import engine
 from ..requests.errors import Error
 from .channel import free_retired_channels
+from .unread import drain_and_free
 from .window_pool import free_dropped_windows
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class LimitError(Error):
 def free_unused_comms() -> None:
     with suppress(IndexError):  # another thread may take the last
         while True:
-            free(engine.unused_comms.pop())
+            drain_and_free(engine.unused_comms.pop())
 
 
 @contextmanager

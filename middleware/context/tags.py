@@ -13,8 +13,8 @@ MPI promises only 32,768 tags, so each user gets quarters of however many there 
 from functools import cache
 from typing import NamedTuple
 
-FIXED_TAGS = 4
-CONTROL_TAG, MEETING_TAG, PRODUCT_TAG, VOTE_TAG = range(FIXED_TAGS)
+# A message that a program left unread on a freed communicator can turn up on ours, and most have small tags.
+CONTROL_TAG, MEETING_TAG, PRODUCT_TAG, VOTE_TAG, FIRST_ADJOINT_TAG = range(1361, 1366)
 
 
 class TagRanges(NamedTuple):
@@ -32,6 +32,5 @@ class TagRanges(NamedTuple):
 def tag_ranges(tag_ub: int) -> TagRanges:
     quarter = (tag_ub + 1) // 4
     one, several, slabs, last = (range(k * quarter, (k + 1) * quarter) for k in range(4))
-    return TagRanges(
-        range(FIXED_TAGS, quarter), range(quarter, 4 * quarter), one, several, slabs, last[:-2], *last[-2:]
-    )
+    adjoints, groups = range(FIRST_ADJOINT_TAG, quarter), range(quarter, 4 * quarter)
+    return TagRanges(adjoints, groups, one, several, slabs, last[:-2], *last[-2:])

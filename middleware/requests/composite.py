@@ -58,6 +58,7 @@ class Composite(Request):
     request is polled, which every test and wait does if it is `driven`; `_launch` takes the first at once.
 
     With `statuses`, each `yield` gives the status of its request, and the result is this request's status.
+    The error of a request then has its status as `_status`.
     If it `cancels`, `Cancel` goes to the requests that it awaits. `unfinished` holds it while steps are left.
     """
 
@@ -153,6 +154,8 @@ class Composite(Request):
             except Exception as error:
                 if is_interrupt(error):
                     raise
+                if self._statuses:
+                    error._status = self._status  # type: ignore[attr-defined]
                 self._step(error)
             else:
                 self._step()

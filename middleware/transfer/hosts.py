@@ -11,6 +11,7 @@ from mpi4py import MPI
 from ..binding import _core
 from ..context.agreement import gathering
 from ..context.context import Context, connect_arrays
+from ..context.counts import bytes_type
 from ..context.interrupts import run_step, turns_of
 from ..context.segments import (
     ADDRESSES,
@@ -25,7 +26,7 @@ from ..context.segments import (
 from ..context.tags import tag_ranges
 from ..requests.composite import Steps
 from ..requests.native import NativeOperation
-from .messages import Message, bytes_type
+from .messages import Message
 from .teams import Team, form_voters
 
 MOST_ROOM = 1 << 30

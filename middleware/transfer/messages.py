@@ -1,8 +1,6 @@
 """The MPI requests of an exchange. Each carries a packed buffer that ends with a signature."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import pairwise
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +10,7 @@ from numpy.typing import NDArray
 from ..compat.handles import address_of
 from ..compat.vendor import IS_OPEN_MPI
 from ..compat.world import free
-from ..context.broadcast import MOST_PER_CALL
+from ..context.counts import bytes_type
 
 SIGNATURE_BYTES = 8
 
@@ -32,23 +30,6 @@ class Message(NamedTuple):
 def buffer_bytes(nbytes: int, is_send: bool) -> int:
     # Given too long a message, Open MPI writes past a contiguous buffer, but not past one with a gap.
     return nbytes + SIGNATURE_BYTES * (2 if IS_OPEN_MPI and not is_send else 1)
-
-
-@contextmanager
-def bytes_type(nbytes: int, gap: tuple[int, int] = (0, 0)) -> Iterator[tuple[int, MPI.Datatype]]:
-    """A count and a type for `nbytes` bytes, also where counts stop at 2**31. `gap` is (after, length)."""
-    gap_after, gap_length = gap
-    if nbytes <= MOST_PER_CALL and not gap_length:
-        yield nbytes, MPI.BYTE
-        return
-    starts = sorted({*range(0, nbytes, MOST_PER_CALL), gap_after})
-    lengths = [stop - start for start, stop in pairwise([*starts, nbytes])]
-    places = [start + gap_length * (start >= gap_after) for start in starts]
-    datatype = MPI.BYTE.Create_hindexed(lengths, places).Commit()
-    try:
-        yield 1, datatype
-    finally:
-        datatype.Free()
 
 
 class Messages:

@@ -17,13 +17,13 @@ from mpi4py import MPI
 from ..binding import _core
 from ..context.agreement import agree, agreement, awaiting_all, digest, show
 from ..context.context import Context
+from ..context.counts import bytes_type
 from ..context.interrupts import Turns, say_only_again, significant_bytes
 from ..context.tags import tag_ranges
 from ..context.tallies import combine
 from ..requests.composite import Steps
 from ..requests.errors import Error
 from .hosts import Host
-from .messages import bytes_type
 
 Packets = dict[int, Any]
 """Contiguous bytes, none empty, by the other rank's number in the team."""

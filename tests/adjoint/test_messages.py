@@ -206,6 +206,26 @@ def test_a_message_that_is_too_long_raises_though_it_came_before_a_receive_from_
     send.Wait()
 
 
+@pytest.mark.parametrize("source", [LEFT, MPI.ANY_SOURCE], ids=["named", "any"])
+@pytest.mark.parametrize("mode", ["bundled", "shadow"])
+def test_messages_keep_their_tangents_around_those_that_are_too_long(mode, source, comm):
+    tangent, lengths = mw.Tangent(comm, mode=mode), [3, 5, 6, 3, 4, 2]
+    sends = [
+        tangent.Isend(tangent.active(np.full(n, 1.0 * k), np.full(n, 10.0 + k)), RIGHT)
+        for k, n in enumerate(lengths)
+    ]
+    targets = [tangent.active(np.zeros(3)) for _ in lengths]
+    receives = [tangent.Irecv(each, source) for each in targets]
+    for k, n in reversed(list(enumerate(lengths))):
+        if n > 3:
+            with raises_mpi(MPI.ERR_TRUNCATE):
+                receives[k].Wait()
+        else:
+            receives[k].Wait()
+            assert (targets[k].value[:n].tolist(), targets[k].tangent[:n].tolist()) == ([k] * n, [10 + k] * n)
+    mw.Request.Waitall(sends)
+
+
 def test_a_passive_end_is_a_constant():
     tape, tangent = mw.Tape(), mw.Tangent()
     x, y = tape.active(np.ones(2)), tape.active(np.zeros(2))

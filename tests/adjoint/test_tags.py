@@ -5,7 +5,7 @@ import pytest
 
 import middleware as mw
 from middleware.context.context import context_of
-from middleware.context.tags import FIXED_TAGS
+from middleware.context.tags import FIRST_ADJOINT_TAG
 from support.derivatives import LEFT, RANK, RIGHT, WORLD
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 3)
@@ -15,7 +15,7 @@ TAGS = 4
 @pytest.fixture
 def comm():
     plain = WORLD.Dup()
-    context_of(plain).tag_ub = 4 * (FIXED_TAGS + TAGS) - 1
+    context_of(plain).tag_ub = 4 * (FIRST_ADJOINT_TAG + TAGS) - 1
     yield plain
     plain.Free()
 

@@ -6,7 +6,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.context import broadcast
+from middleware.context import counts
 from middleware.requests.settings import settings
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 3, 4)
@@ -151,7 +151,7 @@ def test_rows_sections_and_tasks():
 
 
 def test_bcast_of_arrays_and_objects(monkeypatch):
-    monkeypatch.setattr(broadcast, "MOST_PER_CALL", 40)
+    monkeypatch.setattr(counts, "MOST_PER_CALL", 40)
     root, values = SIZE - 1, np.arange(24.0).reshape(4, 6)
     mine = np.array(values * (root == RANK), order="CF"[RANK % 2])
     assert mw.bcast(mine, root) is mine

@@ -39,6 +39,12 @@ def communicators_in_use():
     return used
 
 
+def let_all_leave():
+    for _ in range(10):
+        reclaim()
+        WORLD.Barrier()
+
+
 def census():
     return {
         "blocks": live_blocks(),
@@ -105,17 +111,20 @@ def rounds(many):
                 made.clear()
             comm.Free()
         made.clear()
+        assert len(engine.retiring_channels) <= 4, "only the last few may still be saying goodbye"
+        let_all_leave()
         return census()
 
     before, after = run(10), run(int(many))
-    allowed = {"blocks": 500, "communicators": 4}  # the last few may still be saying goodbye
+    allowed = {"blocks": 500}
     assert all(after[name] <= before[name] + allowed.get(name, 0) for name in before), (before, after)
 
     used = communicators_in_use()
     comm = mw.Comm(WORLD.Dup())
     array(comm)
     comm.Free()
-    assert communicators_in_use() <= used + 1, "all go at once, but the one that must first be drained"
+    let_all_leave()
+    assert communicators_in_use() <= used
 
 
 def private_communicators():
@@ -157,9 +166,7 @@ def idup(comm):
 
 
 def packed_bsend_at_the_limit(comm):
-    for _ in range(10):  # or one that the ranks are still leaving could come free in the middle
-        reclaim()
-        WORLD.Barrier()
+    let_all_leave()  # or one could come free in the middle
     pairs, taken = MPI.DOUBLE.Create_contiguous(2).Commit(), all_that_are_left()
     comm.Attach_buffer(MPI.BUFFER_AUTOMATIC)
     with pytest.raises(MPI.Exception, match="limit on communicators"):
