@@ -104,7 +104,8 @@ class Tangent(Calls):
         return self._messages.send(self._comm, cells, envelope)
 
     def _receive(self, cells: PairedBuffer, envelope: Envelope) -> Steps:
-        return self._messages.receive(self._comm, cells, envelope)
+        """Its frame keeps the context, as the program may free the communicator before the wait."""
+        return (yield from self._messages.receive(self._comm, cells, envelope))
 
     def _partitioned(
         self,

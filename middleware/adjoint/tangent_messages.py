@@ -1,6 +1,5 @@
 """How a tangent travels with a message: in it, or in a shadow message of its own."""
 
-from collections import Counter
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
@@ -67,7 +66,7 @@ class Bundles:
         return (yield getattr(comm, envelope.nonblocking_call)(data, envelope.peer, envelope.tag))
 
     def receive(self, comm: MPI.Comm, cells: PairedBuffer, envelope: Envelope) -> Steps:
-        room = np.empty(2 * cells.size + _TRAILER, cells.value.dtype)
+        room, rank = np.empty(2 * cells.size + _TRAILER, cells.value.dtype), comm.rank
         status = yield comm.Irecv(room, envelope.peer, envelope.tag)
         if status.Is_cancelled():
             return status
@@ -83,7 +82,7 @@ class Bundles:
         cells.write(cells.derivative, data[count:] if bundled else np.zeros_like(data))
         status.Set_elements(MPI.Datatype.fromcode(data.dtype.char), count)
         if bundled:
-            _check_trailer(data, envelope, status, comm.rank)
+            _check_trailer(data, envelope, status, rank)
         return status
 
 
@@ -98,8 +97,8 @@ class Shadows:
         # A communicator of its own, since a tangent may have any tag that the user's message has.
         self._comm = context.own(duplicate(context.channel.comm))
         self._unposted: dict[object, Envelope] = {}
-        self._refused = Counter[tuple[int, int]]()
-        """By source and tag: how many of the next tangents belong to values that were too long."""
+        self._refused: dict[tuple[int, int], list[int]] = {}
+        """By source and tag, for each value that was too long: the bytes of the longest tangent that fits."""
 
     def send(self, comm: MPI.Comm, cells: PairedBuffer, envelope: Envelope) -> Steps:
         call, peer, tag, _ = envelope
@@ -113,10 +112,13 @@ class Shadows:
         shadow = self._comm.Isend(data, peer, tag)
         if not shadow.Test():
             NativeOperation(shadow, f"tangent of {call} with tag {tag} waiting for rank {peer}").Free()
-        return (yield request)
+        status = yield request
+        if status.Is_cancelled() and shadow:
+            shadow.Cancel()
+        return status
 
     def receive(self, comm: MPI.Comm, cells: PairedBuffer, envelope: Envelope) -> Steps:
-        value, ticket = cells.read(cells.value), object()
+        value, ticket, rank = cells.read(cells.value), object(), comm.rank
         request = comm.Irecv(value, envelope.peer, envelope.tag)
         self._unposted[ticket] = envelope
         try:
@@ -126,13 +128,14 @@ class Shadows:
             self._unposted[ticket] = envelope._replace(peer=status.source, tag=status.tag)
             yield partial(self._is_next, ticket)
             lane = status.source, status.tag
-            if refusal:
-                self._refused[lane] += 1
-                raise refusal
-            while self._refused[lane]:
-                yield partial(discard_message, self._comm, *lane)
-                self._refused[lane] -= 1
             room = np.empty(cells.size + 1 + _TRAILER, value.dtype)
+            if refusal:
+                self._refused.setdefault(lane, []).append(room.nbytes)
+                raise refusal
+            for most in self._refused.pop(lane, ()):
+                yield partial(self._comm.Iprobe, *lane, oldest := MPI.Status())
+                if oldest.Get_elements(MPI.BYTE) > most:  # else that value was passive
+                    discard_message(self._comm, *lane)
             shadow = self._comm.Irecv(room, *lane)
         finally:
             del self._unposted[ticket]
@@ -149,7 +152,7 @@ class Shadows:
         if not cells.is_read_in_place:
             cells.write(cells.value, value)
         cells.write(cells.derivative, data)
-        _check_trailer(data, envelope, status, comm.rank)
+        _check_trailer(data, envelope, status, rank)
         return status
 
     def _is_next(self, ticket: object) -> bool:

@@ -52,7 +52,7 @@ class Channel:
         self.is_spoiled = False
         """A data message may never be received, so the communicator must not be freed before exit."""
         self.siblings: list[MPI.Intracomm] = []
-        """The context's other communicators of all its ranks."""
+        """The context's other communicators, on which a rank may send until it has left the channel."""
         self.stands_still: Callable[[Sequence[int], Turn | None, object], None] = lambda *_: None
         """Told again and again of the ranks that such a wait needs, of its turn and of its subject."""
         self._peers: dict[int, Peer] = {}
@@ -240,13 +240,10 @@ class Channel:
             self._meeting_distance *= 2
         return False
 
-    def free_comms(self) -> None:
-        """After the meeting."""
-        while self.siblings:
-            drain_and_free(self.siblings.pop())
-        if not self.is_spoiled:
-            engine.channels.discard(self)
-            drain_and_free(self.comm)
+    def free_siblings(self) -> None:
+        with self.lock:
+            while self.siblings:
+                drain_and_free(self.siblings.pop())
 
     def retire(self) -> None:
         """The context is gone. Safe in a finalizer."""
@@ -269,14 +266,17 @@ def free_retired_channels() -> None:
             channel = engine.retiring_channels.popleft()
             if not channel.leave():
                 engine.retiring_channels.append(channel)
-            else:
-                channel.free_comms()
+                continue
+            channel.free_siblings()
+            if not channel.is_spoiled:
+                engine.channels.discard(channel)
+                drain_and_free(channel.comm)
 
 
 def free_all_channels() -> None:
     while engine.channels:
         channel = engine.channels.pop()
-        for comm in *channel.siblings, channel.comm:
+        for comm in *reversed(channel.siblings), channel.comm:
             free(comm)
 
 

@@ -20,7 +20,7 @@ from .agreement import digest
 from .channel import Channel, free_all_channels
 from .comparisons import ComparedCall, Comparer, Comparison
 from .interrupts import run_step, turns_of
-from .reclaiming import free_unused_comms, with_room
+from .reclaiming import with_room
 
 T = TypeVar("T")
 
@@ -57,12 +57,9 @@ class Context:
         """Set once the ranks know their hosts."""
         self._serials: dict[Hashable, Iterator[int]] = defaultdict(count)
         self._services: dict[Callable[[Context], Any], Any] = {}
-        self._owned: list[MPI.Intracomm] = []
-        self._of_subsets: list[MPI.Intracomm] = []
-        on_drop(self, partial(engine.unused_comms.extend, self._of_subsets))
         on_drop(self, self.channel.retire)
         self.lifeline = Lifeline(user_comm)
-        self.lifeline.tie(partial(revoke, self._owned))
+        self.lifeline.tie(partial(revoke, self.channel.siblings))
         self.lifeline.tie(partial(revoke, [private]))
         for listener in engine.on_new_context:
             listener(self)
@@ -94,13 +91,8 @@ class Context:
         return next(self._serials[key])
 
     def own(self, comm: MPI.Intracomm) -> MPI.Intracomm:
-        """Have `comm` freed with this context. Local.
-
-        Another rank may still send on it, so it goes once all have left the channel. But subsets may take
-        half of all that MPI has, so theirs go at once.
-        """
-        self._owned.append(comm)
-        (self.channel.siblings if comm.size == self.size else self._of_subsets).append(comm)
+        """Have `comm` freed once all ranks have dropped this context. Local."""
+        self.channel.siblings.append(comm)
         return comm
 
     def service(self, create: Callable[["Context"], T]) -> T:
@@ -156,7 +148,6 @@ def _merge(comm: MPI.Intercomm) -> MPI.Intracomm:
 
 @cache
 def _keyval() -> int:
-    on_drop(Context, free_unused_comms)
     on_drop(Context, free_all_channels)
     return MPI.Comm.Create_keyval(delete_fn=lambda _, __, holder: _let_go(holder))
 

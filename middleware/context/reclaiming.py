@@ -11,7 +11,6 @@ from ..compat.vendor import means_no_communicator_left
 from ..requests.engine import engine
 from ..requests.errors import Error
 from .channel import free_retired_channels
-from .unread import drain_and_free
 from .window_pool import free_dropped_windows
 
 T = TypeVar("T")
@@ -22,12 +21,6 @@ _RETRIES = 3
 
 class LimitError(Error):
     """MPI has no communicator left. All ranks of the call learn that together."""
-
-
-def free_unused_comms() -> None:
-    with suppress(IndexError):  # another thread may take the last
-        while True:
-            drain_and_free(engine.unused_comms.pop())
 
 
 @contextmanager
@@ -56,6 +49,8 @@ def with_room(make: Callable[[], T], comm: MPI.Intracomm | None) -> T:
         gc.collect()
         if comm is not None:
             free_dropped_windows(comm, "freeing unused windows")
+    for channel in list(engine.retiring_channels):  # they may wait for ranks that are not in this call
+        channel.free_siblings()
     return _attempt(make)
 
 
@@ -63,7 +58,6 @@ def reclaim() -> None:
     """Free what no rank uses any more, and take a step towards freeing the rest. Local."""
     engine.released_contexts.clear()
     free_retired_channels()
-    free_unused_comms()
 
 
 def _attempt(make: Callable[[], T]) -> T:

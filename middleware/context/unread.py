@@ -25,7 +25,7 @@ def discard_message(comm: MPI.Comm, source: int = MPI.ANY_SOURCE, tag: int = MPI
 
 
 def drain_and_free(comm: MPI.Comm) -> None:
-    """Once the engine has closed, nobody could see a receive to its end, so it only frees."""
+    """It may be null. Once the engine has closed, nobody could see a receive to its end, so it only frees."""
     with suppress(MPI.Exception):
         while comm and not _core.engine.closed and discard_message(comm):
             pass

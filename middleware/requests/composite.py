@@ -194,6 +194,7 @@ class Composite(Request):
                     child.Cancel()
             except MPI.Exception as refusal:
                 refusals.append(refusal)
+        self._advance()  # the steps may have more to cancel, before a later call can match it
         if refusals:
             raise refusals[0]
 

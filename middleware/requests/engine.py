@@ -7,8 +7,6 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
-from mpi4py import MPI
-
 from ..binding import _core
 from ..compat.get_status import EndedRounds
 
@@ -38,7 +36,6 @@ class Engine:
         self.context_numbers = count()
         self.on_new_context: list[Callable[[Any], object]] = []
         self.released_contexts: list[object] = []  # of freed communicators, until it is safe to let them go
-        self.unused_comms: list[MPI.Comm] = []  # freeing one is collective, so a finalizer only queues it
         self.channels: set[Any] = set()
         self.retiring_channels: deque[Any] = deque()
         self.window_slots: dict[Any, None] = {}  # oldest first, which is one order on the ranks of any two

@@ -1,8 +1,12 @@
+import gc
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.context.reclaiming import reclaim
 from support.derivatives import LEFT, RANK, RIGHT, SIZE, WORLD, check, mix
 from support.requests import raises_mpi
 
@@ -224,6 +228,53 @@ def test_messages_keep_their_tangents_around_those_that_are_too_long(mode, sourc
             receives[k].Wait()
             assert (targets[k].value[:n].tolist(), targets[k].tangent[:n].tolist()) == ([k] * n, [10 + k] * n)
     mw.Request.Waitall(sends)
+
+
+def test_a_passive_message_that_is_too_long_costs_the_next_no_tangent(comm):
+    tangent = mw.Tangent(comm, mode="shadow")
+    sends = [tangent.Isend(np.ones(5), RIGHT)]
+    sends += [tangent.Isend(tangent.active(np.ones(3), np.full(3, k)), RIGHT) for k in (7.0, 8.0)]
+    y = tangent.active(np.zeros(3))
+    with raises_mpi(MPI.ERR_TRUNCATE):
+        tangent.Recv(y, LEFT)
+    for k in 7, 8:
+        tangent.Recv(y, LEFT)
+        assert y.tangent.tolist() == [k] * 3
+    mw.Request.Waitall(sends)
+
+
+@pytest.mark.parametrize("mode", ["bundled", "shadow"])
+def test_a_send_that_is_cancelled_takes_its_tangent_along(mode, comm):
+    tangent, status = mw.Tangent(comm, mode=mode), MPI.Status()
+    first, second, y = (tangent.active(np.ones(3), np.full(3, k)) for k in (7.0, 8.0, 0.0))
+    sends = [tangent.Issend(first, RANK)]
+    with suppress(MPI.Exception):  # only MPICH can
+        sends[0].Cancel()
+    sends.append(tangent.Isend(second, RANK))
+    tangent.Recv(y, RANK)
+    sends[0].Wait(status)
+    if not status.Is_cancelled():
+        assert y.tangent.tolist() == [7] * 3
+        tangent.Recv(y, RANK)
+    assert y.tangent.tolist() == [8] * 3
+    sends[1].Wait()
+
+
+@pytest.mark.parametrize("mode", ["bundled", "shadow"])
+def test_a_receive_outlasts_its_communicator(mode):
+    comm = mw.Comm(WORLD.Dup())
+    tangent = mw.Tangent(comm, mode=mode)
+    y = tangent.active(np.zeros(3), derivative := np.zeros(3))
+    requests = [tangent.Irecv(y, LEFT), tangent.Isend(tangent.active(np.ones(3), np.full(3, 7.0)), RIGHT)]
+    del tangent, y
+    comm.Free()
+    del comm
+    gc.collect()
+    for _ in range(10):
+        reclaim()
+        WORLD.Barrier()
+    mw.Request.Waitall(requests)
+    assert derivative.tolist() == [7] * 3
 
 
 def test_a_passive_end_is_a_constant():

@@ -7,14 +7,13 @@ START = """
 import numpy as np
 from mpi4py import MPI
 import middleware as mw
-from middleware.context.context import context_of
 from middleware.context.reclaiming import reclaim
 from middleware.requests.engine import engine
 
 world, other = MPI.COMM_WORLD, 1 - MPI.COMM_WORLD.rank
 
 def require_nothing_left():
-    for _ in range(10):
+    for _ in range(20):
         reclaim()
         world.Barrier()
     assert not engine.retiring_channels
@@ -35,29 +34,21 @@ for cells in 5, 100_000:
 """
 
 SENT_AFTER_THE_RECEIVER_HAS_LET_GO = """
-comm = mw.Comm(world.Dup())
-u = mw.zeros(mw.Template(4, onto=comm))
-if world.rank == 1:
-    del u
-    comm.Free()
-    for _ in range(10):
-        reclaim()
-world.Barrier()
-if world.rank == 0:
-    context_of(comm).comm.Send(np.ones(3), 1)
-    del u
-    comm.Free()
-require_nothing_left()
-"""
-
-ON_THE_COMMUNICATOR_OF_A_SUBSET = """
-comm = mw.Comm(world.Dup())
-alone = mw.Nodes(comm=comm)[world.rank].comm
-send = alone.Isend(np.ones(3), 0)
-alone.Probe()
-comm.Free()
-require_nothing_left()
-send.Wait()
+for members in 2, 3:
+    comm = mw.Comm(world.Dup())
+    nodes = mw.Nodes(comm=comm)[:members]
+    private = nodes._private_comm() if nodes.is_member else None
+    if world.rank:
+        del nodes
+        comm.Free()
+        for _ in range(10):
+            reclaim()
+    world.Barrier()
+    if world.rank == 0:
+        private.Send(np.ones(3), 1)
+        del nodes
+        comm.Free()
+    require_nothing_left()
 """
 
 OF_THE_PROGRAMS_OWN = """
@@ -79,12 +70,12 @@ assert x.adjoint.tolist() == [2, 2, 2]
 
 
 @pytest.mark.parametrize(
-    "program",
-    [TANGENT_OF_A_PASSIVE_RECEIVE, SENT_AFTER_THE_RECEIVER_HAS_LET_GO, ON_THE_COMMUNICATOR_OF_A_SUBSET],
-    ids=["tangent", "late", "subset"],
+    ("ranks", "program"),
+    [(2, TANGENT_OF_A_PASSIVE_RECEIVE), (3, SENT_AFTER_THE_RECEIVER_HAS_LET_GO)],
+    ids=["tangent", "late"],
 )
-def test_no_message_of_ours_reaches_a_later_communicator(mpiexec, program):
-    job = mpiexec(2, "-c", START + program)
+def test_no_message_of_ours_reaches_a_later_communicator(mpiexec, ranks, program):
+    job = mpiexec(ranks, "-c", START + program)
     assert (job.returncode, job.stderr) == (0, "")
 
 

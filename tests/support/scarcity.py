@@ -40,6 +40,7 @@ def communicators_in_use():
 
 
 def let_all_leave():
+    gc.collect()
     for _ in range(10):
         reclaim()
         WORLD.Barrier()
@@ -228,6 +229,19 @@ def limit():
         for comm in taken:
             comm.Free()
         assert nodes[1:].comm.allreduce(1) == WORLD.size - 1
+
+    # Garbage makes room even for a call that the other ranks have no part in.
+    let_all_leave()
+    comm = mw.Comm(WORLD.Dup())
+    garbage = array(comm), mw.Tangent(comm, mode="shadow")
+    comm.Free()
+    taken = all_that_are_left()
+    del garbage
+    if WORLD.rank == 0:
+        assert nodes[0].comm.size == 1
+    WORLD.Barrier()
+    for comm in taken:
+        comm.Free()
 
     # What is only garbage makes room: a window, and a communicator that must be drained, in a cycle.
     gc.disable()
