@@ -276,8 +276,8 @@ def free_retired_channels() -> None:
 def free_all_channels() -> None:
     while engine.channels:
         channel = engine.channels.pop()
-        for comm in *reversed(channel.siblings), channel.comm:
-            free(comm)
+        channel.free_siblings()
+        free(channel.comm)
 
 
 def _leave_all() -> None:

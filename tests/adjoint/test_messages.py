@@ -1,4 +1,3 @@
-import gc
 from contextlib import suppress
 
 import numpy as np
@@ -6,9 +5,9 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
-from middleware.context.reclaiming import reclaim
 from support.derivatives import LEFT, RANK, RIGHT, SIZE, WORLD, check, mix
 from support.requests import raises_mpi
+from support.scarcity import let_all_leave
 
 pytestmark = pytest.mark.mpi_ranks(1, 2, 4)
 LARGE = 20_000
@@ -269,10 +268,7 @@ def test_a_receive_outlasts_its_communicator(mode):
     del tangent, y
     comm.Free()
     del comm
-    gc.collect()
-    for _ in range(10):
-        reclaim()
-        WORLD.Barrier()
+    let_all_leave()
     mw.Request.Waitall(requests)
     assert derivative.tolist() == [7] * 3
 
