@@ -5,13 +5,12 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
-from weakref import ref
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from ..context.attributes import attached
+from ..context.attributes import liveness
 from ..context.context import Context
 from ..context.journal import breaks_off, once
 from ..context.peer import Kind
@@ -174,13 +173,6 @@ class Ledger:
             return mistake
 
 
-class _Unfreed:
-    """Lives until the user frees the communicator that it is attached to."""
-
-    def __init__(self, comm: MPI.Comm) -> None:
-        pass
-
-
 class Ledgers:
     """Those of one record: of the tape's own communicator, and of the others that `on` has added."""
 
@@ -194,7 +186,7 @@ class Ledgers:
             return self.own
         if context not in self.others:
             self.others[context] = Ledger(context)
-            self.others[context].is_in_use = ref(attached(comm, _Unfreed))
+            self.others[context].is_in_use = liveness(comm)
         return self.others[context]
 
     def match(self, error: Exception | None, is_empty: bool = False) -> bool:

@@ -17,6 +17,7 @@ from ..requests.failures import SURVIVABLE, Lifeline, failed_ranks, revoke
 from ..requests.lifetime import require_mpi, require_mpi_for
 from ..requests.shutdown import on_drop
 from .agreement import digest
+from .attributes import attach, attachment
 from .channel import Channel, free_all_channels
 from .comparisons import ComparedCall, Comparer, Comparison
 from .interrupts import run_step, turns_of
@@ -147,14 +148,8 @@ def _merge(comm: MPI.Intercomm) -> MPI.Intracomm:
 
 
 @cache
-def _keyval() -> int:
+def _free_channels_at_exit() -> None:
     on_drop(Context, free_all_channels)
-    return MPI.Comm.Create_keyval(delete_fn=lambda _, __, holder: _let_go(holder))
-
-
-def _let_go(holder: list[Context]) -> None:
-    """MPICH may call this from a request's `Free`, inside its lock, so it must lead to no MPI call."""
-    engine.released_contexts.append(holder.pop())
 
 
 def context_of(comm: MPI.Comm) -> Context:
@@ -173,13 +168,12 @@ def context_of(comm: MPI.Comm) -> Context:
 
 def existing_context(comm: MPI.Comm) -> Context | None:
     """What `make_context(comm)` made, if it has been called. Local."""
-    holder = comm.Get_attr(_keyval())
-    return holder[0] if isinstance(holder, list) else None
+    context: Context | None = attachment(comm, Context)
+    return context
 
 
 def make_context(comm: MPI.Comm, private: MPI.Intracomm | None = None) -> Context:
     """Collective over `comm`, unless given a `private` duplicate of it."""
     require_mpi("first use of a communicator")
-    context = Context(comm, private or duplicate(comm))
-    comm.Set_attr(_keyval(), [context])
-    return context
+    _free_channels_at_exit()
+    return attach(comm, Context, Context(comm, private or duplicate(comm)))

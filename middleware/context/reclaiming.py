@@ -56,7 +56,7 @@ def with_room(make: Callable[[], T], comm: MPI.Intracomm | None) -> T:
 
 def reclaim() -> None:
     """Free what no rank uses any more, and take a step towards freeing the rest. Local."""
-    engine.released_contexts.clear()
+    engine.attachments_of_freed.clear()
     free_retired_channels()
 
 

@@ -35,7 +35,7 @@ class Engine:
 
         self.context_numbers = count()
         self.on_new_context: list[Callable[[Any], object]] = []
-        self.released_contexts: list[object] = []  # of freed communicators, until it is safe to let them go
+        self.attachments_of_freed: list[object] = []  # communicators, until it is safe to drop them
         self.channels: set[Any] = set()
         self.retiring_channels: deque[Any] = deque()
         self.window_slots: dict[Any, None] = {}  # oldest first, which is one order on the ranks of any two

@@ -40,6 +40,7 @@ class Lifeline:
 
 @cache
 def _keyval() -> int:
+    """A `delete_fn` is unsafe on MPICH, but mpi4py offers no ULFM there."""
     return MPI.Comm.Create_keyval(delete_fn=lambda _, __, lifeline: _unwatch(lifeline))
 
 
