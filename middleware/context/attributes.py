@@ -1,8 +1,9 @@
 """Objects that last as long as a communicator, and are the same for all of its Python names.
 
-No Python code may run while MPICH deletes a communicator. Before mpi4py calls a `delete_fn`, it has MPICH
-search the half-freed attributes, which can crash. And the deletion may come inside MPICH's lock, where a
-finalizer's MPI call aborts. So MPI holds only an anchor, and the objects are dropped at a later call of ours.
+No Python code may run while MPICH deletes a communicator. Unless that is a predefined one, mpi4py has MPICH
+search its half-freed attributes before each `delete_fn`, which can crash. And the deletion may come inside
+MPICH's lock, where a finalizer's MPI call aborts. So MPI holds only an anchor, and the objects are dropped at
+a later call of ours.
 """
 
 import threading
@@ -27,7 +28,7 @@ class _Attachments(weakref.ref["_Anchor"]):
 
 
 class _Anchor:
-    """Our one attribute of a communicator."""
+    """The attribute on which all attachments of a communicator hang."""
 
     def __init__(self) -> None:
         self.attachments = _Attachments(self, engine.attachments_of_freed.append)
