@@ -13,6 +13,7 @@ import numpy as np
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.binding import _core
 from middleware.requests import diagnosis
 
 
@@ -99,13 +100,22 @@ def signals():
         printed.set()
         comm.send("printed", 1)
 
+    def tell_once_the_wait_stands_still():
+        while not _core.long_waits():
+            time.sleep(0.01)
+        comm.send("ready", 1)
+
     def in_our_wait():
+        (teller := threading.Thread(target=tell_once_the_wait_stands_still)).start()
         mw.Request.Waitall([comm.Irecv(flag, 1, 1)])
+        teller.join()
 
     def in_a_plain_call():
+        comm.send("ready", 1)
         MPI.COMM_WORLD.Recv(flag, 1, 1)
 
     def computing():
+        comm.send("ready", 1)
         while not printed.is_set():
             np.ones((200, 200)) @ np.ones((200, 200))
         comm.Recv(flag, 1, 1)
@@ -113,7 +123,6 @@ def signals():
     with mock.patch.object(diagnosis, "_print", print_and_tell):
         for stay in in_our_wait, in_a_plain_call, computing:
             printed.clear()
-            comm.send("ready", 1)
             stay()
     for request in pending:
         raised_by(KeyboardInterrupt, lambda request=request: (comm.send("ready", 1), request.Wait()))
