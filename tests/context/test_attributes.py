@@ -4,7 +4,6 @@ import pytest
 
 START = """
 import gc, weakref
-import numpy as np
 from mpi4py import MPI
 import middleware as mw
 from middleware.context.attributes import attached, liveness
