@@ -20,6 +20,7 @@ from .gathering import gather, scatter
 from .halo import REDUCE_SHADOW, REFLECT
 from .halo_patterns import halo_call
 from .memory import as_array, is_array, refuse_wrapped_gpu_memory
+from .mistaken_attributes import MistakenForOption
 from .nodes import Nodes
 from .onesided_gmove import expose
 from .queries import Distributed
@@ -66,6 +67,7 @@ class Array(Distributed, Subscriptable):
 
     # Sections call these two, whose modules they cannot import.
     _gather, _with_file = staticmethod(gather), staticmethod(with_file)
+    periodic, wall = MistakenForOption(), MistakenForOption()
 
     def __init__(
         self,

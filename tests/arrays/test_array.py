@@ -7,6 +7,7 @@ import pytest
 from mpi4py import MPI
 
 import middleware as mw
+from middleware.arrays import mistaken_attributes
 from support.layouts import random_case
 
 WORLD = MPI.COMM_WORLD
@@ -193,3 +194,24 @@ def test_a_newcomers_mistakes_name_their_fix():
     ]:
         with pytest.raises(error, match=fix):
             mistake()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("option", ["periodic", "wall"])
+def test_an_option_set_as_an_attribute_is_kept_and_warned_of(option, caplog):
+    mistaken_attributes._warn_once.cache_clear()
+    u, other = mw.zeros(8, shadow=1), mw.zeros(8)
+    u.local = 1
+    for value in False, True:
+        setattr(u, option, value)
+        assert getattr(u, option) is value
+    assert caplog.text.count(f"does not change its halos; pass {option}= to mw.zeros") == 1
+    u.reflect()
+    assert u.padded[0] == (WORLD.rank > 0)
+    u.reflect(**{option: getattr(u, option)})
+    assert u.padded.all()
+    delattr(u, option)
+    for array in u, other:
+        for use in getattr, delattr:
+            with pytest.raises(AttributeError, match=f"pass {option}="):
+                use(array, option)
