@@ -5,7 +5,7 @@ from functools import cache
 
 
 class MistakenForOption:
-    """It stays an attribute of the program's own, since a program may keep its options there and pass them."""
+    """It stays the program's own attribute, since a program may keep its options there and pass them."""
 
     def __set_name__(self, _: type, name: str) -> None:
         self._name = name
