@@ -1,8 +1,9 @@
 """`Series`: fields over time, in formats that other programs open."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from math import isfinite
 from numbers import Real
 from typing import Any, Self
 
@@ -74,7 +75,7 @@ class Series:
             shown.update(axes.described(), mode=mode)
         with ctrl_c_held_back():
             # The ranks may be in different folders, now or later.
-            self._path = job.on_first(lambda: os.path.join(os.getcwd(), name))
+            self._path = job.on_first(os.path.realpath, name)
             self._store = job.on_all(kind, self._path, axes)
             job.on_first(naming(name)(self._store.open), mode)
 
@@ -141,6 +142,7 @@ def _checked_time(time: Any) -> float:
     number: Any = time[()] if getattr(time, "shape", None) == () else time
     if not isinstance(number, Real) or isinstance(number, bool):
         raise TypeError(f"time={time!r}: pass a real number")
-    if not -sys.float_info.max <= time <= sys.float_info.max:
-        raise ValueError(f"time={time!r}: pass a finite number")
-    return float(number)
+    with suppress(OverflowError):
+        if isfinite(number):
+            return float(number)
+    raise ValueError(f"time={time!r}: pass a finite number")

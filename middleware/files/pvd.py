@@ -5,6 +5,7 @@ It has blanks before its closing tags. A new entry overwrites some, within one s
 
 import os
 import re
+from contextlib import suppress
 from itertools import pairwise
 from math import isfinite
 from typing import NamedTuple
@@ -84,6 +85,18 @@ class Collection:
         write_at(self._path, start, line)
         self.entries.append(entry)
         self._blanks = range(start + len(line), self._blanks.stop)
+
+    def is_as_left(self) -> bool:
+        """Whether it has the size that was written, and still ends with the last entry."""
+        if not self._blanks:
+            return False
+        last = self._line(self.entries[-1]) if self.entries else _OPENING
+        expected = last + b" " * len(self._blanks[: 2 * SECTOR_BYTES])
+        with suppress(FileNotFoundError), open(self._path, "rb") as file:
+            file.seek(self._blanks.start - len(last))
+            size = self._blanks.stop + len(_CLOSING)
+            return file.read(len(expected)) == expected and file.seek(0, os.SEEK_END) == size
+        return False
 
     def _line(self, entry: DataSet) -> bytes:
         file = f"{self._folder}/{step_name(entry.number)}/{STEP_FILE}"

@@ -2,11 +2,11 @@
 
 import errno
 import os
-import shutil
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 from .disk import not_ours
@@ -26,11 +26,18 @@ class Store(ABC):
         self.times: list[float] = []
         self.variables: dict[str, Variable] = {}
         self.options = axes.described()
-        self._has_appended = False
         self._is_tidy = False
         """Whether the files are known to have just the steps of `times`."""
+        self._droppable: set[float] = set()
+        """The times that an append may drop: those of the run that it continues, and of its own failures."""
+        self._kept_until = -inf
 
     def open(self, mode: str | None) -> None:
+        self._read(mode)
+        self._droppable = set(self.times)
+
+    def _read(self, mode: str | None) -> None:
+        self.times, self.variables, self.options, self._is_tidy = [], {}, self.axes.described(), False
         try:
             description = self._find(mode)
         except ValueError as error:
@@ -55,17 +62,24 @@ class Store(ABC):
 
     def _keep_options(self, earlier: dict[str, Any]) -> None:
         for key in "dims", "spacing", "origin", "coords":
-            if self.options[key] and self.options[key] != earlier[key]:
+            if self.options[key] and not _is_same(key, self.options[key], earlier):
                 values = "" if key == "coords" else f" ({earlier[key]}, not {self.options[key]})"
                 raise ValueError(
                     f"{self.path!r} was written with other {key}{values}; pass the same, or mode='w'"
                 )
-        self.options = earlier | {"attrs": earlier["attrs"] | self.options["attrs"]}
+        attrs = earlier["attrs"]
+        for key, value in self.options["attrs"].items():
+            adds = isinstance(value, dict) and isinstance(attrs.get(key), dict)
+            attrs[key] = attrs[key] | value if adds else value
+        self.options = earlier
 
     def description(self, variables: Mapping[str, Variable]) -> dict[str, Any]:
         return FORMAT.stamped(**self.options, fields=variables)
 
     def prepare(self, time: float, variables: dict[str, Variable]) -> Any:
+        if not self._is_as_left():  # another Series, or an editor, has been at the files
+            self._read("a")
+            self._kept_until = max([self._kept_until, *set(self.times) - self._droppable])
         if self.variables and variables.keys() != self.variables.keys():
             raise ValueError(
                 f"{self.path!r} has the fields {sorted(self.variables)}, not {sorted(variables)}; "
@@ -76,19 +90,20 @@ class Store(ABC):
                 raise ValueError(
                     f"{self.path!r} has {name!r} as {variable}, not {variables[name]}; keep it the same"
                 )
-        if self._has_appended and time <= self.times[-1]:
+        if time <= self._kept_until:
             raise ValueError(
-                f"time={time!r}: times must increase, and {self.path!r} is at {self.times[-1]!r}"
+                f"time={time!r}: times must increase, and {self.path!r} is at {self._kept_until!r}"
             )
         if not self._is_tidy:
             self._keep_first(bisect_left(self.times, time))
         self._is_tidy = False
+        self._droppable.add(time)
         return self._begin_step(variables)
 
     def commit(self, time: float, variables: dict[str, Variable]) -> None:
         self._publish(time, variables)
         self.times.append(time)
-        self.variables, self._has_appended, self._is_tidy = variables, True, True
+        self.variables, self._is_tidy, self._kept_until, self._droppable = variables, True, time, set()
 
     @abstractmethod
     def check(self, fields: Mapping[str, Field], variables: Mapping[str, Variable]) -> None:
@@ -111,6 +126,10 @@ class Store(ABC):
     @abstractmethod
     def _find(self, mode: str | None) -> dict[str, Any] | None:
         """The `description` of what is there, or None. Raises ValueError if that is not ours."""
+
+    @abstractmethod
+    def _is_as_left(self) -> bool:
+        """Whether the index is as this store has written it since `_find`. It takes constant time."""
 
     @abstractmethod
     def _start_anew(self) -> None: ...
@@ -147,14 +166,17 @@ class NewStep:
                 self._store.remove_strays()
 
 
+def _is_same(key: str, given: Any, earlier: Mapping[str, Any]) -> bool:
+    """A spacing or origin may spell out the default, or differ by rounding from what coordinates implied."""
+    if key not in ("spacing", "origin") or not (earlier["spacing"] or earlier["origin"]):
+        return bool(given == earlier[key])
+    spacing = earlier["spacing"] or [1] * len(given)
+    wanted = spacing if key == "spacing" else earlier["origin"] or [0] * len(given)
+    return all(abs(a - b) <= 1e-9 * abs(step) for a, b, step in zip(given, wanted, spacing, strict=True))
+
+
 def is_unused(folder: str, draft: str) -> bool:
     """Whether it is missing, or has at most the `draft` of its first file."""
     if os.path.isfile(folder):
         raise ValueError(f"{folder!r} is a file")
     return not os.path.exists(folder) or set(os.listdir(folder)) <= {draft}
-
-
-def clear(folder: str, *but: str) -> None:
-    for entry in list(os.scandir(folder)):
-        if entry.name not in but:
-            shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)

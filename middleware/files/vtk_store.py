@@ -14,7 +14,7 @@ from .documents import json_bytes, read_json
 from .fields import Field
 from .pvd import Collection, DataSet, step_name
 from .series_axes import Axes, Variable
-from .series_store import FORMAT, Store, clear, is_unused
+from .series_store import FORMAT, Store, is_unused
 from .stretches import Stretch
 from .vtk_images import CellField, StepImage
 
@@ -28,12 +28,9 @@ class VtkStore(Store):
         if not os.path.basename(path).isprintable():
             raise ValueError(f"path={path!r}: its name goes into XML, so use printable text")
         super().__init__(path, _evenly_spaced(axes))
-        self.options["coords"] = {}
+        self._is_described = False
         self._folder = os.path.splitext(path)[0] + ".steps"
-        self._description, self._index = (
-            os.path.join(self._folder, DESCRIPTION),
-            Collection(path, self._folder),
-        )
+        self._description = os.path.join(self._folder, DESCRIPTION)
 
     def check(self, fields: Mapping[str, Field], variables: Mapping[str, Variable]) -> None:
         first = next(iter(variables))
@@ -64,6 +61,8 @@ class VtkStore(Store):
         return vtk_images.stretches(step, self._axes_of(next(iter(variables.values()))), cells)
 
     def _find(self, mode: str | None) -> dict[str, Any] | None:
+        self.options["coords"], self._is_described = {}, False
+        self._index = Collection(self.path, self._folder)
         has_steps = os.path.exists(self.path) and self._index.read()
         if is_unused(self._folder, DESCRIPTION + PARTIAL):
             if has_steps and mode == "a":
@@ -73,12 +72,15 @@ class VtkStore(Store):
             raise ValueError(f"{self._folder!r} has no {DESCRIPTION}")
         return FORMAT.checked(read_json(self._description), self._description)
 
+    def _is_as_left(self) -> bool:
+        return self._index.is_as_left()
+
     def _start_anew(self) -> None:
         self._index.replace([])
         with suppress(FileExistsError):
             os.mkdir(self._folder)
         replace_file(self._description, json_bytes(self.description({})))
-        clear(self._folder, DESCRIPTION)
+        self.remove_strays()
 
     def _read_steps(self) -> None:
         if not os.path.exists(self.path):
@@ -97,11 +99,11 @@ class VtkStore(Store):
 
     def remove_strays(self) -> None:
         for name in os.listdir(self._folder):
-            if name.isdecimal() and int(name) >= self._next_number:
+            if name.isdecimal() and name == step_name(int(name)) and int(name) >= self._next_number:
                 shutil.rmtree(os.path.join(self._folder, name))
 
     def _begin_step(self, variables: Mapping[str, Variable]) -> StepImage:
-        if not self._has_appended:
+        if not self._is_described:
             replace_file(self._description, json_bytes(self.description(variables)))
         os.makedirs(folder := os.path.join(self._folder, step_name(self._next_number)), exist_ok=True)
         spacing, origin = (
@@ -114,6 +116,7 @@ class VtkStore(Store):
         flush_folder(os.path.join(self._folder, step_name(self._next_number)))
         flush_folder(self._folder)
         self._index.append(DataSet(time, self._next_number))
+        self._is_described = True
 
 
 def _evenly_spaced(axes: Axes) -> Axes:

@@ -5,6 +5,7 @@ The zarr package would add nothing to that: it neither flushes, nor grows severa
 """
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import product
@@ -20,12 +21,13 @@ from .disk import PARTIAL, checked_name, flush_folder, replace_file, write_at
 from .documents import interpreting, json_bytes, read_json
 from .fields import Field, Turn, cells_per_slab, collected, in_rounds
 from .series_axes import FACE, TIME, Variable
-from .series_store import FORMAT, Store, clear, is_unused
+from .series_store import FORMAT, Store, is_unused
 from .stretches import Stretch
 
 INDEX = ".zmetadata"
 TIMES_PER_CHUNK = 1024
 LEAST_CHUNK_BYTES = 1 << 16
+_FILE_OF_ARRAY = re.compile(rf"(\.zarray|\.zattrs|[0-9]+(\.[0-9]+)*)({re.escape(PARTIAL)})?")
 
 
 class _Chunk(NamedTuple):
@@ -43,6 +45,7 @@ class ZarrStore(Store):
     _coordinates: dict[str, tuple[int, str]]
     """The length and dtype of each that is in the files."""
     _published: dict[str, Any]
+    _written_index: bytes | None
 
     def check(self, fields: Mapping[str, Field], variables: Mapping[str, Variable]) -> None:
         for name, field in fields.items():
@@ -70,12 +73,21 @@ class ZarrStore(Store):
                 yield Stretch(os.path.join(self.path, name, key), 0, _filled_up(turn, chunk), creates=True)
 
     def _find(self, mode: str | None) -> dict[str, Any] | None:
+        self._written_index = None
         if is_unused(self.path, INDEX + PARTIAL):
             return None
         if not os.path.exists(index := os.path.join(self.path, INDEX)):
             raise ValueError(f"{self.path!r} has no {INDEX}")
         self._found = read_json(index)
         return FORMAT.checked(self._found.get("middleware") if isinstance(self._found, dict) else None, index)
+
+    def _is_as_left(self) -> bool:
+        with suppress(FileNotFoundError), open(os.path.join(self.path, INDEX), "rb") as index:
+            if (is_same := index.read() == self._written_index) and self.times:
+                chunk, place = divmod(len(self.times) - 1, TIMES_PER_CHUNK)
+                return self._times_in(chunk)[place] == self.times[-1]
+            return is_same
+        return False
 
     def _start_anew(self) -> None:
         with suppress(FileExistsError):
@@ -97,10 +109,14 @@ class ZarrStore(Store):
             }
             self._coordinates = {name: (array["shape"][0], array["dtype"]) for name, array in arrays.items()}
         for first in range(0, count, TIMES_PER_CHUNK):
-            path = os.path.join(self.path, TIME, str(first // TIMES_PER_CHUNK))
-            if (times := np.fromfile(path, "<f8")).size != TIMES_PER_CHUNK:
-                raise ValueError(f"{path!r} is truncated")
-            self.times += times[: count - first].tolist()
+            self.times += self._times_in(first // TIMES_PER_CHUNK)[: count - first]
+
+    def _times_in(self, chunk: int) -> list[float]:
+        path = os.path.join(self.path, TIME, str(chunk))
+        times: list[float] = np.fromfile(path, "<f8").tolist()
+        if len(times) != TIMES_PER_CHUNK:
+            raise ValueError(f"{path!r} is truncated")
+        return times
 
     def _keep_first(self, count: int) -> None:
         if not self.variables:
@@ -108,7 +124,9 @@ class ZarrStore(Store):
         self._write_index(self.variables, count)
         del self.times[count:]
         if not self.variables:
-            clear(self.path, INDEX, ".zgroup")
+            for entry in list(os.scandir(self.path)):
+                if entry.is_dir(follow_symlinks=False) and os.path.exists(os.path.join(entry, ".zarray")):
+                    _remove_array(entry.path)
         self._published = {}
         self._write_copies()
         self.remove_strays()
@@ -123,7 +141,8 @@ class ZarrStore(Store):
         if not self.variables:
             coordinates = self._coordinate_values(variables)
             for name in *variables, *coordinates:
-                os.mkdir(os.path.join(self.path, name))
+                _remove_array(folder := os.path.join(self.path, name))  # what an unfinished step has left
+                os.makedirs(folder, exist_ok=True)
             for name, values in coordinates.items():
                 replace_file(os.path.join(self.path, name, "0"), values.tobytes())
             self._chunks = self._wanted_chunks
@@ -186,8 +205,8 @@ class ZarrStore(Store):
             "metadata": metadata,
             "middleware": self.description(variables),
         }
-        replace_file(os.path.join(self.path, INDEX), json_bytes(index))
-        self._metadata = metadata
+        replace_file(os.path.join(self.path, INDEX), text := json_bytes(index))
+        self._metadata, self._written_index = metadata, text
 
     def _write_copies(self) -> None:
         """Each entry of the index is also a file, for readers that do not use it."""
@@ -196,6 +215,15 @@ class ZarrStore(Store):
                 os.makedirs(os.path.dirname(path := os.path.join(self.path, key)), exist_ok=True)
                 replace_file(path, json_bytes(entry))
                 self._published[key] = entry
+
+
+def _remove_array(folder: str) -> None:
+    """Other files stay. `.zarray` goes last, so that after a kill the rest is still known for an array's."""
+    with suppress(FileNotFoundError):
+        for name in sorted(filter(_FILE_OF_ARRAY.fullmatch, os.listdir(folder)), key=".zarray".__eq__):
+            os.unlink(os.path.join(folder, name))
+        if not os.listdir(folder):
+            os.rmdir(folder)
 
 
 def _chunk_of(field: Field) -> _Chunk:

@@ -82,7 +82,8 @@ def test_a_bad_step_changes_nothing_and_the_series_goes_on(path, mode):
     ]:
         with refused(path, error, message):
             series.append(time, **arrays)
-    for bad in "now", None, np.nan, 10**400, *([] if mode else [2, 1.5]), *([3 + RANK] * (SIZE > 1)):
+    not_finite = np.nan, 10**400, np.float32("inf")
+    for bad in "now", None, *not_finite, *([] if mode else [2, 1.5]), *([3 + RANK] * (SIZE > 1)):
         with refused(path, (TypeError, ValueError), "time"):
             series.append(bad, u=u, async_id=1)
     series.append(3, u=u)

@@ -1,6 +1,8 @@
 """Series, read back with xarray and with VTK."""
 
 import os
+import re
+from fractions import Fraction
 from functools import reduce
 
 import numpy as np
@@ -176,9 +178,11 @@ def assert_options_were_kept(path):
     if path.suffix == ".zarr":
         assert (data := read_zarr(path)).identical(read_zarr(path, consolidated=False))
         assert data.attrs == {"a": 1, "b": 2} and data.y.values.tolist() == [1, 3, 5]
+        assert data.u.attrs == {"units": "Pa", "run": "second"}
     else:
         image = read_pvd(path)[2]
-        assert (image.spacing, image.notes) == ((2, 2, 1), {"a": "1", "b": "2"})
+        assert image.spacing == (2, 2, 1)
+        assert image.notes == {"a": "1", "b": "2", "u:units": "Pa", "u:run": "second"}
 
 
 @pytest.mark.mpi_ranks(2, 4)
@@ -186,14 +190,14 @@ def test_a_restart_continues_on_other_ranks_and_drops_later_steps(path, monkeypa
     monkeypatch.setattr(zarr_store, "TIMES_PER_CHUNK", 2)
     run(path, "a", [], spacing=5)
     assert_steps(path, [], [])
-    run(path, "a", [0, 1, 2, 3, 4], spacing=2, attrs={"a": 1})
+    run(path, "a", [0, 1, 2, 3, 4], spacing=2, attrs={"a": 1, "u": {"units": "Pa", "run": "first"}})
     run(path, "a", [])
     assert_steps(path, [0, 1, 2, 3, 4], [0] * 5)
     with mw.task(mw.Nodes()[SIZE // 2 :]) as member:
         if member:
-            run(path, "a", [2, 2.5], 100, attrs={"b": 2})
+            run(path, "a", [2, 2.5], 100, attrs={"b": 2, "u": {"run": "second"}})
     mw.barrier()
-    run(path, "a", [7], 200, ["*", "cyclic"], "F", spacing=2)
+    run(path, "a", [7], 200, ["*", "cyclic"], "F", spacing=2, origin=0)
     assert_steps(path, [0, 1, 2, 2.5, 7], [0, 0, 100, 100, 200])
     on_first(assert_options_were_kept, path)
     run(path, "a", [-1])
@@ -218,3 +222,67 @@ def test_a_change_of_folder_does_not_move_it(path, monkeypatch):
         monkeypatch.chdir("/")
         series.append(np.array(1), u=holding(numbered((5, 3), 1)))
     assert_steps(path, [1], [0])
+
+
+def test_a_spacing_continues_the_coordinates_that_imply_it(pvd):
+    run(pvd, None, [0], coords={"x": [0.05, 0.15, 0.25, 0.35, 0.45], "y": [0.05, 0.15, 0.25]})
+    run(pvd, "a", [1], spacing=0.1, origin=0)
+    with pytest.raises(ValueError, match="other origin"):
+        run(pvd, "a", [2], spacing=0.1, origin=1e-6)
+    assert_steps(pvd, [0, 1], [0, 0])
+
+
+def test_replacing_it_keeps_the_users_files(path):
+    run(path, None, [0, 1])
+    folder = path if path.suffix == ".zarr" else path.with_suffix(".steps")
+    mine = [folder / name for name in ("notes.txt", "2024", "u/notes.txt", "plots/7")]
+    for file in mine:
+        on_first(file.parent.mkdir, exist_ok=True)
+        on_first(file.write_text, "mine")
+    run(path, "w", [5])
+    assert_steps(path, [5], [0])
+    assert [file.read_text() for file in mine] == ["mine"] * len(mine)
+    assert not [name for name in contents(path.parent) if "u/1." in name or "000001" in name]
+
+
+def test_a_symbolic_link_is_followed(path):
+    run(path, None, [0, 1, 2])
+    link = path.parent / "elsewhere" / f"latest{path.suffix}"
+    on_first(link.parent.mkdir)
+    on_first(link.symlink_to, path)
+    run(link, "a", [1], 100)
+    assert_steps(path, [0, 1], [0, 100])
+    assert link.is_symlink() and os.listdir(link.parent) == [link.name]
+
+
+@pytest.mark.parametrize("earlier", [[], [0]])
+@pytest.mark.parametrize("mode", ["a", "w"])
+@pytest.mark.parametrize("others", [[2], [1, 2]])
+def test_the_steps_of_another_series_object_are_kept(path, earlier, mode, others):
+    series = mw.Series(path, dims=XYZ[:2])
+    for time in earlier:
+        series.append(time, u=holding(numbered((5, 3), time)))
+    run(path, mode, others)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"times must increase, .* is at 2\.0"):
+            series.append(1.5, u=mw.zeros((5, 3)))
+    series.append(3, u=holding(numbered((5, 3), 3)))
+    times = [*earlier * (mode == "a"), *others, 3]
+    assert_steps(path, times, [0] * len(times))
+
+
+def test_a_pvd_may_be_thinned_between_two_appends(pvd):
+    series = mw.Series(pvd, dims=XYZ[:2])
+    for time in range(4):
+        series.append(time, u=holding(numbered((5, 3), time)))
+        if time == 2:
+            on_first(lambda: pvd.write_text(re.sub(".*000001.*\n", "", pvd.read_text())))
+    assert_steps(pvd, [0, 2, 3], [0] * 3)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_times_of_any_real_type(path):
+    with mw.Series(path, dims=XYZ[:2]) as series:
+        for time in np.float16(1), np.float32(2), np.longdouble(3), np.uint8(4), Fraction(5):
+            series.append(time, u=holding(numbered((5, 3), int(time))))
+    assert_steps(path, [1, 2, 3, 4, 5], [0] * 5)
