@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..context.agreement import agreement, awaiting_all
 from ..context.interrupts import run_step, turns_of
-from ..geometry.arguments import integer
+from ..geometry.arguments import integer, require_writable
 from ..geometry.grid import Grid
 from ..geometry.selection import Selection
 from ..requests.composite import Steps
@@ -53,6 +53,7 @@ def scatter(array: Share, whole: object, root: int | None) -> None:
         return
     with _sharing_errors("scatter", array):
         holders = _holders(nodes, root)
+        require_writable(array.subject, array.padded)
         values = _checked_whole(array, whole) if nodes._context.rank in holders.ranks else None
     selection = Selection.whole(array.layout.shape)
     assignment = Assignment(

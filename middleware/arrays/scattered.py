@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..geometry.arguments import require_writable
 from ..gpu.devices import pick, placed_like, store, to_host
 from ..transfer.sparse_exchange import Agreed, Form, Packets
 from .assignment import local_values
@@ -62,11 +63,10 @@ def put(array: Share, index: object, values: object, op: object) -> None:
             raise ValueError(f"op={op!r}: pass 'set' or 'sum'")
         if op == "sum" and dtype.kind not in "iufcm":
             raise TypeError(f"op='sum' adds cells, which dtype={dtype} does not allow; use a numeric dtype")
-        if isinstance(array.padded, np.ndarray) and not array.padded.flags.writeable:
-            raise ValueError(f"the memory of {array.subject} has been made read-only; make it writable again")
+        require_writable(array.subject, array.padded)
         shape, owners, places = _located(array, index)
         entries = depart(
-            exchange, *_for_each_replica(array, owners, [*places, _values(values, dtype, shape)])
+            exchange, *_for_each_replica(array, owners, [*places, _values(values, dtype, shape, op == "sum")])
         )
     except Exception as error:
         exchange.refuse("put", error)
@@ -105,10 +105,13 @@ def _owned(array: Share) -> NDArray[Any]:
     return array.padded[tuple(slice(axis.before(axis.coord(coords)), None) for axis in array.layout.axes)]
 
 
-def _values(values: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+def _values(values: object, dtype: np.dtype[Any], shape: tuple[int, ...], adds: bool) -> NDArray[Any]:
     if isinstance(values, np.ndarray) and not values.size:  # it may have any dtype, as `np.array([])` has
         values = np.empty(values.shape, dtype)
     given = to_host(local_values("values", values, dtype))
+    is_converted = isinstance(values, float | np.floating | list | tuple)
+    if adds and is_converted and dtype.kind in "iu" and not np.array_equal(given, np.asarray(values)):
+        raise TypeError(f"values has fractions, which a sum in {dtype} would lose; round them, or use floats")
     cells = np.empty(shape, dtype)
     try:
         with np.errstate(all="ignore"):

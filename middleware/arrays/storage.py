@@ -11,6 +11,7 @@ from ..files.background import await_writes
 from ..files.disk import checked_name
 from ..files.fields import Field
 from ..files.jobs import Job, Path, checked_path, ctrl_c_held_back
+from ..geometry.arguments import require_writable
 from ..geometry.selection import Selection
 from ..requests.async_ids import checked_async_id
 from .assignment import PlacedSide
@@ -85,6 +86,8 @@ def load(path: Path, arrays: Mapping[str, Any] | None = None) -> dict[str, Any]:
                 f"arrays[{name!r}] is of type {type(arrays[name]).__name__}; pass only mw.Arrays and "
                 "sections, and take the other values from what load returns"
             )
+        for name, field in fields.items():
+            require_writable(f"arrays[{name!r}]", field.padded)
     with ctrl_c_held_back():
         return states.load(job, checked_path(path), known_to_all(job, fields))
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from ..context.agreement import agreeing
+from ..geometry.arguments import require_writable
 from ..geometry.slabs import Slab, slab_rounds
+from .background import await_writes
 from .disk import DataFile, naming, write_at
 from .fields import Field, Turn, cells_per_slab, collected, exchange, turns
 from .jobs import Job, Path, checked_path
@@ -21,14 +23,18 @@ def save(job: Job, field: Field, path: Path) -> None:
 
 
 def load(job: Job, field: Field, path: Path) -> None:
-    job, path = _agreed(job, field, path)
+    if isinstance(path, str | bytes | os.PathLike):  # it may be an array of a state
+        await_writes(os.path.dirname(os.path.realpath(checked_path(path))))
+    job, path = _agreed(job, field, path, fills=True)
     header = job.on_first(naming(path)(header_of), path, field.shape, field.dtype)
     read(job, field, job.on_first(os.path.realpath, path), header, path)
 
 
-def _agreed(job: Job, field: Field, path: Path) -> tuple[Job, str]:
+def _agreed(job: Job, field: Field, path: Path, fills: bool = False) -> tuple[Job, str]:
     with agreeing(job.comm, job.operation) as shown:
         path = checked_path(path)
+        if fills:
+            require_writable(field.subject, field.padded)
         shown.update(array=field.subject, section=str(field.selection), path=path)
     return job._replace(operation=f"{job.operation} of {field.subject}"), path
 

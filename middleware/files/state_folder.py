@@ -45,8 +45,8 @@ def current(folder: str, name: str) -> str:
     return newer if os.path.exists(newer) else os.path.join(folder, name)
 
 
-def new_draft(folder: str) -> str:
-    """Makes an empty one, after clearing up what a killed save has left."""
+def new_draft(folder: str, files: set[str]) -> str:
+    """Makes an empty one for those `files`, after clearing up what a killed save has left."""
     parent, name = os.path.split(folder)
     prefix = "state."
     if os.path.exists(folder):
@@ -57,6 +57,8 @@ def new_draft(folder: str) -> str:
     if parent == folder and not (os.path.isdir(folder) and all(map(is_draft, os.listdir(folder)))):
         _require_ours(folder)
         _move_up(folder)
+        for taken in files.intersection(os.listdir(folder)) - Index.read(os.path.join(folder, INDEX)).files:
+            raise OSError(errno.EEXIST, f"{taken!r} is not part of the state; move it, or use another name")
     for stale in filter(is_draft, os.listdir(parent)):
         shutil.rmtree(os.path.join(parent, stale), ignore_errors=True)
     os.mkdir(draft := os.path.join(parent, prefix + secrets.token_hex(4) + PARTIAL))

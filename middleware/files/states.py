@@ -47,7 +47,7 @@ def fingerprint(name: str, value: Any) -> str:
             digest.update(significant_bytes(part))
         return f"{value.shape} {value.dtype} with digest {digest.hexdigest()}"
     try:
-        text = json.dumps(encoded(value, f"state[{name!r}]", significant_bytes), sort_keys=True)
+        text = json.dumps(encoded(value, f"state[{name!r}]", to_compare=True), sort_keys=True)
     except RecursionError:
         raise ValueError(f"state[{name!r}] contains itself, or is nested too deeply; flatten it") from None
     return text if len(text) < 60 else f"{text[:30]}... with digest {blake2b(text.encode()).hexdigest()[:16]}"
@@ -86,7 +86,7 @@ class _NewState:
             values={name: encoded(each, name) for name, each in self._index.values.items()}
         )
         self._index, self._folder = index, os.path.realpath(self._path)
-        self._draft = state_folder.new_draft(self._folder)
+        self._draft = state_folder.new_draft(self._folder, index.files)
         for name in index.files:  # "u" and "U" collide here, if the file system takes them for one
             os.close(os.open(os.path.join(self._draft, name), os.O_CREAT | os.O_EXCL, 0o666))
         return self._draft

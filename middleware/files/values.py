@@ -14,19 +14,21 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from ..context.interrupts import significant_bytes
 from .npy_headers import is_named
 
 _EXACT_IN_ANY_READER = 1 << 53
 
-BytesOf = Callable[[NDArray[Any]], bytes]
 
+def encoded(value: Any, place: str, to_compare: bool = False) -> object:
+    """Subclasses are refused, as they would come back as something else. `place` names it in an error.
 
-def encoded(value: Any, place: str, bytes_of: BytesOf = np.ndarray.tobytes) -> object:
-    """Subclasses are refused, as they would come back as something else. `place` names it in an error."""
+    `to_compare` leaves out what may differ between equal values: padding, and the order of a "$dict".
+    """
     kind = type(value)
 
     def part(key: object, item: object) -> object:
-        return encoded(item, f"{place}[{key!r}]", bytes_of)
+        return encoded(item, f"{place}[{key!r}]", to_compare)
 
     if value is None or kind in (bool, str):
         return value
@@ -44,9 +46,12 @@ def encoded(value: Any, place: str, bytes_of: BytesOf = np.ndarray.tobytes) -> o
     if kind is dict:
         if all(type(key) is str and not key.startswith("$") for key in value):
             return {key: part(key, item) for key, item in value.items()}
-        return {"$dict": [[part(key, key), part(key, item)] for key, item in value.items()]}
-    if kind is np.ndarray or isinstance(value, np.generic):
-        return {"$ndarray" if kind is np.ndarray else "$scalar": _cells(np.asarray(value), place, bytes_of)}
+        pairs = [[part(key, key), part(key, item)] for key, item in value.items()]
+        return {"$dict": sorted(pairs, key=lambda pair: repr(pair[0])) if to_compare else pairs}
+    if kind in (np.str_, np.bytes_) and len(np.asarray(value)[()]) < len(value):
+        raise TypeError(f"{place} ends in a NUL, which {kind.__name__} would lose; use a plain str or bytes")
+    if kind is np.ndarray or (isinstance(value, np.generic) and kind is value.dtype.type is not np.record):
+        return {"$ndarray" if kind is np.ndarray else "$scalar": _cells(np.asarray(value), place, to_compare)}
     advice = (
         "save its state, such as rng.bit_generator.state"
         if kind.__module__.startswith(("numpy.random", "random"))
@@ -56,7 +61,7 @@ def encoded(value: Any, place: str, bytes_of: BytesOf = np.ndarray.tobytes) -> o
     raise TypeError(f"{place} is of type {kind.__name__}, which cannot be saved; {advice}")
 
 
-def _cells(array: NDArray[Any], place: str, bytes_of: BytesOf) -> dict[str, object]:
+def _cells(array: NDArray[Any], place: str, to_compare: bool) -> dict[str, object]:
     dtype = array.dtype
     if is_named(dtype):
         spelled = repr(npy_format.dtype_to_descr(dtype)) if dtype.names is not None else dtype.str
@@ -68,7 +73,7 @@ def _cells(array: NDArray[Any], place: str, bytes_of: BytesOf) -> dict[str, obje
     cells = (
         {"value": encoded(array.item(), place)}
         if is_legible
-        else {"bytes": b64encode(bytes_of(array)).decode()}
+        else {"bytes": b64encode(significant_bytes(array) if to_compare else array.tobytes()).decode()}
     )
     return {"dtype": spelled, "shape": list(array.shape), **cells}
 

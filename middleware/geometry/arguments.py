@@ -21,6 +21,12 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
+def require_writable(subject: str, memory: object) -> None:
+    """For calls that share their errors. An exchange would find it too, but only on this rank."""
+    if isinstance(memory, np.ndarray) and memory.size and not memory.flags.writeable:
+        raise ValueError(f"the memory of {subject} has been made read-only; make it writable again")
+
+
 def is_sequence(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim > 0

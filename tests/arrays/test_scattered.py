@@ -145,3 +145,13 @@ def test_any_other_error_of_one_rank_is_raised_on_all():
     with pytest.raises(ValueError, match="read-only"):
         u.put(index, 1)
     assert not u.take(index).any()
+
+
+def test_a_sum_into_integers_loses_no_fraction():
+    u = mw.zeros(4, int)
+    for fractions in 0.9, np.float32(0.9), [1, 0.9]:
+        with pytest.raises(TypeError, match="values has"):
+            u.put(([0, 0],), fractions if RANK == LAST else 1, op="sum")
+    u.put(([0, 0],), [1, 2.0], op="sum")
+    u.put(([],), [], op="sum")
+    assert u.gather(None).tolist() == [3 * (LAST + 1), 0, 0, 0]

@@ -160,3 +160,14 @@ def test_a_second_ctrl_c_ends_the_save(mpi_tmp_path, ctrl_c):
         mw.save(mpi_tmp_path, {"u": u, "step": 2})
     assert loaded(mpi_tmp_path) == ([0] * 6, {})
     assert sorted(os.listdir(mpi_tmp_path)) == ["state.json", "u.npy"]
+
+
+def test_loading_one_array_of_a_state_waits_for_its_write(mpi_tmp_path, any_level):
+    u, path = mw.zeros(6), mpi_tmp_path / "restart"
+    for step in 1, 2:
+        u.local = step
+        mw.save(path, {"u": u}, async_id=1)
+        u.local = 0
+        u.load(path / "u.npy")
+        assert (u.local == step).all()
+        mw.wait_async(1)

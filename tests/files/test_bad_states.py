@@ -166,3 +166,24 @@ def test_a_write_that_fails_on_one_rank_keeps_the_old_state(path, async_id):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caught.value.errno == errno.EFBIG
     assert sorted(os.listdir(path)) == ["a.npy", "state.json", "table.npy", "z.npy"]
+
+
+def test_an_array_that_is_read_only_on_one_rank(path):
+    a, z = mw.zeros(4), mw.zeros((4, 3))
+    z.padded.flags.writeable = RANK < SIZE - 1
+    for fill in (
+        lambda: mw.load(path, {"a": a, "z": z}),
+        lambda: z.load(path / "z.npy"),
+        lambda: z[:, 0].load(path / "a.npy"),
+        lambda: z.scatter(np.ones((4, 3))),
+    ):
+        with pytest.raises(ValueError, match="has been made read-only"):
+            fill()
+    assert not a.padded.any() and not z.padded.any()
+
+
+def test_a_file_of_the_users_is_not_replaced_by_an_array(path):
+    (u := mw.zeros(4)).save(path / "mine.npy")
+    for value in u, np.ones(2):
+        with refused(path, FileExistsError, "'mine.npy' is not part of the state"):
+            mw.save(path, {"mine": value})

@@ -105,7 +105,8 @@ def test_padding_and_the_order_of_keys_may_differ_between_ranks(mpi_tmp_path):
     rank = mw.Nodes().rank
     padded = np.full(16, rank, "u1").view(np.dtype([("a", "u1"), ("b", "f4")], align=True))
     padded["a"], padded["b"] = 1, 2
-    options = dict([("a", 1), ("b", 2)][:: 1 - 2 * rank])
+    by_number = dict([(1, "a"), ((2, 3), "b")][:: 1 - 2 * rank])
+    options = dict([("a", 1), ("b", by_number)][:: 1 - 2 * rank])
     mw.save(mpi_tmp_path, {"top": padded, "nested": [padded, np.longdouble(1) / 3], "options": options})
     values = mw.load(mpi_tmp_path)
     assert values["top"].tolist() == values["nested"][0].tolist() == [(1, 2), (1, 2)]
@@ -142,6 +143,9 @@ def test_an_integer_may_be_longer_than_python_prints():
         ({1}, "is of type set"),
         (namedtuple("Point", "x")(1), "is of type Point"),
         (np.ma.ones(2), "is of type MaskedArray"),
+        (np.rec.array([(1,)], "i4,")[0], "is of type record"),
+        (type("Metres", (np.float64,), {})(1), "is of type Metres"),
+        *((text, "ends in a NUL") for text in (np.bytes_(b"a\0"), np.str_("\0"))),
         (np.array([None]), "has dtype object"),
         (np.array(["a"], "T"), "has dtype StringDType"),
         (np.random.default_rng(), "bit_generator.state"),
