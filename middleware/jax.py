@@ -10,6 +10,7 @@ import atexit
 import warnings
 from collections.abc import Sequence
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -28,6 +29,7 @@ from .compat.jax_effect import EFFECTS, Halves, save_in_checkpoints
 from .gpu.devices import address_of, assign, load_cupy, to_host
 from .gpu.streams import current_device
 from .requests.engine import engine
+from .requests.settings import profile_settings
 from .requests.shutdown import Stage
 
 __all__ = ["allreduce", "gmove", "join", "reduce_shadow", "reflect", "sendrecv"]
@@ -262,3 +264,6 @@ engine.farewells[Stage.DELIVER].insert(0, jax_lowering.wait_for_programs)
 _functions = Functions(_Jax())
 reflect, reduce_shadow, gmove = _functions.reflect, _functions.reduce_shadow, _functions.gmove
 allreduce, sendrecv, join = _functions.allreduce, _functions.sendrecv, _functions.join
+
+if profile_settings()[0]:  # the timers come with the package's own names, of which a program may use none
+    import_module("._api", __package__)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from .adjoint.functions import Functions, nothing_of
 from .adjoint.maps import REVERSE, TANGENT, Communication, Form, Map
@@ -20,6 +21,7 @@ from .adjoint.spelling import map_of
 from .arrays.memory import as_array
 from .compat import torch_hooks
 from .context.agreement import digest
+from .requests.settings import profile_settings
 
 __all__ = ["allreduce", "gmove", "join", "reduce_shadow", "reflect", "sendrecv"]
 
@@ -27,6 +29,7 @@ _traced: dict[str, Communication] = {}
 """By key. A graph may run at any time, so they are never dropped."""
 _keys: dict[Communication, str] = {}
 _last_numbers: dict[str, int] = {}
+_transformed_numbers: dict[str, Any] = {}
 
 
 class _Torch:
@@ -183,6 +186,11 @@ def _run_on_device(map: Map, number: int, tensors: Sequence[Any]) -> tuple[list[
 
 @torch.library.custom_op("middleware::communicate", mutates_args=())
 def _communicate(key: str, number: torch.Tensor | None, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    if torch_hooks.has_tangent(tensors):
+        raise NotImplementedError(
+            f"{_map_at(key)}: a traced graph has no forward mode for dual tensors; use torch.func.jvp, or "
+            "call the function itself"
+        )
     results, _last_numbers[key] = _run(_map_at(key), number, tensors)
     return results
 
@@ -241,7 +249,7 @@ def _derivative(context: Any, step: str, of_number: Any, given: Sequence[Any]) -
     if of_number is not None:
         inputs[0] = inputs[0] + of_number.to(inputs[0].dtype)
     if map.needs_weights and step == TANGENT:
-        inputs = [inputs[0] * _weights(map, point)]
+        inputs = [inputs[0] * _weights(map, unpack_dual(point).primal)]
     results = list(_call(map.then(step), number, inputs)[:-1])
     if map.needs_weights and step == REVERSE:
         results = [results[0] * _weights(map, point).conj()]
@@ -265,7 +273,8 @@ class _Communication(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-        of_number, results = _derivative(ctx, TANGENT, tangents[1], tangents[2:])
+        with torch_hooks.outer_tangents_followed():
+            of_number, results = _derivative(ctx, TANGENT, tangents[1], tangents[2:])
         return *results, of_number
 
     @staticmethod
@@ -282,6 +291,14 @@ def _remember_operation(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     _remember(ctx, _map_at(key), tensors[0], _last_number(key, output[0].detach()))
 
 
+def _communicate_transformed(key: str, number: Any, tensors: list[Any]) -> list[Any]:
+    """For `torch.func` of a graph that was traced before."""
+    *results, _transformed_numbers[key] = _call(_map_at(key), number, tensors)
+    return results
+
+
+torch_hooks.replace_under_torch_func(_communicate, _communicate_transformed)
+torch_hooks.replace_under_torch_func(_last_number, lambda key, after: _transformed_numbers.pop(key))
 _communicate.register_autograd(
     lambda ctx, adjoints: (None, *_derivative(ctx, REVERSE, None, adjoints)),
     setup_context=_remember_operation,
@@ -292,3 +309,6 @@ torch_hooks.keep_in_order(_last_number)
 _functions = Functions(_Torch())
 reflect, reduce_shadow, gmove = _functions.reflect, _functions.reduce_shadow, _functions.gmove
 allreduce, sendrecv, join = _functions.allreduce, _functions.sendrecv, _functions.join
+
+if profile_settings()[0]:  # the timers come with the package's own names, of which a program may use none
+    import_module("._api", __package__)

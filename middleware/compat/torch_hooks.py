@@ -10,11 +10,13 @@ from torch._functorch.utils import unwrap_dead_wrappers
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 _LEAF = pytree.tree_structure(0)
+_library = torch.library.Library("middleware", "IMPL")
 
 
 def flatten(tree: object) -> tuple[list[str], list[Any], Any]:
@@ -28,6 +30,24 @@ def keep_in_order(operation: Any) -> None:
     """Neither a compiler nor the removal of dead code may drop or move it."""
     operation.register_effect(EffectType.ORDERED)
     torch.fx.node.has_side_effect(operation._opoverload)
+
+
+def replace_under_torch_func(operation: Any, function: Callable[..., Any]) -> None:
+    """`function` gets the arguments before any transformation has seen them."""
+    _library.impl(operation._opoverload, function, "FuncTorchDynamicLayerFrontMode")
+
+
+def outer_tangents_followed() -> Any:
+    """A context for a `jvp`, in which PyTorch has turned forward mode off for the outer levels too."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def has_tangent(tensors: Sequence[Any]) -> bool:
+    """Within an operation, where a tracer may have turned off the views that `unpack_dual` makes."""
+    if forward_ad._current_level < 0 or not forward_ad._is_fwd_grad_enabled():
+        return False
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)
 
 
 @contextmanager
@@ -69,12 +89,16 @@ def is_traced(tensors: Sequence[Any]) -> bool:
     """Whether something must see each operation, or the tensors may have no memory of their own."""
     return bool(
         torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
+        or (torch._C._is_torch_function_mode_enabled() and not _has_only_a_default_device())
         or torch._C._get_tracing_state()
         or any(
             type(each) not in _PLAIN or each.is_meta or torch._is_functional_tensor(each) for each in tensors
         )
     )
+
+
+def _has_only_a_default_device() -> bool:
+    return all(type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def hooks_saved_tensors() -> bool:

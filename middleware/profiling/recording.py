@@ -146,6 +146,7 @@ class Recorder:
 
 
 def _site_of(call: str, frame: FrameType | None) -> Site:
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+    # The code that PyTorch generates belongs to no module.
+    while frame and str(frame.f_globals.get("__name__", "torch")).partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     return Site(call, frame.f_code.co_filename, frame.f_lineno) if frame else Site(call)

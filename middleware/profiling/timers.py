@@ -134,11 +134,17 @@ def _all_waiting(function: Function) -> Function:
     return waiting
 
 
+def _has_count(buffer: object) -> bool:
+    return isinstance(buffer, list | tuple) and len(buffer) > 1 and isinstance(buffer[1], int | np.integer)
+
+
 def _size_of(given: Any) -> int:
     """Of a buffer as mpi4py takes it; else 0."""
     if isinstance(given, list | tuple) and given:
-        if len(given) == 3 and isinstance(given[1], int) and isinstance(given[2], MPI.Datatype) and given[2]:
-            return given[1] * given[2].size
+        if _has_count(given):
+            datatype = given[-1]
+            is_typed = isinstance(datatype, MPI.Datatype) and datatype
+            return int(given[1]) * (datatype.size if is_typed else getattr(value_of(given[0]), "itemsize", 1))
         given = given[0]
     given = value_of(given)
     if isinstance(given, bytes | bytearray):
@@ -184,8 +190,7 @@ def _note_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], request: Any, tim
 def _note_bytes_of_partitions(args: tuple[Any, ...], kwargs: dict[str, Any], request: Any) -> int:
     """A count among its arguments is that of one partition."""
     given = {**dict(zip(("self", "buf", "partitions"), args, strict=False)), **kwargs}
-    has_count = isinstance(given["buf"], list | tuple) and len(given["buf"]) == 3
-    return _note_bytes(args, kwargs, request, given["partitions"] if has_count else 1)
+    return _note_bytes(args, kwargs, request, given["partitions"] if _has_count(given["buf"]) else 1)
 
 
 def _started_bytes(args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> int:

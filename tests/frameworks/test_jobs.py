@@ -1,6 +1,7 @@
 """Each framework is loaded only in the jobs that these tests start."""
 
 import json
+import re
 import subprocess
 from collections import Counter
 from importlib.util import find_spec
@@ -89,3 +90,21 @@ def test_a_program_runs_before_finalize_and_a_profile_has_all_its_calls(mpiexec,
     for call in "allreduce", "sendrecv":
         assert found[call, 12] == found[f"reverse of {call}", 12] == 2 * 5, found
         assert f"\nreverse of {call} " in table
+
+
+ONLY_IN_JAX = """import jax, middleware.jax as mj
+total = lambda x: mj.allreduce(x).sum()
+jax.grad(total)(jax.numpy.ones(3))
+"""
+COMPILED_IN_TORCH = """import torch, middleware.torch as mt
+total = torch.compile(lambda x: mt.allreduce(x).sum(), backend="aot_eager")
+total(torch.ones(3, requires_grad=True)).backward()
+"""
+
+
+@pytest.mark.parametrize("framework", ["jax", "torch"])
+def test_a_program_that_uses_only_a_framework_has_a_profile_with_its_lines(mpiexec, framework):
+    require(framework)
+    program = {"jax": ONLY_IN_JAX, "torch": COMPILED_IN_TORCH}[framework]
+    job = mpiexec(1, "-c", program, env={"MIDDLEWARE_PROFILE": "1"}, timeout=300)
+    assert re.search(r"reverse of allreduce +(<string>:3|\(compiled\)) ", job.stderr), job.stderr

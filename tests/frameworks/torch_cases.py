@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from mpi4py import MPI
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -284,3 +286,80 @@ def test_views_are_read_as_they_appear():
     x = torch.tensor([1 + 2j, 3j])
     for view in x.conj(), x.conj().imag, x[:1].expand(3), torch.eye(3)[:, 1]:
         equal(mt.sendrecv(view, RIGHT, LEFT), view.resolve_conj().resolve_neg())
+
+
+@pytest.mark.parametrize(
+    ("op", "serial"),
+    [(MPI.SUM, torch.sum), (MPI.PROD, torch.prod), (MPI.MAX, torch.max), (MPI.MIN, torch.min)],
+    ids=["sum", "prod", "max", "min"],
+)
+def test_nested_derivatives_in_every_order(op, serial):
+    def forward(function):
+        return lambda x: torch.func.jvp(function, (x,), (torch.ones(()),))[1]
+
+    def backward(function):  # the ranks' results are equal, and each holds a share of the gradient
+        return lambda x: mt.allreduce(torch.func.grad(function)(x)) / SIZE
+
+    x = torch.tensor(0.7)
+    for orders in [*product([forward, backward], repeat=2), [forward] * 3, [backward, forward, forward]]:
+        ours, expected = (
+            lambda x: mt.allreduce((x + RANK).sin(), op).exp(),
+            lambda x: serial((x + torch.arange(SIZE)).sin()).exp(),
+        )
+        for differentiate in orders:
+            ours, expected = differentiate(ours), torch.func.grad(expected)
+        close(ours(x), expected(x))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones(()))
+        found = forward_ad.unpack_dual(mt.allreduce(dual + RANK, op)).tangent
+    close(found, torch.func.grad(lambda x: serial(x + torch.arange(SIZE)))(x))
+
+
+def exported(function, x):
+    module = type("Module", (torch.nn.Module,), {"forward": lambda _, x: function(x)})
+    return torch.export.export(module(), (x,)).module()
+
+
+@pytest.mark.parametrize("trace", [lambda function, x: make_fx(function)(x), exported], ids=["fx", "export"])
+@pytest.mark.parametrize("name", ["reflect", "gmove", "allreduce", "sendrecv"])
+def test_a_traced_graph_under_torch_func(name, trace):
+    call, x = calls()[name], torch.arange(4.0) + RANK
+
+    def function(x):
+        return (call(x.sin()) * x).sum()
+
+    graph = trace(function, x)
+    for transformed in (
+        lambda each: torch.func.jvp(each, (x,), (x,))[1],
+        lambda each: torch.func.grad(each)(x),
+        lambda each: torch.func.vmap(each)(torch.stack([x, 2 * x])),
+        lambda each: torch.func.jvp(torch.func.grad(each), (x,), (x,))[1],
+        lambda each: make_fx(torch.func.grad(each))(2 * x)(x),
+    ):
+        close(transformed(graph), transformed(function))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"use torch\.func\.jvp"):
+        graph(forward_ad.make_dual(x, x))
+    with pytest.raises(NotImplementedError, match=r"use torch\.func\.jvp"):
+        torch.func.linearize(graph, x)
+
+
+def test_the_tangent_of_a_traced_gradient():
+    ours, serial, point, direction = both_losses(200)
+    x, dx = point[:, RANK].clone(), direction[:, RANK].clone()
+    expected = torch.func.jvp(torch.func.grad(serial), (point,), (direction,))[1]
+    close(torch.func.jvp(make_fx(torch.func.grad(ours))(dx), (x,), (dx,))[1], expected[:, RANK])
+
+
+def test_a_default_device_is_not_taken_for_a_trace():
+    traced = len(mt._traced)
+    with torch.device("cpu"):
+        close(gradient_of(lambda x: mt.allreduce(x).sum(), torch.ones(17)), torch.full((17,), SIZE))
+    assert len(mt._traced) == traced
+
+
+def test_a_compiled_function_refuses_a_dual_tensor():
+    x, function = torch.ones(2), compiled(lambda x: mt.allreduce(x) + x)
+    with forward_ad.dual_level():
+        close(function(x), (SIZE + 1) * x)
+        with pytest.raises(NotImplementedError, match="no forward mode for dual tensors"):
+            function(forward_ad.make_dual(x, x))

@@ -29,6 +29,7 @@ for _ in range(2):
     mw.Request.Waitall([receive, send])  # waits
 time.sleep(2 * PAUSE * (comm.rank == 0))
 comm.Allreduce(MPI.IN_PLACE, [np.zeros(9), 3, MPI.DOUBLE])  # native
+comm.Bcast([np.zeros(9), 2])  # counted
 mw.migrate(np.full(100, right), np.zeros(100), on=nodes)  # rows
 u[:, 0].gather(root=None)  # section
 locks = mw.Coarray(3, np.int32, nodes)

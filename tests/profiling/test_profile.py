@@ -57,6 +57,7 @@ def test_each_site_has_its_count_and_bytes(run):
         ("Request.Startall", "starts", "3", "2", "160"),
         ("Request.Waitall", "waits", "3", "2", "0"),
         ("Comm.Allreduce", "native", "3", "1", "24"),
+        ("Comm.Bcast", "counted", "3", "1", "16"),
         ("Comm.Iprobe", "alone", "1", "1", "0"),
         ("ArraySection.gather", "section", "3", "1", "64"),
         ("Image.__setitem__", "write", "3", "1", "8"),
