@@ -21,7 +21,7 @@ def require_differentiable(name: str, dtype: np.dtype[Any]) -> None:
     if not is_differentiable(dtype):
         raise TypeError(
             f"{name} has dtype {dtype}, which carries no derivative; convert it to float32, float64 "
-            "or a complex type, or pass it as it is, as passive data"
+            "or a complex type, or pass it as it is in a call that has no active data and no mw.Operator"
         )
 
 
