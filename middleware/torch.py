@@ -29,7 +29,7 @@ _traced: dict[str, Communication] = {}
 """By key. A graph may run at any time, so they are never dropped."""
 _keys: dict[Communication, str] = {}
 _last_numbers: dict[str, int] = {}
-_transformed_numbers: dict[str, Any] = {}
+_differentiable_numbers: dict[str, Any] = {}
 
 
 class _Torch:
@@ -121,18 +121,22 @@ def _call_by_key(key: str, *tensors: Any) -> Sequence[Any]:
 
 def _call(map: Map, number: Any, tensors: Sequence[Any]) -> Sequence[Any]:
     """The results, and the call's number."""
-    is_recorded = torch.is_grad_enabled() and (
-        map.is_derivative or any(each.requires_grad for each in tensors)
-    )
-    if is_recorded or torch_hooks.is_transformed():
+    if _is_differentiated(map, tensors):
         results: Sequence[Any] = torch_hooks.apply(_Communication, map, number, *tensors)
         return results
     return _below_autograd(map, number, tensors)
 
 
+def _is_differentiated(map: Map, tensors: Sequence[Any]) -> bool:
+    is_recorded = torch.is_grad_enabled() and (
+        map.is_derivative or any(each.requires_grad for each in tensors)
+    )
+    return is_recorded or torch_hooks.is_transformed()
+
+
 def _below_autograd(map: Map, number: Any, tensors: Sequence[Any]) -> tuple[Any, ...]:
     if torch_hooks.is_traced(tensors):
-        with torch_hooks.never_recomputed():
+        with torch_hooks.never_recomputed(), torch_hooks.past_autograd():
             results = _communicate(key := _key_of(map), number, list(tensors))
             return *results, _last_number(key, results[0].detach())
     results, found = _run(map, number, tensors)
@@ -186,11 +190,6 @@ def _run_on_device(map: Map, number: int, tensors: Sequence[Any]) -> tuple[list[
 
 @torch.library.custom_op("middleware::communicate", mutates_args=())
 def _communicate(key: str, number: torch.Tensor | None, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if torch_hooks.has_tangent(tensors):
-        raise NotImplementedError(
-            f"{_map_at(key)}: a traced graph has no forward mode for dual tensors; use torch.func.jvp, or "
-            "call the function itself"
-        )
     results, _last_numbers[key] = _run(_map_at(key), number, tensors)
     return results
 
@@ -249,7 +248,7 @@ def _derivative(context: Any, step: str, of_number: Any, given: Sequence[Any]) -
     if of_number is not None:
         inputs[0] = inputs[0] + of_number.to(inputs[0].dtype)
     if map.needs_weights and step == TANGENT:
-        inputs = [inputs[0] * _weights(map, unpack_dual(point).primal)]
+        inputs = [inputs[0] * _weights(map, unpack_dual(point, level=0).primal)]
     results = list(_call(map.then(step), number, inputs)[:-1])
     if map.needs_weights and step == REVERSE:
         results = [results[0] * _weights(map, point).conj()]
@@ -286,23 +285,31 @@ class _Communication(torch.autograd.Function):
         return _call(map.stacking(info.batch_size), number, inputs), (0,) * len(map.gives) + (None,)
 
 
-def _remember_operation(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    key, _, tensors = inputs
-    _remember(ctx, _map_at(key), tensors[0], _last_number(key, output[0].detach()))
+def _communicate_in_graph(key: str, number: Any, tensors: list[Any]) -> list[Any]:
+    """A traced graph has the operation in place of the function, whose derivatives it needs."""
+    map = _map_at(key)
+    if torch_hooks.has_dual(tensors):  # the kernels that Inductor puts around it would drop their part
+        raise NotImplementedError(
+            f"{map}: a traced or compiled graph takes no dual tensors; use torch.func.jvp, or call the "
+            "function itself"
+        )
+    if _is_differentiated(map, tensors):
+        *results, _differentiable_numbers[key] = _call(map, number, tensors)
+        return results
+    _differentiable_numbers.pop(key, None)
+    with torch_hooks.past_autograd():
+        return list(_communicate(key, number, tensors))
 
 
-def _communicate_transformed(key: str, number: Any, tensors: list[Any]) -> list[Any]:
-    """For `torch.func` of a graph that was traced before."""
-    *results, _transformed_numbers[key] = _call(_map_at(key), number, tensors)
-    return results
+def _last_number_in_graph(key: str, after: Any) -> Any:
+    if key in _differentiable_numbers:
+        return _differentiable_numbers.pop(key)
+    with torch_hooks.past_autograd():
+        return _last_number(key, after)
 
 
-torch_hooks.replace_under_torch_func(_communicate, _communicate_transformed)
-torch_hooks.replace_under_torch_func(_last_number, lambda key, after: _transformed_numbers.pop(key))
-_communicate.register_autograd(
-    lambda ctx, adjoints: (None, *_derivative(ctx, REVERSE, None, adjoints)),
-    setup_context=_remember_operation,
-)
+torch_hooks.differentiate_by(_communicate, _communicate_in_graph)
+torch_hooks.differentiate_by(_last_number, _last_number_in_graph)
 torch_hooks.keep_in_order(_communicate)
 torch_hooks.keep_in_order(_last_number)
 

@@ -44,7 +44,7 @@ class Same:
         self._kept, self._key = kept, key or id(kept)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and self._key == other._key
+        return isinstance(other, type(self)) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -13,6 +13,7 @@ from ..gpu.devices import pick, placed_like, store, to_host
 from ..transfer.sparse_exchange import Agreed, Form, Packets
 from .assignment import local_values
 from .index_arrays import Indices, integers, located, node_numbers, stable_order
+from .memory import is_array
 from .migration import depart
 from .share import Share
 from .tasks import require_members
@@ -109,8 +110,7 @@ def _values(values: object, dtype: np.dtype[Any], shape: tuple[int, ...], adds: 
     if isinstance(values, np.ndarray) and not values.size:  # it may have any dtype, as `np.array([])` has
         values = np.empty(values.shape, dtype)
     given = to_host(local_values("values", values, dtype))
-    is_converted = isinstance(values, float | np.floating | list | tuple)
-    if adds and is_converted and dtype.kind in "iu" and not np.array_equal(given, np.asarray(values)):
+    if adds and dtype.kind in "iu" and not is_array(values) and not np.array_equal(given, np.asarray(values)):
         raise TypeError(f"values has fractions, which a sum in {dtype} would lose; round them, or use floats")
     cells = np.empty(shape, dtype)
     try:

@@ -1,5 +1,6 @@
 """What we need of PyTorch that has no public name."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -32,22 +33,21 @@ def keep_in_order(operation: Any) -> None:
     torch.fx.node.has_side_effect(operation._opoverload)
 
 
-def replace_under_torch_func(operation: Any, function: Callable[..., Any]) -> None:
-    """`function` gets the arguments before any transformation has seen them."""
-    _library.impl(operation._opoverload, function, "FuncTorchDynamicLayerFrontMode")
+def differentiate_by(operation: Any, function: Callable[..., Any]) -> None:
+    """`function` gets the arguments before autograd or `torch.func` has seen them."""
+    with warnings.catch_warnings(action="ignore"):  # that it overrides the kernel of `custom_op`
+        for key in "Autograd", "FuncTorchDynamicLayerFrontMode":
+            _library.impl(operation._opoverload, function, key, allow_override=True)
+
+
+def past_autograd() -> Any:
+    """A context in which operations skip the function of `differentiate_by`."""
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 def outer_tangents_followed() -> Any:
     """A context for a `jvp`, in which PyTorch has turned forward mode off for the outer levels too."""
     return forward_ad._set_fwd_grad_enabled(True)
-
-
-def has_tangent(tensors: Sequence[Any]) -> bool:
-    """Within an operation, where a tracer may have turned off the views that `unpack_dual` makes."""
-    if forward_ad._current_level < 0 or not forward_ad._is_fwd_grad_enabled():
-        return False
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-        return any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)
 
 
 @contextmanager
@@ -83,6 +83,13 @@ def is_batched_the_old_way(tensors: Sequence[Any]) -> bool:
 def is_transformed() -> bool:
     """By `torch.func`, or in forward mode."""
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def has_dual(tensors: Sequence[Any]) -> bool:
+    """One of `forward_ad`'s own, outside `torch.func`."""
+    if forward_ad._current_level < 0 or torch._C._are_functorch_transforms_active():
+        return False
+    return any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)
 
 
 def is_traced(tensors: Sequence[Any]) -> bool:

@@ -67,9 +67,15 @@ def fail_at_wait(async_id: int, path: str, error: Exception) -> None:
     _join(async_id, path, outcome)
 
 
-def await_writes(path: str) -> None:
+def await_writes(path: str, to_its_folder: bool = False) -> None:
     """Until no write to `path` is in flight. Its error is left to its own wait. Local."""
-    if _latest and (request := _latest.get(os.path.realpath(path))) is not None:
+    if not _latest:
+        return
+    try:
+        real = os.path.realpath(path)
+    except (ValueError, OSError):  # a bad path is for the agreement, where all ranks raise
+        return
+    if (request := _latest.get(os.path.dirname(real) if to_its_folder else real)) is not None:
         _core.wait_until(request.outcome.is_over, str(request))
 
 

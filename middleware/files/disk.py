@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -99,6 +100,17 @@ def replace_file(path: str, data: bytes) -> None:
         remove_file(path + PARTIAL)
         raise
     flush_folder(os.path.dirname(path))
+
+
+def holds(path: str, data: bytes | None) -> bool:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return file.read() == data
+    return False
+
+
+def remove_entry(entry: os.DirEntry[str]) -> None:
+    """Of a symbolic link, only the link."""
+    shutil.rmtree(entry) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)
 
 
 def remove_file(path: str) -> None:

@@ -79,7 +79,7 @@ class Store(ABC):
     def prepare(self, time: float, variables: dict[str, Variable]) -> Any:
         if not self._is_as_left():  # another Series, or an editor, has been at the files
             self._read("a")
-            self._kept_until = max([self._kept_until, *set(self.times) - self._droppable])
+            self._kept_until = max(set(self.times) - self._droppable, default=-inf)
         if self.variables and variables.keys() != self.variables.keys():
             raise ValueError(
                 f"{self.path!r} has the fields {sorted(self.variables)}, not {sorted(variables)}; "

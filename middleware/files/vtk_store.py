@@ -1,7 +1,6 @@
 """A series for ParaView: `run.pvd`, and beside it `run.steps/`, with a folder for each step."""
 
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import vtk_images
-from .disk import PARTIAL, flush_folder, replace_file
+from .disk import PARTIAL, flush_folder, holds, remove_entry, replace_file
 from .documents import json_bytes, read_json
 from .fields import Field
 from .pvd import Collection, DataSet, step_name
@@ -28,7 +27,7 @@ class VtkStore(Store):
         if not os.path.basename(path).isprintable():
             raise ValueError(f"path={path!r}: its name goes into XML, so use printable text")
         super().__init__(path, _evenly_spaced(axes))
-        self._is_described = False
+        self._written_description: bytes | None = None
         self._folder = os.path.splitext(path)[0] + ".steps"
         self._description = os.path.join(self._folder, DESCRIPTION)
 
@@ -61,7 +60,7 @@ class VtkStore(Store):
         return vtk_images.stretches(step, self._axes_of(next(iter(variables.values()))), cells)
 
     def _find(self, mode: str | None) -> dict[str, Any] | None:
-        self.options["coords"], self._is_described = {}, False
+        self.options["coords"], self._written_description = {}, None
         self._index = Collection(self.path, self._folder)
         has_steps = os.path.exists(self.path) and self._index.read()
         if is_unused(self._folder, DESCRIPTION + PARTIAL):
@@ -73,14 +72,19 @@ class VtkStore(Store):
         return FORMAT.checked(read_json(self._description), self._description)
 
     def _is_as_left(self) -> bool:
-        return self._index.is_as_left()
+        return self._index.is_as_left() and holds(self._description, self._written_description)
 
     def _start_anew(self) -> None:
         self._index.replace([])
         with suppress(FileExistsError):
             os.mkdir(self._folder)
-        replace_file(self._description, json_bytes(self.description({})))
+        self._describe({})
         self.remove_strays()
+
+    def _describe(self, variables: Mapping[str, Variable]) -> None:
+        if (text := json_bytes(self.description(variables))) != self._written_description:
+            replace_file(self._description, text)
+            self._written_description = text
 
     def _read_steps(self) -> None:
         if not os.path.exists(self.path):
@@ -98,13 +102,13 @@ class VtkStore(Store):
         return self._index.entries[-1].number + 1 if self._index.entries else 0
 
     def remove_strays(self) -> None:
-        for name in os.listdir(self._folder):
-            if name.isdecimal() and name == step_name(int(name)) and int(name) >= self._next_number:
-                shutil.rmtree(os.path.join(self._folder, name))
+        for entry in list(os.scandir(self._folder)):
+            is_step = entry.name.isdecimal() and entry.name == step_name(int(entry.name))
+            if is_step and int(entry.name) >= self._next_number and not entry.is_file():
+                remove_entry(entry)
 
     def _begin_step(self, variables: Mapping[str, Variable]) -> StepImage:
-        if not self._is_described:
-            replace_file(self._description, json_bytes(self.description(variables)))
+        self._describe(variables)
         os.makedirs(folder := os.path.join(self._folder, step_name(self._next_number)), exist_ok=True)
         spacing, origin = (
             [*(self.options["spacing"] or ()), 1, 1, 1],
@@ -116,7 +120,6 @@ class VtkStore(Store):
         flush_folder(os.path.join(self._folder, step_name(self._next_number)))
         flush_folder(self._folder)
         self._index.append(DataSet(time, self._next_number))
-        self._is_described = True
 
 
 def _evenly_spaced(axes: Axes) -> Axes:

@@ -4,6 +4,7 @@ A chunk is raw bytes. `.zmetadata` has the lengths of all arrays, so renaming it
 The zarr package would add nothing to that: it neither flushes, nor grows several arrays at one stroke.
 """
 
+import errno
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from ..geometry.grid import Grid
 from ..geometry.slabs import Slab, slab_rounds
-from .disk import PARTIAL, checked_name, flush_folder, replace_file, write_at
+from .disk import PARTIAL, checked_name, flush_folder, holds, remove_entry, replace_file, write_at
 from .documents import interpreting, json_bytes, read_json
 from .fields import Field, Turn, cells_per_slab, collected, in_rounds
 from .series_axes import FACE, TIME, Variable
@@ -82,12 +83,10 @@ class ZarrStore(Store):
         return FORMAT.checked(self._found.get("middleware") if isinstance(self._found, dict) else None, index)
 
     def _is_as_left(self) -> bool:
-        with suppress(FileNotFoundError), open(os.path.join(self.path, INDEX), "rb") as index:
-            if (is_same := index.read() == self._written_index) and self.times:
-                chunk, place = divmod(len(self.times) - 1, TIMES_PER_CHUNK)
-                return self._times_in(chunk)[place] == self.times[-1]
-            return is_same
-        return False
+        if not holds(os.path.join(self.path, INDEX), self._written_index):
+            return False
+        chunk, place = divmod(len(self.times) - 1, TIMES_PER_CHUNK)
+        return not self.times or self._times_in(chunk)[place] == self.times[-1]
 
     def _start_anew(self) -> None:
         with suppress(FileExistsError):
@@ -125,7 +124,7 @@ class ZarrStore(Store):
         del self.times[count:]
         if not self.variables:
             for entry in list(os.scandir(self.path)):
-                if entry.is_dir(follow_symlinks=False) and os.path.exists(os.path.join(entry, ".zarray")):
+                if os.path.exists(os.path.join(entry, ".zarray")):
                     _remove_array(entry.path)
         self._published = {}
         self._write_copies()
@@ -134,14 +133,17 @@ class ZarrStore(Store):
     def remove_strays(self) -> None:
         for name in self._chunks:
             for entry in list(os.scandir(os.path.join(self.path, name))):
-                if (step := entry.name.partition(".")[0]).isdecimal() and int(step) >= len(self.times):
+                step = entry.name.partition(".")[0]
+                if _FILE_OF_ARRAY.fullmatch(entry.name) and step and int(step) >= len(self.times):
                     os.unlink(entry)
 
     def _begin_step(self, variables: Mapping[str, Variable]) -> _Step:
         if not self.variables:
             coordinates = self._coordinate_values(variables)
             for name in *variables, *coordinates:
-                _remove_array(folder := os.path.join(self.path, name))  # what an unfinished step has left
+                if os.path.isfile(folder := os.path.join(self.path, name)):
+                    raise OSError(errno.EEXIST, f"Your file {name!r} has the name of an array; move it")
+                _remove_array(folder)  # what an unfinished step has left
                 os.makedirs(folder, exist_ok=True)
             for name, values in coordinates.items():
                 replace_file(os.path.join(self.path, name, "0"), values.tobytes())
@@ -219,9 +221,12 @@ class ZarrStore(Store):
 
 def _remove_array(folder: str) -> None:
     """Other files stay. `.zarray` goes last, so that after a kill the rest is still known for an array's."""
-    with suppress(FileNotFoundError):
-        for name in sorted(filter(_FILE_OF_ARRAY.fullmatch, os.listdir(folder)), key=".zarray".__eq__):
-            os.unlink(os.path.join(folder, name))
+    if os.path.islink(folder):
+        os.unlink(folder)
+    elif os.path.exists(folder):
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name == ".zarray"):
+            if _FILE_OF_ARRAY.fullmatch(entry.name):
+                remove_entry(entry)
         if not os.listdir(folder):
             os.rmdir(folder)
 

@@ -1,5 +1,8 @@
 """`owner`, `local_index`, `take` and `put` with arrays of indices, against NumPy's own indexing."""
 
+from collections import deque
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -149,7 +152,7 @@ def test_any_other_error_of_one_rank_is_raised_on_all():
 
 def test_a_sum_into_integers_loses_no_fraction():
     u = mw.zeros(4, int)
-    for fractions in 0.9, np.float32(0.9), [1, 0.9]:
+    for fractions in 0.9, np.float32(0.9), [1, 0.9], Fraction(1, 2), deque([0.5]):
         with pytest.raises(TypeError, match="values has"):
             u.put(([0, 0],), fractions if RANK == LAST else 1, op="sum")
     u.put(([0, 0],), [1, 2.0], op="sum")

@@ -171,3 +171,12 @@ def test_loading_one_array_of_a_state_waits_for_its_write(mpi_tmp_path, any_leve
         u.load(path / "u.npy")
         assert (u.local == step).all()
         mw.wait_async(1)
+
+
+def test_a_bad_path_on_one_rank_beside_a_write(mpi_tmp_path):
+    u, path = mw.zeros(6), mpi_tmp_path / "restart"
+    mw.save(path, {"u": u}, async_id=1)
+    for load in u.load, mw.load:
+        with pytest.raises(ValueError, match=r"differ in path|null"):
+            load("a\0b" if RANK == SIZE - 1 else path)
+    mw.wait_async(1)

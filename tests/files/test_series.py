@@ -235,14 +235,46 @@ def test_a_spacing_continues_the_coordinates_that_imply_it(pvd):
 def test_replacing_it_keeps_the_users_files(path):
     run(path, None, [0, 1])
     folder = path if path.suffix == ".zarr" else path.with_suffix(".steps")
-    mine = [folder / name for name in ("notes.txt", "2024", "u/notes.txt", "plots/7")]
+    mine = [folder / name for name in ("notes.txt", "2024", "20260101", "u/10.png", "plots/7")]
     for file in mine:
         on_first(file.parent.mkdir, exist_ok=True)
         on_first(file.write_text, "mine")
     run(path, "w", [5])
+    run(path, "a", [5])
     assert_steps(path, [5], [0])
     assert [file.read_text() for file in mine] == ["mine"] * len(mine)
     assert not [name for name in contents(path.parent) if "u/1." in name or "000001" in name]
+
+
+def test_replacing_it_removes_links_and_not_what_they_lead_to(path):
+    run(path, None, [0, 1])
+    part = path / "u" if path.suffix == ".zarr" else path.with_suffix(".steps") / "000001"
+    on_first(part.rename, moved := path.parent / "moved")
+    on_first(part.symlink_to, moved)
+    before = contents(moved)
+    run(path, "w", [5, 6])
+    assert_steps(path, [5, 6], [0, 0])
+    assert contents(moved) == before and not part.is_symlink()
+
+
+def test_replacing_it_removes_an_array_with_nested_chunks(zarr):
+    run(zarr, None, [0])
+    on_first((zarr / "extra/0/1").mkdir, parents=True)
+    on_first((zarr / "extra/.zarray").touch)
+    run(zarr, "w", [5])
+    assert not (zarr / "extra").exists()
+
+
+def test_a_series_that_was_replaced_meanwhile(path):
+    series, u = mw.Series(path, dims=XYZ[:2]), holding(numbered((5, 3), 1))
+    series.append(2, u=u)
+    with mw.Series(path, dims=XYZ[:2], mode="w") as other:
+        other.append(2, v=u)
+    with pytest.raises(ValueError, match=r"has the fields \['v'\]"):
+        series.append(3, u=u)
+    run(path, "w", [0])
+    series.append(1, u=u)
+    assert_steps(path, [0, 1], [0, 0])
 
 
 def test_a_symbolic_link_is_followed(path):

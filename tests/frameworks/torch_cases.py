@@ -309,10 +309,13 @@ def test_nested_derivatives_in_every_order(op, serial):
         for differentiate in orders:
             ours, expected = differentiate(ours), torch.func.grad(expected)
         close(ours(x), expected(x))
+    found = dual_tangent(lambda x: mt.allreduce(x + RANK, op), x)
+    close(found, dual_tangent(lambda x: serial(x + torch.arange(SIZE)), x))
+
+
+def dual_tangent(function, x):
     with forward_ad.dual_level():
-        dual = forward_ad.make_dual(x, torch.ones(()))
-        found = forward_ad.unpack_dual(mt.allreduce(dual + RANK, op)).tangent
-    close(found, torch.func.grad(lambda x: serial(x + torch.arange(SIZE)))(x))
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x))).tangent
 
 
 def exported(function, x):
@@ -335,12 +338,13 @@ def test_a_traced_graph_under_torch_func(name, trace):
         lambda each: torch.func.vmap(each)(torch.stack([x, 2 * x])),
         lambda each: torch.func.jvp(torch.func.grad(each), (x,), (x,))[1],
         lambda each: make_fx(torch.func.grad(each))(2 * x)(x),
+        lambda each: torch.func.grad(make_fx(each)(x.clone().requires_grad_()))(x),
+        lambda each: gradient_of(each, x),
     ):
         close(transformed(graph), transformed(function))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"use torch\.func\.jvp"):
-        graph(forward_ad.make_dual(x, x))
-    with pytest.raises(NotImplementedError, match=r"use torch\.func\.jvp"):
-        torch.func.linearize(graph, x)
+    for with_duals in dual_tangent, torch.func.linearize:
+        with pytest.raises(NotImplementedError, match="takes no dual tensors"):
+            with_duals(graph, x)
 
 
 def test_the_tangent_of_a_traced_gradient():
@@ -361,5 +365,27 @@ def test_a_compiled_function_refuses_a_dual_tensor():
     x, function = torch.ones(2), compiled(lambda x: mt.allreduce(x) + x)
     with forward_ad.dual_level():
         close(function(x), (SIZE + 1) * x)
-        with pytest.raises(NotImplementedError, match="no forward mode for dual tensors"):
-            function(forward_ad.make_dual(x, x))
+    with pytest.raises(NotImplementedError, match="takes no dual tensors"):
+        dual_tangent(function, x)
+
+
+def test_a_compiled_tangent_of_a_product():
+    def slope(x):
+        return torch.func.jvp(lambda x: mt.allreduce(x, MPI.PROD), (x,), (x,))[1]
+
+    x = torch.tensor([2.0, 3.0])
+    close(compiled(slope)(x), SIZE * x**SIZE)
+
+
+def test_second_derivatives_of_graphs_whose_ranks_use_different_results():
+    def loss(x):
+        y = mt.allreduce(x * x)
+        return (mt.join(x, y) if RANK == 0 else y * y).sum()
+
+    def slope_of(function):
+        return lambda x: torch.autograd.grad(function(x), x, create_graph=True)[0].sum()
+
+    x = torch.ones(2)
+    expected = torch.full((2,), 12.0 * SIZE * (SIZE - 1))
+    close(gradient_of(make_fx(lambda x: torch.func.grad(loss)(x).sum())(x), x), expected)
+    close(gradient_of(slope_of(make_fx(loss)(x)), x), expected)
