@@ -7,7 +7,7 @@ second derivative reaches both, even on a rank whose adjoint is a constant zero.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .adjoint.functions import Functions, nothing_of
 from .adjoint.maps import REVERSE, TANGENT, Communication, Form, Map
+from .adjoint.recomputation import Checkpoints, run_once
 from .adjoint.spelling import map_of
 from .arrays.memory import as_array
 from .compat import torch_hooks
@@ -62,7 +63,7 @@ class _Torch:
             words = [_fixed(word) for word in words]
         results = _call(map_of(words, _numpy_dtype), None, tensors)[:-1]
         if torch_hooks.hooks_saved_tensors() and torch.is_grad_enabled():
-            # A checkpoint repeats its function only up to the last tensor saved, which must be after this.
+            # A checkpoint repeats a traced call, but only up to the last tensor saved: so save one after it.
             torch.ones((), requires_grad=True).sin()
         return list(results)
 
@@ -139,7 +140,11 @@ def _below_autograd(map: Map, number: Any, tensors: Sequence[Any]) -> tuple[Any,
         with torch_hooks.never_recomputed(), torch_hooks.past_autograd():
             results = _communicate(key := _key_of(map), number, list(tensors))
             return *results, _last_number(key, results[0].detach())
-    results, found = _run(map, number, tensors)
+    if torch_hooks.hooks_saved_tensors() and any(around := Checkpoints(*torch_hooks.enclosing_checkpoints())):
+        run, unfilled = partial(_run, map, number, tensors), partial(_unfilled, map, tensors)
+        results, found = run_once(around, map, run, unfilled)
+    else:
+        results, found = _run(map, number, tensors)
     return *results, _as_tensor(found)
 
 
@@ -164,6 +169,10 @@ def _run(map: Map, number: Any, tensors: Sequence[Any]) -> tuple[list[Any], int]
 def _copies(map: Map, tensors: Sequence[Any]) -> list[Any]:
     """A runner takes plain memory in C order, which a tensor need not have."""
     return [new.copy_(old) for new, old in zip(_empty(map.takes, tensors[0]), tensors, strict=True)]
+
+
+def _unfilled(map: Map, tensors: Sequence[Any]) -> list[Any]:
+    return _copies(map, tensors)[: map.in_place] + _empty(map.gives[map.in_place :], tensors[0])
 
 
 def _run_on_host(map: Map, number: int, tensors: Sequence[Any]) -> tuple[list[Any], int]:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from inspect import unwrap
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -111,3 +112,26 @@ def _has_only_a_default_device() -> bool:
 def hooks_saved_tensors() -> bool:
     """As a checkpoint does."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def enclosing_checkpoints() -> tuple[list[object], object, object]:
+    """The frames of those that are not reentrant, from the innermost, up to one that is being recomputed.
+
+    That one comes apart, with its hook; or else twice None. Only the closures of the hooks have the frames.
+    """
+    autograd, popped, frames = torch._C._autograd, [], list[object]()
+    try:
+        while hooks := autograd._top_saved_tensors_default_hooks(False):
+            pack = unwrap(hooks[0])
+            if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+                cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+                if "target_frame_ref" in cells:
+                    return frames, cells["target_frame_ref"].cell_contents(), pack
+                if "frame" in cells:
+                    frames.append(cells["frame"].cell_contents)
+            autograd._pop_saved_tensors_default_hooks()
+            popped.append(hooks)
+        return frames, None, None
+    finally:
+        for hooks in reversed(popped):
+            autograd._push_saved_tensors_default_hooks(*hooks)

@@ -41,6 +41,7 @@ def test_all_cases_on_two_ranks(mpiexec, framework):
 @pytest.mark.parametrize(("framework", "ranks", "level"), [("jax", 4, "multiple"), ("torch", 3, "funneled")])
 def test_some_cases_on_more_ranks_by_message(mpiexec, framework, ranks, level):
     chosen = "gradients_of_random or values_of_walls and batch1 or no_cells or a_product or a_thread_level"
+    chosen += " or in_different_orders"
     settings = {"MIDDLEWARE_SHARED_MEMORY": "0", "FRAMEWORK_SEEDS": "2", "MPI4PY_RC_THREAD_LEVEL": level}
     run_cases(mpiexec, framework, ranks, "-k", chosen, **settings)
 

@@ -1,7 +1,9 @@
 """Run by test_jobs.py, as PyTorch is too slow to load in every job. It is also the serial oracle."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
@@ -13,10 +15,11 @@ import torch
 from mpi4py import MPI
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import middleware as mw
 import middleware.torch as mt
+from middleware.adjoint import recomputation
 from support.framework_cases import *  # noqa: F403
 from support.framework_cases import LEFT, RIGHT, close, equal
 from support.random_programs import (
@@ -96,7 +99,7 @@ def gradient_of(loss, point):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_gradients_of_random_programs_with_checkpoints(seed):
-    ours, serial, point, _ = both_losses(seed, [("for",), ("checkpoint",)])
+    ours, serial, point, _ = both_losses(seed, [("for",), ("checkpoint",), ("checkpoint", "plain")])
     close(gradient_of(ours, point[:, RANK]), gradient_of(serial, point)[:, RANK])
 
 
@@ -217,9 +220,9 @@ def test_a_checkpoint_in_which_one_rank_saves_more(reentrant):
 
 
 @two_ranks
-def test_a_checkpoint_on_one_rank_raises():
+def test_a_reentrant_checkpoint_on_one_rank_raises():
     reflect, x = calls()["reflect"], torch.ones(4, requires_grad=True)
-    result = checkpoint(reflect, x, use_reentrant=False) if RANK else reflect(x)
+    result = checkpoint(reflect, x, use_reentrant=True) if RANK else reflect(x)
     with pytest.raises(ValueError, match="checkpoint the same calls"):
         result.sum().backward()
 
@@ -389,3 +392,97 @@ def test_second_derivatives_of_graphs_whose_ranks_use_different_results():
     expected = torch.full((2,), 12.0 * SIZE * (SIZE - 1))
     close(gradient_of(make_fx(lambda x: torch.func.grad(loss)(x).sum())(x), x), expected)
     close(gradient_of(slope_of(make_fx(loss)(x)), x), expected)
+
+
+def checkpointed(function, *arguments, **options):
+    return checkpoint(function, *arguments, use_reentrant=False, **options)
+
+
+def plainly(function, *arguments):
+    return function(*arguments)
+
+
+@pytest.mark.parametrize("name", ["reflect", "gmove", "allreduce", "sendrecv"])
+def test_checkpoints_that_ranks_recompute_in_different_orders_or_never(name):
+    call, constant = calls()[name], torch.arange(4.0) + RANK
+
+    def loss(run, x):
+        def inner(state):
+            y = call(state[0].sin())
+            return y.mul_(2), (y * call(constant)).sin()
+
+        def outer(state):
+            y, z = run(inner, (call(state[0].cos()),))
+            return y, z, y.sin()
+
+        y, z, later = run(outer, (x,))
+        unshared = run(lambda x: (x * call(constant)).sin(), x)
+        return mt.join((z if RANK else later + unshared).sum(), y)
+
+    def second_derivative(run):
+        return gradient_of(
+            lambda x: torch.autograd.grad(loss(run, x), x, create_graph=True)[0].square().sum(), constant
+        )
+
+    close(gradient_of(partial(loss, checkpointed), constant), gradient_of(partial(loss, plainly), constant))
+    close(second_derivative(checkpointed), second_derivative(plainly))
+
+
+@pytest.mark.parametrize("within", ["grad", "vmap", "hooks", "selective"])
+def test_what_a_checkpoint_may_enclose(within):
+    reflect, options = calls()["reflect"], {}
+
+    def step(x):
+        return mt.allreduce(reflect(x.sin()), MPI.PROD).sin()
+
+    def block(x):
+        if within == "grad":
+            return step(torch.autograd.grad(step(x).sum(), x, create_graph=True)[0])
+        if within == "vmap":
+            return torch.func.vmap(step)(torch.stack([x, 2 * x]))
+        with torch.autograd.graph.save_on_cpu() if within == "hooks" else nullcontext():
+            y = step(x)
+        return step(y)
+
+    if within == "selective":
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, [torch.ops.aten.sin.default])
+    x = torch.arange(4.0) + RANK
+    found = gradient_of(lambda x: checkpointed(block, x, **options).sum(), x)
+    close(found, gradient_of(lambda x: block(x).sum(), x))
+
+
+def test_a_checkpoint_around_walls_seams_ghosts_and_batches():
+    u = mw.zeros((2 * SIZE, 3), shadow=[(2, 1), 1])
+    rows = mw.Template(3 * SIZE)
+    v = mw.zeros(rows, shadow=mw.Ghosts(rows, [3 * RIGHT + 2, 3 * LEFT]))
+    seams = [mw.Seam(u.beyond(0, "hi"), u[:1, ::-1], sign=-1)]
+
+    def block(x):
+        field = (x[0] * torch.arange(50.0).reshape(2, 5, 5)).sin()
+        filled = mt.reflect(field, u, wall=mw.Dirichlet(x[1].sin()))
+        both = mt.reflect({"k": (9 * field).int(), "f": filled.cos()}, u, periodic=True)
+        folded = mt.reduce_shadow(mt.reflect(field, u, seams=seams).sin(), u, periodic=True)
+        return (both["f"] * both["k"] + filled * folded).sin().sum() + mt.reflect(x.cos(), v).sin().sum()
+
+    x = torch.arange(1.0, 6.0) + RANK
+    close(gradient_of(partial(checkpointed, block), x), gradient_of(block, x))
+
+
+def test_a_checkpoint_keeps_only_the_shadows_and_frees_them():
+    u, x = mw.zeros(100 * SIZE, shadow=1, periodic=True), torch.ones(102, requires_grad=True)
+    gc.collect()
+    before = set(recomputation._received)
+    y = checkpointed(lambda x: mt.reflect(x, u).sin(), x)
+    ((received,),) = [calls for frame, calls in recomputation._received.items() if frame not in before]
+    assert sum(values.numel() for *_, values in received.cells) == 2
+    y.sum().backward()
+    del y
+    gc.collect()
+    assert set(recomputation._received) <= before
+
+
+def test_a_checkpoint_whose_function_changes_its_calls_raises():
+    ops = [MPI.MAX, MPI.SUM]
+    y = checkpointed(lambda x: mt.allreduce(x, ops.pop()).sin(), torch.ones(2, requires_grad=True))
+    with pytest.raises(ValueError, match="made other calls when it was recomputed"):
+        y.sum().backward()
