@@ -17,7 +17,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .adjoint.functions import Functions, nothing_of
 from .adjoint.maps import REVERSE, TANGENT, Communication, Form, Map
-from .adjoint.recomputation import Checkpoints, run_once
+from .adjoint.recomputation import Checkpoints, repeat_all_calls, run_once
 from .adjoint.spelling import map_of
 from .arrays.memory import as_array
 from .compat import torch_hooks
@@ -199,6 +199,8 @@ def _run_on_device(map: Map, number: int, tensors: Sequence[Any]) -> tuple[list[
 
 @torch.library.custom_op("middleware::communicate", mutates_args=())
 def _communicate(key: str, number: torch.Tensor | None, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    if torch_hooks.hooks_saved_tensors():
+        repeat_all_calls(Checkpoints(*torch_hooks.enclosing_checkpoints()))
     results, _last_numbers[key] = _run(_map_at(key), number, tensors)
     return results
 

@@ -4,9 +4,11 @@ A rank recomputes a checkpoint when it first needs a tensor of it, and only as f
 the rank's own loss, so calls that communicated again could meet in different orders, or not at all.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from inspect import currentframe
+from types import CodeType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from .maps import Map
 
@@ -32,20 +34,17 @@ class _Received(NamedTuple):
 
 
 _received: WeakKeyDictionary[object, list[_Received]] = WeakKeyDictionary()
-_to_come: WeakKeyDictionary[object, Iterator[_Received]] = WeakKeyDictionary()
+_answered: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+"""How far each recomputation has got in those."""
+_repeating: WeakSet[object] = WeakSet()
 
 
 def run_once(
     checkpoints: Checkpoints, map: Map, run: Callable[[], Outcome], unfilled: Callable[[], list[Any]]
 ) -> Outcome:
     """`unfilled` gives new results, of which those that the map makes in place are copies of the inputs."""
-    call = str(map), map.takes, map.gives
-    if checkpoints.recomputed is not None and checkpoints.recomputed in _received:
-        earlier = _to_come.setdefault(checkpoints.recomputation, iter(_received[checkpoints.recomputed]))
-        if (received := next(earlier, None)) is None or received.call != call:
-            raise ValueError(
-                f"{map}: a checkpoint's function made other calls when it was recomputed; make the same ones"
-            )
+    call = str(map), map.takes, map.gives, _programs_lines()
+    if received := _earlier(checkpoints, call):
         results = unfilled()
         for k, place, values in received.cells:
             results[k][place] = values
@@ -55,6 +54,33 @@ def run_once(
     for checkpoint in checkpoints.running:
         _received.setdefault(checkpoint, []).append(received)
     return results, received.number
+
+
+def repeat_all_calls(checkpoints: Checkpoints) -> None:
+    """For those around a traced call, which a recomputation may make in another way, or not at all."""
+    _repeating.update(filter(None, [*checkpoints.running, checkpoints.recomputed]))
+
+
+def _earlier(checkpoints: Checkpoints, call: object) -> _Received | None:
+    """A function may leave out a call whose result it has cached. One that is new has no earlier."""
+    if checkpoints.recomputed is None or checkpoints.recomputed in _repeating:
+        return None
+    received = _received.get(checkpoints.recomputed, [])
+    for k in range(_answered.get(checkpoints.recomputation, 0), len(received)):
+        if received[k].call == call:
+            _answered[checkpoints.recomputation] = k + 1
+            return received[k]
+    return None
+
+
+def _programs_lines() -> list[tuple[CodeType, int]]:
+    """Those that lead from the innermost checkpoint to this call."""
+    lines, frame = [], currentframe()
+    while frame and (module := str(frame.f_globals.get("__name__"))) != "torch.utils.checkpoint":
+        if module.partition(".")[0] not in ("middleware", "torch"):
+            lines.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return lines
 
 
 def _changed(map: Map) -> Sequence[tuple[int, tuple[Any, ...]]]:

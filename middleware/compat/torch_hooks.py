@@ -8,8 +8,10 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._functorch.utils import unwrap_dead_wrappers
 from torch._library.effects import EffectType
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 from torch.utils._device import DeviceContext
@@ -36,9 +38,20 @@ def keep_in_order(operation: Any) -> None:
 
 def differentiate_by(operation: Any, function: Callable[..., Any]) -> None:
     """`function` gets the arguments before autograd or `torch.func` has seen them."""
+
+    def transformed(*arguments: Any) -> Any:
+        interpreter = retrieve_current_functorch_interpreter()
+        if interpreter.key() != torch._C._functorch.TransformType.Functionalize:
+            return function(*arguments)
+        level = FunctorchFunctionalizeAPI(interpreter)  # it has no rule for an autograd.Function
+        unwrapped = level.unwrap_tensors(arguments)
+        with level.redispatch_to_next():
+            results = operation(*unwrapped)
+        return level.wrap_tensors(results)
+
     with warnings.catch_warnings(action="ignore"):  # that it overrides the kernel of `custom_op`
-        for key in "Autograd", "FuncTorchDynamicLayerFrontMode":
-            _library.impl(operation._opoverload, function, key, allow_override=True)
+        _library.impl(operation._opoverload, function, "Autograd", allow_override=True)
+    _library.impl(operation._opoverload, transformed, "FuncTorchDynamicLayerFrontMode")
 
 
 def past_autograd() -> Any:

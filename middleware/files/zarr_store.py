@@ -134,7 +134,8 @@ class ZarrStore(Store):
         for name in self._chunks:
             for entry in list(os.scandir(os.path.join(self.path, name))):
                 step = entry.name.partition(".")[0]
-                if _FILE_OF_ARRAY.fullmatch(entry.name) and step and int(step) >= len(self.times):
+                is_chunk = step and _FILE_OF_ARRAY.fullmatch(entry.name) and not entry.is_dir()
+                if is_chunk and int(step) >= len(self.times):
                     os.unlink(entry)
 
     def _begin_step(self, variables: Mapping[str, Variable]) -> _Step:

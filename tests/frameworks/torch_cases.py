@@ -345,6 +345,8 @@ def test_a_traced_graph_under_torch_func(name, trace):
         lambda each: gradient_of(each, x),
     ):
         close(transformed(graph), transformed(function))
+    close(torch.func.functionalize(graph)(x), function(x))
+    close(make_fx(torch.func.functionalize(graph))(2 * x)(x), function(x))
     for with_duals in dual_tangent, torch.func.linearize:
         with pytest.raises(NotImplementedError, match="takes no dual tensors"):
             with_duals(graph, x)
@@ -428,15 +430,15 @@ def test_checkpoints_that_ranks_recompute_in_different_orders_or_never(name):
     close(second_derivative(checkpointed), second_derivative(plainly))
 
 
-@pytest.mark.parametrize("within", ["grad", "vmap", "hooks", "selective"])
+@pytest.mark.parametrize("within", ["grad", "grad, to the end", "vmap", "hooks", "selective"])
 def test_what_a_checkpoint_may_enclose(within):
-    reflect, options = calls()["reflect"], {}
+    reflect, options = calls()["reflect"], {"early_stop": within != "grad, to the end"}
 
     def step(x):
         return mt.allreduce(reflect(x.sin()), MPI.PROD).sin()
 
     def block(x):
-        if within == "grad":
+        if within.startswith("grad"):
             return step(torch.autograd.grad(step(x).sum(), x, create_graph=True)[0])
         if within == "vmap":
             return torch.func.vmap(step)(torch.stack([x, 2 * x]))
@@ -481,8 +483,27 @@ def test_a_checkpoint_keeps_only_the_shadows_and_frees_them():
     assert set(recomputation._received) <= before
 
 
-def test_a_checkpoint_whose_function_changes_its_calls_raises():
-    ops = [MPI.MAX, MPI.SUM]
-    y = checkpointed(lambda x: mt.allreduce(x, ops.pop()).sin(), torch.ones(2, requires_grad=True))
-    with pytest.raises(ValueError, match="made other calls when it was recomputed"):
-        y.sum().backward()
+def test_a_checkpoint_whose_function_caches_a_result():
+    def total(x):
+        return mt.allreduce(x.sum())
+
+    def block(x):
+        if not counts:
+            with torch.no_grad():
+                counts.append(total(torch.ones(1)))
+        return (total(x) / counts[0]).sin()
+
+    counts, x = [], torch.full((2,), 0.1)
+    close(gradient_of(partial(checkpointed, block), x), gradient_of(block, x))
+
+
+def test_a_checkpoint_in_which_only_some_calls_are_traced():
+    subclass = type("Subclass", (torch.Tensor,), {})
+
+    def block(x):
+        for kind in subclass, torch.Tensor, subclass:
+            x = mt.allreduce(x.sin().as_subclass(kind)).sin()
+        return x.sum()
+
+    x = torch.arange(4.0) + RANK
+    close(gradient_of(partial(checkpointed, block), x), gradient_of(block, x))
