@@ -21,6 +21,7 @@ from .adjoint.recomputation import Checkpoints, repeat_all_calls, run_once
 from .adjoint.spelling import map_of
 from .arrays.memory import as_array
 from .compat import torch_hooks
+from .compat.inductor_order import keep_order_in_inductor
 from .context.agreement import digest
 from .requests.settings import profile_settings
 
@@ -211,7 +212,12 @@ def _last_number(key: str, after: torch.Tensor) -> torch.Tensor:
     return _as_tensor(_last_numbers.get(key, 0))
 
 
-_communicate.register_fake(lambda key, number, tensors: _empty(_map_at(key).gives, tensors[0]))
+def _traced_results(key: str, number: Any, tensors: list[Any]) -> list[Any]:
+    keep_order_in_inductor(_communicate, _last_number)
+    return _empty(_map_at(key).gives, tensors[0])
+
+
+_communicate.register_fake(_traced_results)
 _last_number.register_fake(lambda key, after: after.new_empty((), dtype=torch.float32, device="cpu"))
 
 

@@ -507,3 +507,13 @@ def test_a_checkpoint_in_which_only_some_calls_are_traced():
 
     x = torch.arange(4.0) + RANK
     close(gradient_of(partial(checkpointed, block), x), gradient_of(block, x))
+
+
+@two_ranks
+def test_inductor_keeps_the_order_of_the_calls():
+    """Left to itself, it gives the calls of this program another order on each rank."""
+    ours, serial, point, _ = both_losses(201)
+    torch.compiler.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        found = gradient_of(torch.compile(ours, fullgraph=True), point[:, RANK].clone())
+    close(found, gradient_of(serial, point)[:, RANK])
