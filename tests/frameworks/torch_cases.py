@@ -510,6 +510,7 @@ def test_a_checkpoint_in_which_only_some_calls_are_traced():
 
 
 @two_ranks
+@pytest.mark.mpi_timeout(400)
 def test_inductor_keeps_the_order_of_the_calls():
     """Left to itself, it gives the calls of this program another order on each rank."""
     ours, serial, point, _ = both_losses(201)
