@@ -23,7 +23,7 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
 
 def require_writable(subject: str, memory: object) -> None:
     """For calls that share their errors. An exchange would find it too, but only on this rank."""
-    if isinstance(memory, np.ndarray) and memory.size and not memory.flags.writeable:
+    if isinstance(memory, np.ndarray) and not memory.flags.writeable:
         raise ValueError(f"the memory of {subject} has been made read-only; make it writable again")
 
 

@@ -187,3 +187,12 @@ def test_a_file_of_the_users_is_not_replaced_by_an_array(path):
     for value in u, np.ones(2):
         with refused(path, FileExistsError, "'mine.npy' is not part of the state"):
             mw.save(path, {"mine": value})
+
+
+def test_an_empty_block_that_is_read_only(mpi_tmp_path):
+    (u := mw.zeros(1)).save(file := mpi_tmp_path / "u.npy")
+    u.padded.flags.writeable = RANK < SIZE - 1
+    for fill in lambda: u.put(([0],), 1), lambda: u.scatter(np.ones(1)), lambda: u.load(file):
+        with pytest.raises(ValueError, match="has been made read-only"):
+            fill()
+    assert not u.padded.any()
