@@ -20,9 +20,9 @@ class Checkpoints(NamedTuple):
     """Those that a call lies in."""
 
     running: list[object]
-    recomputed: object = None
-    """The innermost that is being recomputed. `running` has only those within it."""
-    recomputation: object = None
+    recomputed: object
+    """The innermost that is being recomputed, or None. `running` has only those within it."""
+    recomputation: object
     """Stands for this one time."""
 
 

@@ -1,6 +1,5 @@
 """`save` and `load` of a whole state, and what every call on files makes of its arrays."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -94,8 +93,7 @@ def load(path: Path, arrays: Mapping[str, Any] | None = None) -> dict[str, Any]:
 
 @contextmanager
 def agreeing_on(job: Job, path: Path) -> Iterator[dict[str, object]]:
-    if isinstance(path, str | bytes | os.PathLike):
-        await_writes(checked_path(path))
+    await_writes(path)
     with agreeing(job.comm, job.operation) as shown:
         shown["path"] = name = checked_path(path)
         if not name:

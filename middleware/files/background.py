@@ -20,7 +20,7 @@ from ..requests.async_ids import join_async
 from ..requests.composite import Composite, Steps
 from ..requests.generalized import Grequest
 from ..requests.shutdown import Stage, at_shutdown, stay_until
-from .jobs import Job
+from .jobs import Job, Path, checked_path
 from .outcomes import Outcome, in_thread
 
 SECONDS_BETWEEN_TESTS = 0.002
@@ -67,13 +67,13 @@ def fail_at_wait(async_id: int, path: str, error: Exception) -> None:
     _join(async_id, path, outcome)
 
 
-def await_writes(path: str, to_its_folder: bool = False) -> None:
+def await_writes(path: Path, to_its_folder: bool = False) -> None:
     """Until no write to `path` is in flight. Its error is left to its own wait. Local."""
     if not _latest:
         return
     try:
-        real = os.path.realpath(path)
-    except (ValueError, OSError):  # a bad path is for the agreement, where all ranks raise
+        real = os.path.realpath(checked_path(path))
+    except (TypeError, ValueError, OSError):  # a bad path is for the agreement, where all ranks raise
         return
     if (request := _latest.get(os.path.dirname(real) if to_its_folder else real)) is not None:
         _core.wait_until(request.outcome.is_over, str(request))

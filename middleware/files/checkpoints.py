@@ -23,8 +23,7 @@ def save(job: Job, field: Field, path: Path) -> None:
 
 
 def load(job: Job, field: Field, path: Path) -> None:
-    if isinstance(path, str | bytes | os.PathLike):  # it may be an array of a state
-        await_writes(checked_path(path), to_its_folder=True)
+    await_writes(path, to_its_folder=True)  # it may be an array of a state
     job, path = _agreed(job, field, path, fills=True)
     header = job.on_first(naming(path)(header_of), path, field.shape, field.dtype)
     read(job, field, job.on_first(os.path.realpath, path), header, path)

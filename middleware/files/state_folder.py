@@ -55,9 +55,9 @@ def new_draft(folder: str, files: set[str]) -> str:
         prefix = f"{name[:50]}.{crc32(os.fsencode(name)):08x}"
     is_draft = re.compile(f"{re.escape(prefix)}[0-9a-f]{{8}}{re.escape(PARTIAL)}").fullmatch
     if parent == folder and not (os.path.isdir(folder) and all(map(is_draft, os.listdir(folder)))):
-        _require_ours(folder)
+        earlier = _index_of_ours(folder)
         _move_up(folder)
-        for taken in files.intersection(os.listdir(folder)) - Index.read(os.path.join(folder, INDEX)).files:
+        for taken in files.intersection(os.listdir(folder)) - earlier.files:
             raise OSError(errno.EEXIST, f"{taken!r} is not part of the state; move it, or use another name")
     for stale in filter(is_draft, os.listdir(parent)):
         shutil.rmtree(os.path.join(parent, stale), ignore_errors=True)
@@ -65,9 +65,9 @@ def new_draft(folder: str, files: set[str]) -> str:
     return draft
 
 
-def _require_ours(folder: str) -> None:
+def _index_of_ours(folder: str) -> Index:
     try:
-        Index.read(current(folder, INDEX))
+        return Index.read(current(folder, INDEX))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise not_ours(folder, "a saved state", f"it has no {INDEX}") from None
     except ValueError as error:
